@@ -1,0 +1,1 @@
+"""Adapters between fedcore and outside systems, one module or folder for each."""

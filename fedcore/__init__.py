@@ -1,0 +1,1 @@
+"""Federated learning that embeds in a Python application."""

@@ -1,0 +1,88 @@
+"""The errors that fedcore raises. Each message names the cause and the fix."""
+
+
+class FedcoreError(Exception):
+    """The root of every error that fedcore raises."""
+
+
+class InvalidInput(FedcoreError, ValueError):
+    """The caller gave a setting, a file or a value that cannot be used."""
+
+
+class MissingExtra(InvalidInput, ImportError):
+    """A feature needs an optional package that is not installed."""
+
+    @classmethod
+    def of(cls, feature: str, extra: str) -> "MissingExtra":
+        return cls(
+            f"{feature} needs fedcore's '{extra}' extra. "
+            f'In a clone of fedcore, run: pip install ".[{extra}]"'
+        )
+
+
+class InvalidTask(InvalidInput):
+    """A trainer or a tester cannot be federated as it is written."""
+
+
+class InvalidReturnType(InvalidTask):
+    """A trainer does not return a `TrainResult`, or a tester a `TestResult`."""
+
+
+class MissingNetParam(InvalidTask):
+    """No parameter of the function is annotated as a model."""
+
+
+class MissingDataParam(InvalidTask):
+    """No parameter of the function is annotated as data."""
+
+
+class MissingTrainerSpec(InvalidTask):
+    """The function given as a trainer was not decorated as one."""
+
+
+class MissingTesterSpec(InvalidTask):
+    """The function given as a tester was not decorated as one."""
+
+
+class NetTypeMismatch(InvalidTask):
+    """The trainer, the tester and the model disagree on the model's class."""
+
+
+class UnsoundMix(InvalidInput):
+    """Settings that each work alone would break a guarantee together."""
+
+
+class RunMismatch(InvalidInput):
+    """A run folder was made by another federation than the one that would continue it."""
+
+
+class RunLocked(InvalidInput):
+    """Another writer holds the run folder."""
+
+
+class NewerFormat(InvalidInput):
+    """Stored data has a format version that this release does not know."""
+
+
+class CodecError(InvalidInput):
+    """Encoded tensors are damaged, too large, or meant for another base."""
+
+
+class RunFailed(FedcoreError, RuntimeError):
+    """A run cannot go on. Its completed rounds are kept."""
+
+
+class AllClientsFailed(RunFailed):
+    """Every client failed, which points at the trainer rather than at a client."""
+
+
+class RunDamaged(RunFailed):
+    """Part of a run folder does not match its digest."""
+
+
+class InvalidUpdate(FedcoreError):
+    """One client's update cannot be used. The engine turns this into `UpdateRejected`."""
+
+
+class RoundAborted(FedcoreError):
+    """A stage gives up on the round. The engine completes it with the old model."""
