@@ -1,0 +1,37 @@
+"""Checks on settings, with one wording for all their errors."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+from fedcore.errors import InvalidInput
+
+
+def whole_number(name: str, value: Any, *, at_least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < at_least:
+        raise InvalidInput(f"{name} must be a whole number of at least {at_least}, not {value!r}.")
+    return int(value)
+
+
+def number(
+    name: str,
+    value: Any,
+    *,
+    above: float | None = None,
+    at_least: float | None = None,
+    below: float | None = None,
+    at_most: float | None = None,
+) -> float:
+    """`value` as a float, if it is finite and within the bounds that are given."""
+    real = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if (
+        math.isfinite(real)
+        and (above is None or real > above)
+        and (at_least is None or real >= at_least)
+        and (below is None or real < below)
+        and (at_most is None or real <= at_most)
+    ):
+        return real
+    bounds = {"above": above, "at least": at_least, "below": below, "at most": at_most}
+    wanted = " and".join(f" {word} {bound}" for word, bound in bounds.items() if bound is not None)
+    raise InvalidInput(f"{name} must be a finite number{wanted}, not {value!r}.")

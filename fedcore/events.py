@@ -1,0 +1,192 @@
+"""The facts of a run. Events are small, frozen and in the past tense; tensors never ride here."""
+
+from typing import Any, ClassVar
+
+from msgspec import Struct, to_builtins
+
+from fedcore.clients import ClientId
+from fedcore.metrics import Metrics, Split
+from fedcore.weights import Layout
+
+__all__ = [
+    "AttemptAbandoned",
+    "CheckpointDeleted",
+    "CheckpointSaved",
+    "ClientFailed",
+    "Event",
+    "EventsLost",
+    "MetricRecorded",
+    "PrivacySpent",
+    "RoundCompleted",
+    "RoundStarted",
+    "RoundTimed",
+    "RunFinished",
+    "RunStarted",
+    "SettingChanged",
+    "StateDamaged",
+    "SubscriberFailed",
+    "UnknownEvent",
+    "UpdateAccepted",
+    "UpdateRejected",
+]
+
+
+class Event(Struct, frozen=True, kw_only=True):
+    """The base of all events. Subclass it to publish your own; the run fills in these fields."""
+
+    provisional: ClassVar[bool] = False
+    """Whether the event is void if its round is abandoned."""
+
+    seq: int = 0
+    """The event's place in the log, from 1."""
+    time: float = 0.0
+    """Seconds since the Unix epoch."""
+    round: int = 0
+    """The round under way, or else the last one completed."""
+
+
+class _OfAttempt(Event, frozen=True, kw_only=True):
+    provisional: ClassVar[bool] = True
+
+
+class RunStarted(Event, frozen=True):
+    """A run began, or, if `round` is above 0, went on from that round."""
+
+    rounds: int
+    clients: int
+    seed: int
+    layout: Layout
+    strategy: dict[str, Any]
+    """The settings that a resumed run must share, by dotted name."""
+    context: dict[str, Any] = {}
+    """What the platform says of the job and the machine."""
+
+
+class RoundStarted(_OfAttempt, frozen=True):
+    cohort: int
+    """How many clients were asked to train."""
+
+
+class UpdateAccepted(_OfAttempt, frozen=True):
+    client: ClientId
+    bytes: int
+    """As sent; the raw size where nothing is encoded."""
+    examples: int = 0
+    started: float = 0.0
+    seconds: float = 0.0
+    worker: int = 0
+
+
+class UpdateRejected(_OfAttempt, frozen=True):
+    client: ClientId
+    reason: str
+
+
+class ClientFailed(_OfAttempt, frozen=True):
+    client: ClientId
+    error: str
+    """The traceback, or what became of the client's process."""
+    split: Split = "train"
+
+
+class MetricRecorded(_OfAttempt, frozen=True):
+    """One client's value, or the server's if `client` is None."""
+
+    name: str
+    value: float
+    weight: float = 1.0
+    split: Split = "train"
+    client: ClientId | None = None
+    progress: bool = False
+    """It came from `Context.log`, and is no part of the round's merged metrics."""
+
+
+class RoundCompleted(_OfAttempt, frozen=True):
+    """The round is durable."""
+
+    metrics: Metrics
+    accepted: int = 0
+    skipped: str | None = None
+    """Why the round kept the old model, if it did."""
+    elapsed: float = 0.0
+    """Seconds spent on the completed rounds so far, without the time between restarts."""
+
+
+class RoundTimed(_OfAttempt, frozen=True):
+    phases: dict[str, float]
+    """Seconds in each phase, in the order they ran."""
+
+
+class CheckpointSaved(_OfAttempt, frozen=True):
+    """The weights of `round` were saved."""
+
+    bytes: int
+    path: str | None = None
+    """Relative to the run folder if it lies inside; None in a run without a folder."""
+
+
+class CheckpointDeleted(Event, frozen=True):
+    """The checkpoint of `round` was deleted."""
+
+
+class SettingChanged(_OfAttempt, frozen=True):
+    """A schedule gave a setting the value that it has from this round on."""
+
+    name: str
+    value: float
+
+
+class PrivacySpent(Event, frozen=True):
+    """The whole privacy loss so far. It stays charged even if its round is abandoned."""
+
+    epsilon: float
+    delta: float
+    details: dict[str, Any] = {}
+    """What the mechanism needs to account for this charge again after a restart."""
+
+
+class AttemptAbandoned(Event, frozen=True):
+    """Recovery voided the work after `round`."""
+
+
+class StateDamaged(Event, frozen=True):
+    """The saved state of `round` failed its check, so recovery went further back."""
+
+    problem: str
+
+
+class SubscriberFailed(Event, frozen=True):
+    """A subscriber, the platform or the storage mirror raised; training went on."""
+
+    subscriber: str
+    error: str
+
+
+class RunFinished(Event, frozen=True):
+    reason: str
+    """One of "completed", "stopped" and "failed", or the words of the policy that ended the run."""
+    error: str | None = None
+
+
+class EventsLost(Event, frozen=True):
+    """A live subscriber fell behind. This notice goes to it alone and is not logged."""
+
+    count: int
+
+
+class UnknownEvent(Event, frozen=True):
+    """A logged event whose class is not defined in this process."""
+
+    kind: str
+    fields: dict[str, Any]
+
+
+def kind_of(event: Event) -> str:
+    return event.kind if isinstance(event, UnknownEvent) else type(event).__name__
+
+
+def as_dict(event: Event) -> dict[str, Any]:
+    """The event as plain values, with its class's name under "kind"."""
+    head = {"kind": kind_of(event), "seq": event.seq, "time": event.time, "round": event.round}
+    fields = event.fields if isinstance(event, UnknownEvent) else to_builtins(event)
+    return {**head, **fields, **head}

@@ -1,0 +1,104 @@
+"""Metrics: reading what user code reports, and merging many clients' values into one."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, Literal
+
+from fedcore.errors import InvalidInput
+
+Split = Literal["train", "val", "test"]
+Direction = Literal["lowest", "highest"]
+Metrics = dict[str, dict[str, float]]
+"""Split, then name, to value."""
+
+Merge = Callable[[Sequence[float], Sequence[float]], float]
+"""Turns the clients' values and their weights into the round's value."""
+
+MAX_METRICS = 1000
+MAX_NAME_LENGTH = 200
+
+
+def _mean(values: Sequence[float], weights: Sequence[float]) -> float:
+    total = math.fsum(weights)
+    if len(values) == 1:
+        return values[0]
+    return math.fsum(v * w for v, w in zip(values, weights, strict=True)) / total
+
+
+_MERGES: dict[str, Merge] = {
+    "mean": _mean,
+    "sum": lambda values, weights: math.fsum(values),
+    "min": lambda values, weights: min(values),
+    "max": lambda values, weights: max(values),
+}
+
+
+def merge_rule(rule: str | Merge) -> Merge:
+    if callable(rule):
+        return rule
+    if rule not in _MERGES:
+        raise InvalidInput(
+            f"There is no merge rule {rule!r}. Use one of {', '.join(_MERGES)}, "
+            "or a function of (values, weights)."
+        )
+    return _MERGES[rule]
+
+
+def merge(points: Sequence[tuple[float, float]], rule: Merge = _mean) -> float:
+    """Merge (value, weight) points. One that is not finite or weighs nothing is left out."""
+    usable = [(value, weight) for value, weight in points if weight > 0 and math.isfinite(value)]
+    if not usable:
+        return next((value for value, weight in points if weight > 0), math.nan)
+    try:
+        return float(rule(*zip(*usable, strict=True)))
+    except (OverflowError, ValueError):  # Finite values whose sum is not.
+        return math.nan
+
+
+def as_number(value: Any) -> float | None:
+    """The value as a float, or None for what is not one number, such as text or a vector."""
+    if isinstance(value, str | bytes):
+        return None
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except Exception:  # It is the user's object, and an odd metric must not cost the update.
+        return None
+
+
+def as_name(name: Any) -> str:
+    return str(name)[:MAX_NAME_LENGTH].encode(errors="replace").decode()
+
+
+def numbers(loss: Any, metrics: Any) -> dict[str, float]:
+    """A result's numbers by name. Nested mappings give `outer/inner`; the rest is dropped."""
+    found = dict(islice(_flatten(metrics, "", depth=4), MAX_METRICS))
+    if (number := as_number(loss)) is not None:
+        found["loss"] = number
+    return found
+
+
+def _flatten(metrics: Any, prefix: str, depth: int) -> Iterator[tuple[str, float]]:
+    if depth and isinstance(metrics, Mapping):
+        for name, value in metrics.items():
+            if isinstance(value, Mapping):
+                yield from _flatten(value, f"{prefix}{name}/", depth - 1)
+            elif (number := as_number(value)) is not None:
+                yield as_name(f"{prefix}{name}"), number
+
+
+def direction_of(name: str, direction: str | None) -> Direction:
+    """Which way is better. Only the loss has a default: a wrong guess keeps the worst model."""
+    if direction == "lowest" or (direction is None and name == "loss"):
+        return "lowest"
+    if direction == "highest":
+        return "highest"
+    given = "" if direction is None else f", not {direction!r}"
+    raise InvalidInput(
+        f'Say which {name!r} is best: pass direction="lowest" or direction="highest"{given}.'
+    )
+
+
+def check_split(split: str) -> None:
+    if split not in ("train", "val", "test"):
+        raise InvalidInput(f'There is no split {split!r}. Use "train", "val" or "test".')

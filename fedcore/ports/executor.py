@@ -1,0 +1,113 @@
+"""Executors run jobs: in this process, in workers, on a cluster or at real sites."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, runtime_checkable
+
+from msgspec import Struct
+from torch import nn
+
+from fedcore.clients import ClientData, ClientId
+from fedcore.ports.jobs import Finished, Job, Progress, Result
+from fedcore.ports.stage import Stage
+from fedcore.ports.task import Task
+from fedcore.weights import Layout, Weights
+
+
+class Terms(Struct, frozen=True, kw_only=True):
+    """What a client and the server must agree on. It holds no code and no data."""
+
+    seed: int
+    rounds: int
+    layout: Layout
+    stages: tuple[Stage, ...] = ()
+    collect: bool = False
+    """Updates are returned one by one, for an aggregator, rather than summed."""
+    client_metrics: bool = True
+    measure_bytes: bool = False
+    max_examples: int = 10**9
+
+
+class Setup(Struct, frozen=True, kw_only=True):
+    """All that a worker needs for a whole run."""
+
+    terms: Terms
+    task: Task
+    model: nn.Module
+    """Never changed: a worker trains a copy."""
+    clients: Mapping[Any, ClientData] | None
+    """None if the federation was given names alone, because the data is at the sites."""
+    test_data: Any = None
+    threads: int = 1
+    device: str = "cpu"
+    client_timeout: float | None = None
+
+
+class Venue(Struct, frozen=True, kw_only=True):
+    """What an executor may want to know, and its workers need not."""
+
+    roster: Sequence[ClientId]
+    cohort: int
+    """The usual number of clients in a round."""
+    run_id: str = ""
+    """The same across restarts of one run; empty for a follower."""
+    rank: int = 0
+    addresses: Sequence[str] | None = None
+
+
+class Session(Protocol):
+    """An open executor. One thread calls all of these but `wake`."""
+
+    @property
+    def capacity(self) -> int:
+        """How many jobs can run at once. The engine submits a few times as many ahead."""
+
+    def submit(self, job: Job) -> None:
+        """Queue a job, without waiting for it."""
+
+    def poll(self, timeout: float | None) -> Sequence[Progress | Finished]:
+        """Wait for news; the wait may end early with none.
+
+        Every job finishes exactly once, whatever its clients do: the executor enforces
+        `client_timeout` and replaces dead workers. It raises `RunFailed` only if it cannot go on.
+        """
+
+    def take(self, job: int) -> Result:
+        """A finished job's result, once. Its `total` is valid until the session's next call."""
+
+    def abandon(self) -> None:
+        """Drop every job not yet taken. None of them is heard of again."""
+
+    def wake(self) -> None:
+        """Make the current or next `poll` return. Any thread may call it, even after closing."""
+
+
+class Executor(Protocol):
+    def open(self, setup: Setup, venue: Venue) -> AbstractContextManager[Session]:
+        """Start without waiting for workers. Leaving stops them all within a second.
+
+        It is left with an exception if the run failed, and without one if it ended or was stopped.
+        """
+
+
+class Ending(Struct, frozen=True):
+    weights: Weights
+    rounds: int
+    reason: str
+
+
+@runtime_checkable
+class Collective(Protocol):
+    """An executor for one script that runs on many ranks, of which one leads and owns the log."""
+
+    def leads(self, venue: Venue) -> bool: ...
+
+    def follow(self, setup: Setup, venue: Venue) -> Ending:
+        """Work for the leader until it ends the run. Followers call this instead of `open`."""
+
+
+@runtime_checkable
+class Farewell(Protocol):
+    """A session that wants to know how the run ended, just before it is left."""
+
+    def conclude(self, ending: Ending) -> None: ...

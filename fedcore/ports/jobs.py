@@ -1,0 +1,98 @@
+"""The work that the engine hands to an executor, and what comes back."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from msgspec import Struct, structs
+
+from fedcore.clients import ClientId
+from fedcore.metrics import Metrics, Split
+from fedcore.ports.stage import Total, Update
+from fedcore.weights import Weights
+
+
+class Broadcast(Struct, frozen=True, kw_only=True, eq=False):
+    """What many jobs share. It never changes, so executors send each one once, by identity.
+
+    A round's test and the next round's training usually share the very same `weights` dict.
+    """
+
+    round: int
+    weights: Weights
+    staleness: int = 0
+    announced: dict[int, Weights] = {}
+    """By the stage's place in the plan, as are notes."""
+    config: Mapping[str, Any] = {}
+
+
+class Assignment(Struct, frozen=True):
+    """One client's part of a job. `client` is None for the central test."""
+
+    client: ClientId | None
+    state: bytes | None = None
+    """The `Outcome.state` of its last update that counted. The engine never looks inside."""
+    memory: bytes | None = None
+    """Its last `Outcome.memory` in this round. A real site keeps its own instead."""
+    notes: dict[int, bytes] = {}
+    """Stages' briefs, or in an "ask" job the one message to answer."""
+    excuse: str | None = None
+    """If set, the client is not run, and fails with this error."""
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """A block of clients, which one worker runs, and sums, in order."""
+
+    id: int
+    kind: Literal["train", "test", "ask"]
+    broadcast: Broadcast
+    assignments: tuple[Assignment, ...]
+
+    def excusing(self, position: int, error: str) -> "Job":
+        """This job again, without the client that killed its worker or ran out of time."""
+        assignments = list(self.assignments)
+        assignments[position] = structs.replace(assignments[position], excuse=error)
+        return structs.replace(self, assignments=tuple(assignments))
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    """What became of one assignment."""
+
+    client: ClientId | None
+    status: Literal["done", "rejected", "failed"] = "done"
+    problem: str = ""
+    metrics: Metrics = {}
+    examples: dict[Split, int] = {}
+    size: int = 0
+    """The update's bytes, as sent."""
+    state: bytes | None = None
+    """The client's new state, or None if it is unchanged."""
+    memory: bytes | None = None
+    reply: bytes = b""
+    started: float = 0.0
+    seconds: float = 0.0
+    worker: int = 0
+
+
+class Result(Struct, frozen=True, kw_only=True):
+    outcomes: tuple[Outcome, ...]
+    """One for each assignment, in order."""
+    total: Total | None = None
+    """The sum of the accepted updates that weigh anything, if there are any."""
+    updates: tuple[Update, ...] = ()
+    """Those updates themselves, if the plan has an aggregator; `total.delta` is then empty."""
+
+
+class Progress(Struct, frozen=True):
+    """A call of `Context.log`."""
+
+    job: int
+    client: ClientId | None
+    split: Split
+    name: str
+    value: float
+
+
+class Finished(Struct, frozen=True):
+    """The job's result is ready to take."""
+
+    job: int

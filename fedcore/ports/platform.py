@@ -1,0 +1,42 @@
+"""Where a run lives: a laptop, a cluster job, a pod."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+
+@runtime_checkable
+class Platform(Protocol):
+    def consume_metrics(
+        self, metrics: Mapping[str, float], iteration: int, context: Mapping[str, Any] | None = None
+    ) -> None:
+        """Take a completed round's metrics, named like "test/accuracy", with the run's context."""
+
+    def create_checkpoint_directories(self, subdir_names: Sequence[str]) -> Sequence[Path | str]:
+        """Make one folder for each name, and return them."""
+
+    def get_distributed_addresses(self, verbose: bool = False) -> tuple[int, list[str] | None]:
+        """This process's rank, and every rank's "host:port", or None if it is alone."""
+
+    def get_platform_context(self) -> Mapping[str, Any]:
+        """Plain values to record with the run, such as the job, the host and versions."""
+
+    def get_default_callbacks(self) -> Sequence[Callable[[Any], Any]]:
+        """Subscribers for every run on this platform."""
+
+
+class Mirror(Protocol):
+    """A second home for a run folder, from which another machine can resume the run.
+
+    The engine calls it from one thread, while it holds the folder's lock and writes nothing.
+    """
+
+    def restore(self, folder: Path) -> None:
+        """Bring the folder up to date, if the mirror is ahead of it. Raising refuses the run."""
+
+    def push(self, folder: Path, *, wait: bool) -> None:
+        """Copy what is new. Called after each round; an error is reported and the run goes on.
+
+        With `wait`, a privacy charge or the run's end must be safe before this returns: an error
+        then fails the run.
+        """

@@ -1,0 +1,177 @@
+"""A stage is one step of an algorithm, with its client and server halves side by side.
+
+Server optimizers, FedProx, compression, clipping and masking are all stages. A round calls:
+
+    server   start (once), announce, brief
+    client   training (around the trainer), send
+    server   receive (each update), combine (their sum), step (their mean), publish
+    client   testing (around the tester)
+
+`receive` and `combine` undo what `send` did, so they run last stage first.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from msgspec import Struct
+from torch import nn
+
+from fedcore.clients import ClientId
+from fedcore.context import Context
+from fedcore.events import Event
+from fedcore.ports.store import EventStore
+from fedcore.weights import Layout, Specs, Weights
+
+
+class Update(Struct, frozen=True, kw_only=True):
+    """One client's contribution to a round. Change it with `msgspec.structs.replace`."""
+
+    client: ClientId
+    examples: int
+    weight: float
+    """Its share of the mean. The receiver sets it to `examples`; only `receive` may change it."""
+    delta: Weights
+    """Trained minus global weights, as in `Layout.deltas()`. Between one stage's `send` and its
+    `receive` it may hold any tensors, such as a compressed form. They may be on any device, may
+    be changed in place, and are reused after the client's turn."""
+    counters: Weights = {}
+    """The trained values of integer and bool buffers; empty leaves them unchanged."""
+    extras: Weights = {}
+    """Further tensors, declared by `Stage.extras`. They are summed without weights, in their own
+    dtype; integers wrap around."""
+
+
+class Total(Struct, frozen=True, kw_only=True):
+    """The accepted updates of a round, summed on the CPU."""
+
+    delta: Weights
+    """The sum of `weight * delta`. The mean is this divided by `weight`."""
+    weight: float
+    clients: tuple[ClientId, ...]
+    counters: Weights = {}
+    extras: Weights = {}
+
+
+@dataclass(slots=True, kw_only=True)
+class Receipt:
+    """What `receive` knows. It may run in a worker, so it has no server state."""
+
+    round: int
+    seed: int
+    layout: Layout
+    weights: Weights
+    """The global weights that the client started from. Read only."""
+    staleness: int
+    """How many rounds older than the newest those weights are."""
+    announced: Weights
+    """What this stage's `announce` returned. Read only."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Visit(Receipt):
+    """What a stage's client half knows of one client's turn."""
+
+    model: nn.Module
+    tensors: Weights
+    """The model's live tensors, under the layout's names. `send` must not read them."""
+    context: Context
+    state: dict[str, Any]
+    """This stage's own state for this client: saved, and rolled back with a rejected update."""
+    note: bytes
+    """What this stage's `brief` wrote to this client."""
+    memory: dict[str, Any] = field(default_factory=dict)
+    """Shared by `answer`, `training` and `send` for this client and round, and never saved."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Server:
+    """What a stage's server half knows and may do."""
+
+    round: int
+    seed: int
+    layout: Layout
+    weights: Weights
+    """The global weights before this round. Read only."""
+    population: int
+    store: EventStore
+    state: dict[str, Any]
+    """This stage's own tensors and plain values, saved with each round."""
+    log: Callable[[str, float], None]
+    """Add a value to this round's "train" metrics."""
+    record: Callable[[Event], None]
+    """Append an event, and return only when it is durable."""
+    ask: Callable[[Mapping[ClientId, bytes]], dict[ClientId, bytes]]
+    """Send each client a message for this stage's `answer`. Those that fail give no reply."""
+
+
+class Stage(Struct, frozen=True, kw_only=True):
+    """Subclass it with settings as fields, and override the hooks that you need.
+
+    A stage is copied to workers and rebuilt at sites from its fields, so they should be plain
+    values, and whatever changes belongs in `Server.state` or `Visit.state`. A client hook that
+    raises fails that client; `InvalidUpdate` from `send` or `receive` rejects its update; and
+    `RoundAborted` from `brief`, `combine` or `step` keeps the old model.
+    """
+
+    seals: ClassVar[bool] = False
+    """`send` moves the whole update into `extras`, and `combine` rebuilds the summed delta."""
+
+    def settings(self) -> dict[str, Any]:
+        """What is logged of this stage, and must be the same when a run is resumed."""
+        return {name: getattr(self, name) for name in self.__struct_fields__}
+
+    def stays_local(self, name: str, model: nn.Module) -> bool:
+        """Whether the model's tensor of this name is left out of updates."""
+        return False
+
+    def extras(self, layout: Layout) -> Specs:
+        """The tensors that every update must have in `extras` once it is received."""
+        return {}
+
+    def start(self, server: Server) -> None:
+        """Called on every start and resume, before any round. It may refuse by raising."""
+
+    def announce(self, server: Server) -> Weights:
+        """Tensors that go to every client with the weights."""
+        return {}
+
+    def brief(self, cohort: Sequence[ClientId], server: Server) -> Mapping[ClientId, bytes] | None:
+        """A note for each client that may train; one left out is dropped. None briefs no one."""
+        return None
+
+    def answer(self, message: bytes, client: ClientId, memory: dict[str, Any]) -> bytes:
+        """A client's reply to `Server.ask`. `memory` is the round's `Visit.memory`."""
+        return b""
+
+    def training(self, visit: Visit) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def send(self, update: Update, visit: Visit) -> Update:
+        return update
+
+    def receive(self, update: Update, receipt: Receipt) -> Update:
+        """The update may come from a faulty site: check what you decode."""
+        return update
+
+    def combine(self, total: Total, server: Server) -> Total:
+        return total
+
+    def step(self, delta: Weights, total: Total, server: Server) -> Weights:
+        """Turn the mean delta into the change to make. `delta` may be changed in place.
+
+        The engine then adds it to the weights, scaled for parameters by the server's rate.
+        """
+        return delta
+
+    def publish(self, weights: Weights, server: Server) -> Weights:
+        """The weights to test, checkpoint and return, given the new global ones (read only)."""
+        return weights
+
+    def testing(self, visit: Visit) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+def overrides(stage: Stage, hook: str) -> bool:
+    return getattr(type(stage), hook) is not getattr(Stage, hook)

@@ -1,0 +1,63 @@
+"""What policies, samplers and users may ask of a run's log."""
+
+from collections.abc import Callable, Hashable
+from typing import Protocol, TypeVar, overload
+
+from fedcore.events import Event
+from fedcore.metrics import Direction, Split
+from fedcore.weights import Weights
+
+E = TypeVar("E", bound=Event)
+S = TypeVar("S")
+
+
+class EventStore(Protocol):
+    """Queries leave out abandoned attempts. Metrics are those of completed rounds."""
+
+    @overload
+    def events(
+        self,
+        kind: type[E],
+        /,
+        *,
+        after: int = 0,
+        round: int | None = None,
+        limit: int | None = None,
+    ) -> list[E]: ...
+    @overload
+    def events(
+        self,
+        *kinds: type[Event],
+        after: int = 0,
+        round: int | None = None,
+        limit: int | None = None,
+    ) -> list[Event]: ...
+
+    def last(self, kind: type[E]) -> E | None:
+        """The newest event of one kind."""
+
+    def find_metric(self, name: str, round: int, split: Split = "test") -> float | None:
+        """The round's merged value, or None in a gap."""
+
+    def find_round(
+        self, name: str, direction: Direction | None = None, split: Split = "test"
+    ) -> int | None:
+        """The round with the best value; the earliest wins a tie, and NaN never wins."""
+
+    def series(self, name: str, split: Split = "test", *, after: int = 0) -> dict[int, float]:
+        """Round to merged value, ascending, for the rounds above `after`."""
+
+    def fold(
+        self, key: Hashable, name: str, split: Split, start: S, step: Callable[[S, int, float], S]
+    ) -> S:
+        """Fold `step(state, round, value)` over a series.
+
+        The store remembers under `key` how far it got, so a policy that asks every round pays
+        for one step, holds no state of its own, and gets the same answer after a restart.
+        """
+
+    def checkpoints(self) -> list[int]:
+        """The rounds whose weights are kept, ascending."""
+
+    def load(self, round: int) -> Weights:
+        """The weights after a round that is kept."""

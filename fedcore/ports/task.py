@@ -1,0 +1,53 @@
+"""The user's trainer and tester, as the engine calls them."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import nn
+
+from fedcore.clients import ClientData
+from fedcore.context import Context
+from fedcore.metrics import Split
+from fedcore.results import TestResult, TrainResult
+from fedcore.weights import Weights
+
+
+class Task(Protocol):
+    @property
+    def framework(self) -> str:
+        """ "pytorch", or the name of a `fedcore.frameworks` entry point."""
+
+    @property
+    def tests(self) -> bool:
+        """Whether there is a tester."""
+
+    def check(self, model: nn.Module, config: Mapping[str, Any]) -> None:
+        """Raise `InvalidTask` unless the functions can be called with this model and config."""
+
+    def train(
+        self, model: nn.Module, data: ClientData, config: Mapping[str, Any], context: Context
+    ) -> TrainResult: ...
+
+    def test(
+        self,
+        model: nn.Module,
+        data: ClientData,
+        split: Split,
+        config: Mapping[str, Any],
+        context: Context,
+    ) -> TestResult: ...
+
+
+class Framework(Protocol):
+    """What a model library needs beyond plain PyTorch. A module can implement it."""
+
+    def calling(self, model: nn.Module, context: Context) -> AbstractContextManager[None]:
+        """Wraps each call of the trainer and the tester, in the process that makes it."""
+
+    def assets(self, model: nn.Module) -> Mapping[str, bytes]:
+        """Small files to keep with a new run, from which `export` can rebuild the model."""
+
+    def export(self, weights: Weights, assets: Mapping[str, bytes], destination: Path) -> None:
+        """Write a folder that the library loads without fedcore."""

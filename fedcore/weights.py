@@ -1,0 +1,109 @@
+"""Named tensors, and the layout that says how each of a model's tensors is federated."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+Weights = dict[str, Tensor]
+
+Role = Literal["parameter", "buffer", "counter", "local"]
+"""Parameters and (float) buffers are averaged, and server optimizers touch only parameters.
+A counter is an integer or bool buffer: it takes the clients' maximum. A local tensor stays with
+each client, and the global weights hold only its starting value."""
+
+
+class TensorSpec(Struct, frozen=True):
+    shape: tuple[int, ...]
+    dtype: str
+    role: Role = "buffer"
+
+    @classmethod
+    def of(cls, tensor: Tensor, role: Role = "buffer") -> "TensorSpec":
+        return cls(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), role)
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        return dtype
+
+    def widened(self) -> "TensorSpec":
+        """The spec of this tensor's differences and sums: float32 or wider."""
+        dtype = {"float64": "float64", "complex128": "complex128"}.get(self.dtype)
+        narrow = "complex64" if self.dtype.startswith("complex") else "float32"
+        return TensorSpec(self.shape, dtype or narrow, self.role)
+
+    def zeros(self, device: torch.device | str = "cpu") -> Tensor:
+        return torch.zeros(self.shape, dtype=self.torch_dtype, device=device)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+Specs = dict[str, TensorSpec]
+
+
+class Layout(Struct, frozen=True):
+    """The tensors of a model that a federation holds, in the model's order."""
+
+    tensors: Specs
+    aliases: dict[str, str] = {}
+    """The further names of tied tensors, each to the name that it travels under."""
+    frozen: str = ""
+    """A digest of the tensors that never travel, or nothing if there are none."""
+
+    def having(self, *roles: Role) -> Specs:
+        return {name: spec for name, spec in self.tensors.items() if spec.role in roles}
+
+    def averaged(self) -> Specs:
+        return self.having("parameter", "buffer")
+
+    def deltas(self) -> Specs:
+        """What an update's difference from the global weights looks like."""
+        return {name: spec.widened() for name, spec in self.averaged().items()}
+
+    def shared(self, weights: Mapping[str, Tensor]) -> Weights:
+        """The weights without those that stay local."""
+        return {n: weights[n] for n, spec in self.tensors.items() if spec.role != "local"}
+
+    def difference(self, other: "Layout") -> str | None:
+        """The first way in which `other` differs from this layout, in words."""
+        for name, spec in self.tensors.items():
+            found = other.tensors.get(name)
+            if found is None:
+                return f"tensor {name!r} is missing or frozen"
+            if (found.shape, found.dtype) != (spec.shape, spec.dtype):
+                return f"tensor {name!r} has shape and dtype {found}, not {spec}"
+            if found.role != spec.role:
+                return f"tensor {name!r} is a {found.role}, not a {spec.role}"
+        if extra := [name for name in other.tensors if name not in self.tensors]:
+            return f"tensor {extra[0]!r} is new"
+        if other.aliases != self.aliases:
+            return "other tensors are tied together"
+        if other.frozen != self.frozen:
+            return "the frozen tensors have other values (build the model from a fixed seed)"
+        return None
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """The tensor's bytes in row-major order, without a copy where it is already so on the CPU."""
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    if not dense.numel():
+        return memoryview(b"")
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def size_of(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def weights_sha256(weights: Mapping[str, Tensor]) -> str:
+    """A digest of the names, dtypes, shapes and bytes, in the order of the names."""
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(f"{name}\0{TensorSpec.of(weights[name])}\0".encode())
+        digest.update(raw_bytes(weights[name]))
+    return digest.hexdigest()
