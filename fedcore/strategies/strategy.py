@@ -1,0 +1,63 @@
+"""A strategy is a few stages, and perhaps an aggregator and a pacing. `a | b` combines two."""
+
+from typing import TypeVar
+
+from fedcore.checks import number
+from fedcore.errors import InvalidInput, UnsoundMix
+from fedcore.ports.plan import Aggregator, Pacing
+from fedcore.ports.stage import Stage
+
+P = TypeVar("P")
+
+
+class Strategy:
+    """Stages run in the order given. `server_lr` scales each round's change of the parameters."""
+
+    def __init__(
+        self,
+        *stages: Stage,
+        aggregator: Aggregator | None = None,
+        pacing: Pacing | None = None,
+        server_lr: float = 1.0,
+    ) -> None:
+        for stage in stages:
+            if not isinstance(stage, Stage):
+                raise InvalidInput(
+                    f"{stage!r} is not a stage. Pass instances of Stage's subclasses, "
+                    "and combine whole strategies with `a | b`."
+                )
+        self.stages = stages
+        self.aggregator = aggregator
+        self.pacing = pacing
+        self.server_lr = number("server_lr", server_lr, above=0)
+
+    def __or__(self, other: "Strategy | Stage") -> "Strategy":
+        """Both strategies' stages, in order, with the product of their server rates."""
+        if isinstance(other, Stage):
+            other = Strategy(other)
+        if not isinstance(other, Strategy):
+            return NotImplemented
+        return Strategy(
+            *self.stages,
+            *other.stages,
+            aggregator=_either("aggregator", self.aggregator, other.aggregator),
+            pacing=_either("pacing", self.pacing, other.pacing),
+            server_lr=self.server_lr * other.server_lr,
+        )
+
+    def __repr__(self) -> str:
+        parts = [repr(part) for part in (*self.stages, self.aggregator, self.pacing) if part]
+        return f"{type(self).__name__}({', '.join([*parts, f'server_lr={self.server_lr}'])})"
+
+
+class FedAvg(Strategy):
+    """The mean of the clients' weights, by their examples (McMahan et al., 2017)."""
+
+    def __init__(self, *, server_lr: float = 1.0) -> None:
+        super().__init__(server_lr=server_lr)
+
+
+def _either(role: str, first: P | None, second: P | None) -> P | None:
+    if first is not None and second is not None:
+        raise UnsoundMix(f"A strategy has one {role}. Choose between {first!r} and {second!r}.")
+    return second if first is None else first
