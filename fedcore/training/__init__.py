@@ -1,0 +1,6 @@
+"""A ready trainer and small models, for people who have only data, or a model and a loss."""
+
+from fedcore.training.local_sgd import LocalSGD
+from fedcore.training.models import cnn, lenet, linear, mlp
+
+__all__ = ["LocalSGD", "cnn", "lenet", "linear", "mlp"]

@@ -1,0 +1,123 @@
+"""From a client's data to batches on the device."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pad_sequence
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+from fedcore.errors import InvalidInput
+
+Collate = Callable[[list[Any]], Any]
+
+TARGET_KEYS = ("labels", "label", "target", "y")
+IGNORED = -100
+"""The class number that torch's losses skip, which pads ragged targets."""
+
+_GATHER_BYTES = 4 << 20
+
+
+def batches(
+    data: Any, size: int, *, shuffle: bool, device: torch.device, collate: Collate | None = None
+) -> Iterator[Any]:
+    """One pass over the data. Shuffling draws on the global generator, as a `DataLoader` does."""
+    source: Iterable[Any]
+    if data is None:
+        raise InvalidInput("There is no data for this split. Give the client's ClientData some.")
+    if isinstance(data, DataLoader):
+        source = data
+    elif collate is None and (columns := _columns(data)) is not None:
+        source = _sliced(*columns, size, shuffle)
+        if all(tensor.device == device for tensor in columns[0]):
+            return iter(source)
+    elif isinstance(data, Dataset) or hasattr(data, "__getitem__"):
+        if hasattr(data, "__len__") and not len(data):
+            return iter(())
+        shuffle = shuffle and not isinstance(data, IterableDataset)
+        source = DataLoader(data, size, shuffle=shuffle, collate_fn=collate or padded)
+    else:
+        source = data
+    return _prefetched(source, device)
+
+
+def _columns(data: Any) -> tuple[Sequence[Tensor], Tensor | None] | None:
+    """The tensors behind a data set and its rows in them, if slicing them is the same as indexing
+    it. A subclass may transform its examples, so only the exact classes qualify."""
+    if type(data) is TensorDataset:
+        return data.tensors, None
+    if type(data) is tuple and data and all(isinstance(item, Tensor) for item in data):
+        return TensorDataset(*data).tensors, None
+    if type(data) is Subset and (inner := _columns(data.dataset)) is not None:
+        tensors, rows = inner
+        chosen = torch.as_tensor(data.indices, dtype=torch.int64)
+        return tensors, chosen if rows is None else rows[chosen]
+    return None
+
+
+def _sliced(
+    tensors: Sequence[Tensor], rows: Tensor | None, size: int, shuffle: bool
+) -> Iterator[tuple[Tensor, ...]]:
+    count = len(tensors[0] if rows is None else rows)
+    if not count:
+        return
+    order = torch.randperm(count) if shuffle else torch.arange(count)
+    order = order if rows is None else rows[order] % len(tensors[0])
+    # Gathering many batches at once saves calls; a bound keeps them in the cache. It also copies,
+    # so a model that works in place cannot spoil the client's data.
+    batch_bytes = size * sum(tensor.nbytes // len(tensor) for tensor in tensors)
+    for block in order.split(size * max(1, _GATHER_BYTES // max(1, batch_bytes))):
+        gathered = (tensor.index_select(0, block.to(tensor.device)) for tensor in tensors)
+        yield from zip(*(tensor.unsafe_split(size) for tensor in gathered), strict=True)
+
+
+def padded(examples: list[Any], *, target: bool = False) -> Any:
+    """Stack examples. Ragged inputs are padded at the end with 0, and class numbers with -100."""
+    first = examples[0]
+    if isinstance(first, Mapping):
+        return {k: padded([e[k] for e in examples], target=k in TARGET_KEYS) for k in first}
+    if isinstance(first, str | bytes) or first is None:
+        return examples
+    if isinstance(first, tuple) or (isinstance(first, list) and _holds_fields(first)):
+        fields = list(zip(*examples, strict=True))
+        return tuple(padded(list(f), target=f is fields[-1]) for f in fields)
+    tensors = [torch.as_tensor(example) for example in examples]
+    if all(tensor.shape == tensors[0].shape for tensor in tensors):
+        return torch.stack(tensors)
+    filler = IGNORED if target and not tensors[0].is_floating_point() else 0
+    return pad_sequence(tensors, batch_first=True, padding_value=filler)
+
+
+def _holds_fields(example: list[Any]) -> bool:
+    """Whether a list is an example's parts, such as [x, y], rather than a sequence of numbers."""
+    return any(isinstance(item, Tensor | np.ndarray | Mapping | str) for item in example)
+
+
+def _prefetched(source: Iterable[Any], device: torch.device) -> Iterator[Any]:
+    """Start each batch's copy to the device before the one ahead of it is used."""
+    if device.type == "cpu":
+        yield from (_moved(batch, device) for batch in source)
+        return
+    waiting: list[Any] = []
+    for batch in source:
+        waiting.append(_moved(batch, device))
+        if len(waiting) > 1:
+            yield waiting.pop(0)
+    yield from waiting
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor):
+        if device.type == "cuda" and value.is_cpu and not value.is_sparse:
+            value = value.pin_memory()  # A copy from pageable memory would make the host wait.
+        return value.to(device, non_blocking=device.type == "cuda")
+    if isinstance(value, Mapping):
+        return {key: _moved(item, device) for key, item in value.items()}
+    if isinstance(value, PackedSequence):
+        return value.to(device)
+    if isinstance(value, tuple | list):
+        items = [_moved(item, device) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value.to(device) if hasattr(value, "to") else value

@@ -1,0 +1,40 @@
+"""Steps of stochastic gradient descent, with or without a `torch.optim` optimizer."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+
+def stepper(
+    parameters: list[Tensor], *, lr: float, momentum: float, weight_decay: float
+) -> Callable[[], object]:
+    """A function that takes one step from the parameters' gradients, as `torch.optim.SGD` does.
+
+    On a small model an optimizer's bookkeeping costs as much as its arithmetic, so there is one
+    only when something, such as FedProx, hooks optimizers. Both ways give the same bits.
+    """
+    if _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+        return torch.optim.SGD(parameters, lr, momentum=momentum, weight_decay=weight_decay).step
+    velocities: dict[int, Tensor] = {}
+    detached = [parameter.detach() for parameter in parameters]
+
+    def step() -> None:
+        places = [i for i, parameter in enumerate(parameters) if parameter.grad is not None]
+        if not places:
+            return
+        weights = [detached[i] for i in places]
+        changes = [grad for parameter in parameters if (grad := parameter.grad) is not None]
+        if weight_decay:
+            changes = list(torch._foreach_add(changes, weights, alpha=weight_decay))
+        if momentum:
+            for i, change in zip(places, changes, strict=True):
+                if i in velocities:
+                    velocities[i].mul_(momentum).add_(change)
+                else:
+                    velocities[i] = change.clone()
+            changes = [velocities[i] for i in places]
+        torch._foreach_add_(weights, changes, alpha=-lr)
+
+    return step

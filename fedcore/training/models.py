@@ -1,0 +1,79 @@
+"""The built-in models. Each takes the shape of one example and the number of outputs.
+
+They are plain `Sequential`s of torch's own layers, so their weights load without fedcore.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from math import prod
+
+import torch
+from torch import nn
+
+from fedcore.checks import whole_number
+from fedcore.errors import InvalidInput
+
+
+def linear(input_shape: Sequence[int], outputs: int) -> nn.Sequential:
+    """Logistic or linear regression."""
+    return mlp(input_shape, outputs, hidden=())
+
+
+def mlp(
+    input_shape: Sequence[int], outputs: int, *, hidden: Sequence[int] = (200, 200)
+) -> nn.Sequential:
+    """McMahan et al.'s "2NN": 784-200-200-10 on MNIST."""
+    widths = [whole_number("Each hidden width", width, at_least=1) for width in hidden]
+    return nn.Sequential(*_dense(prod(input_shape), *widths, outputs))
+
+
+def cnn(input_shape: Sequence[int], outputs: int) -> nn.Sequential:
+    """3x3 convolutions of 32 and 64 channels, a pool, and 128 units."""
+    channels, height, width = _image("cnn", input_shape, at_least=6)
+    return _channels_last(
+        nn.Conv2d(channels, 32, 3),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(32, 64, 3),
+        *_pool(),
+        *_dense(64 * ((height - 4) // 2) * ((width - 4) // 2), 128, outputs),
+    )
+
+
+def lenet(input_shape: Sequence[int], outputs: int) -> nn.Sequential:
+    """NIID-Bench's LeNet: 5x5 convolutions of 6 and 16 channels, then 120 and 84 units."""
+    channels, height, width = _image("lenet", input_shape, at_least=16)
+    return _channels_last(
+        nn.Conv2d(channels, 6, 5),
+        *_pool(),
+        nn.Conv2d(6, 16, 5),
+        *_pool(),
+        *_dense(16 * ((height - 12) // 4) * ((width - 12) // 4), 120, 84, outputs),
+    )
+
+
+def _dense(*widths: int) -> list[nn.Module]:
+    layers: list[nn.Module] = [nn.Flatten()]
+    for inputs, outputs in pairwise(widths):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU(inplace=True)]
+    return layers[:-1]
+
+
+def _pool() -> list[nn.Module]:
+    # The two commute, and in this order the ReLU has a quarter of the work.
+    return [nn.MaxPool2d(2), nn.ReLU()]
+
+
+def _channels_last(*layers: nn.Module) -> nn.Sequential:
+    """The layout in which a CPU convolves and pools fastest; activations follow the weights."""
+    model = nn.Sequential(*layers)
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model
+
+
+def _image(model: str, shape: Sequence[int], *, at_least: int) -> Sequence[int]:
+    if len(shape) != 3 or min(shape[1:]) < at_least:
+        raise InvalidInput(
+            f"The {model} model needs images of at least {at_least}x{at_least}, as (channels, "
+            f"height, width), and these examples have the shape {tuple(shape)}. Use mlp or linear."
+        )
+    return shape
