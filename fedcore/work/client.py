@@ -1,0 +1,262 @@
+"""One client's turn: train, test, or answer a stage's message."""
+
+import copy
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from msgspec import structs
+from torch import nn
+
+from fedcore import seeds, states
+from fedcore.clients import ClientData, ClientId
+from fedcore.context import Context
+from fedcore.errors import InvalidInput, InvalidUpdate
+from fedcore.frameworks import framework_named
+from fedcore.metrics import Metrics, Split, as_name, as_number, numbers
+from fedcore.ports.executor import Setup
+from fedcore.ports.jobs import Assignment, Broadcast, Outcome
+from fedcore.ports.stage import Update, Visit
+from fedcore.work import uploads
+from fedcore.work.examples import count_examples, length_of
+from fedcore.work.intake import check_finite, check_specs
+from fedcore.work.replica import Replica
+from fedcore.work.seeding import seed_globals, seed_loader
+
+_MAX_ERROR_LENGTH = 20_000
+
+
+class Observer:
+    """Told what a client is doing, so that an executor can relay it and time it."""
+
+    def began(self, position: int) -> None:
+        """The job's assignment at this position is next."""
+
+    def calling(self, under_way: bool) -> None:
+        """User code that `client_timeout` covers starts, or has ended."""
+
+    def logged(self, client: ClientId | None, split: Split, name: str, value: float) -> None:
+        """`Context.log` was called, perhaps on another thread."""
+
+
+class Client:
+    """Plays any client in turn. It seeds the process's global generators, so it needs its own
+    process, or `seeding.borrowed_globals` around each call. Errors become outcomes."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        observer: Observer | None = None,
+        build: Callable[[], nn.Module] | None = None,
+    ) -> None:
+        """`build` makes a private copy of the model; the default is a deep copy."""
+        self._setup = setup
+        self._terms = terms = setup.terms
+        self._observer = observer or Observer()
+        self._device = torch.device(setup.device)
+        self._replica = Replica(
+            build or (lambda: copy.deepcopy(setup.model)), terms.layout, self._device
+        )
+        self._framework = framework_named(setup.task.framework)
+        self._dtype = torch.get_default_dtype()
+        self._travelling = terms.layout.having("parameter", "buffer", "counter")
+        self._deltas = terms.layout.deltas()
+        self._sends_deltas = uploads.sends_deltas(terms)
+
+    def train(self, assignment: Assignment, broadcast: Broadcast) -> tuple[Outcome, Update | None]:
+        """The update is as it would be sent, and is valid until this object's next call."""
+        started = time.time()
+        try:
+            outcome, update = self._train(assignment, broadcast)
+        except (Exception, SystemExit) as error:
+            outcome, update = failure(assignment.client, error), None
+        return structs.replace(outcome, started=started, seconds=time.time() - started), update
+
+    def test(self, assignment: Assignment, broadcast: Broadcast) -> Outcome:
+        """Run the tester on each of the client's "val" and "test" splits that it has."""
+        try:
+            return self._test(assignment, broadcast)
+        except (Exception, SystemExit) as error:
+            return structs.replace(failure(assignment.client, error), status="failed")
+
+    def answer(self, assignment: Assignment) -> Outcome:
+        client = assignment.client
+        assert client is not None
+        try:
+            ((place, message),) = assignment.notes.items()
+            memory = _opened(assignment.memory)
+            reply = self._terms.stages[place].answer(message, client, memory.setdefault(place, {}))
+            return Outcome(client=client, reply=reply, memory=states.pack(memory))
+        except (Exception, SystemExit) as error:
+            return structs.replace(failure(client, error), status="failed")
+
+    def _train(self, assignment: Assignment, broadcast: Broadcast) -> tuple[Outcome, Update]:
+        terms, client = self._terms, assignment.client
+        assert client is not None
+        data = self._data(client)
+        state, memory = _opened(assignment.state), _opened(assignment.memory)
+        context, visits = self._begin("train", data, assignment, broadcast, state, memory)
+        with ExitStack() as hooks:
+            for stage, visit in zip(terms.stages, visits, strict=True):
+                hooks.enter_context(stage.training(visit))
+            with self._calling(context):
+                result = self._setup.task.train(
+                    self._replica.model, data, broadcast.config, context
+                )
+
+        examples = count_examples(result.examples, data.train, terms.max_examples)
+        if not terms.client_metrics:
+            examples = min(examples, 1)
+        update = self._update(client, examples, broadcast)
+        for stage, visit in zip(terms.stages, visits, strict=True):
+            update = stage.send(update, visit)
+        return Outcome(
+            client=client,
+            metrics={"train": numbers(result.loss, result.metrics)} if terms.client_metrics else {},
+            examples={"train": examples},
+            size=uploads.size_as_sent(update, terms, broadcast.weights),
+            state=_closed(state, assignment.state),
+            memory=_closed(memory, assignment.memory),
+        ), update
+
+    def _update(self, client: ClientId, examples: int, broadcast: Broadcast) -> Update:
+        trained = {n: t for n, t in self._replica.trained().items() if n in self._travelling}
+        check_specs(trained, self._travelling)
+        delta = {name: trained.pop(name) for name in self._deltas}
+        if self._sends_deltas:
+            # Check here too: a stage could hide a NaN from the receiver, or keep it in its state.
+            delta = uploads.subtract(delta, broadcast.weights, self._deltas)
+            check_finite(delta)
+        return Update(
+            client=client, examples=examples, weight=examples, delta=delta, counters=trained
+        )
+
+    def _test(self, assignment: Assignment, broadcast: Broadcast) -> Outcome:
+        client, task = assignment.client, self._setup.task
+        data = self._data(client)
+        metrics: Metrics = {}
+        examples: dict[Split, int] = {}
+        for split in ("val", "test"):
+            rows = getattr(data, split)
+            if rows is None or not task.tests or (client is not None and length_of(rows) == 0):
+                continue
+            state = _opened(assignment.state)
+            context, visits = self._begin(split, data, assignment, broadcast, state, {})
+            with ExitStack() as hooks:
+                for stage, visit in zip(self._terms.stages, visits, strict=True):
+                    hooks.enter_context(stage.testing(visit))
+                with self._calling(context):
+                    result = task.test(self._replica.model, data, split, broadcast.config, context)
+            metrics[split] = numbers(result.loss, result.metrics)
+            unsized = result.examples is None and not length_of(rows)
+            limit = self._terms.max_examples
+            examples[split] = 1 if unsized else count_examples(result.examples, rows, limit)
+        return Outcome(client=client, metrics=metrics, examples=examples)
+
+    def _data(self, client: ClientId | None) -> ClientData:
+        clients, central = self._setup.clients, self._setup.test_data
+        if client is None:
+            return central if isinstance(central, ClientData) else ClientData(test=central)
+        assert clients is not None
+        if type(clients) is not dict:  # A lazy mapping that draws its data gets the same each time.
+            seed_globals(seeds.derive(self._terms.seed, "data", 0, client) % 2**32, self._device)
+        return as_client_data(client, clients[client])
+
+    def _begin(
+        self,
+        split: Split,
+        data: ClientData,
+        assignment: Assignment,
+        broadcast: Broadcast,
+        state: dict[Any, Any],
+        memory: dict[Any, Any],
+    ) -> tuple[Context, list[Visit]]:
+        """Wipe what the last client left, in the model and in the process."""
+        terms, client, replica = self._terms, assignment.client, self._replica
+        seed = seeds.derive(terms.seed, split, broadcast.round, client) % 2**32
+        if torch.get_num_threads() != self._setup.threads:
+            torch.set_num_threads(self._setup.threads)
+        torch.set_grad_enabled(True)
+        torch.set_default_dtype(self._dtype)
+        replica.reset(broadcast.weights, training=split == "train")
+        seed_globals(seed, self._device)
+        for rows in (data.train, data.val, data.test):
+            seed_loader(rows, seed)
+
+        def log(name: str, value: Any) -> None:
+            number = as_number(value)
+            if number is not None and (terms.client_metrics or client is None):
+                self._observer.logged(client, split, as_name(name), number)
+
+        context = Context(
+            client=client,
+            round=broadcast.round,
+            rounds=terms.rounds,
+            seed=seed,
+            device=self._device,
+            state=state.setdefault("user", {}),
+            log=log,
+        )
+        return context, [
+            Visit(
+                round=broadcast.round,
+                seed=terms.seed,
+                layout=terms.layout,
+                weights=broadcast.weights,
+                staleness=broadcast.staleness,
+                announced=broadcast.announced.get(place, {}),
+                model=replica.model,
+                tensors=replica.tensors,
+                context=context,
+                state=state.setdefault(place, {}),
+                note=assignment.notes.get(place, b""),
+                memory=memory.setdefault(place, {}),
+            )
+            for place in range(len(terms.stages))
+        ]
+
+    @contextmanager
+    def _calling(self, context: Context) -> Iterator[None]:
+        timeout = None if context.client is None else self._setup.client_timeout
+        with self._framework.calling(self._replica.model, context):
+            self._observer.calling(timeout is not None)
+            started = time.monotonic()
+            try:
+                yield
+            finally:
+                self._observer.calling(False)
+            # An executor that can end a call has done so by now. This is for those that cannot.
+            if timeout is not None and time.monotonic() - started > timeout:
+                raise TimeoutError(timed_out(timeout))
+
+
+def as_client_data(client: ClientId, data: Any) -> ClientData:
+    if not isinstance(data, ClientData):
+        raise InvalidInput(
+            f"clients[{client!r}] is a {type(data).__name__}. Wrap it: ClientData(train=...)."
+        )
+    return data
+
+
+def timed_out(timeout: float) -> str:
+    return f"timed out: the call took longer than client_timeout={timeout:g} seconds"
+
+
+def failure(client: ClientId | None, error: BaseException) -> Outcome:
+    if isinstance(error, InvalidUpdate):
+        return Outcome(client=client, status="rejected", problem=str(error))
+    text = "".join(traceback.format_exception(error))[-_MAX_ERROR_LENGTH:]
+    return Outcome(client=client, status="failed", problem=text.encode(errors="replace").decode())
+
+
+def _opened(packed: bytes | None) -> dict[Any, Any]:
+    """A client's state or memory: one dict for the user, and one for each stage by its place."""
+    return {} if packed is None else dict(states.unpack(packed))
+
+
+def _closed(parts: dict[Any, Any], before: bytes | None) -> bytes | None:
+    used = {owner: part for owner, part in parts.items() if part}
+    return states.pack(used) if used or before is not None else None

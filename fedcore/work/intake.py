@@ -1,0 +1,93 @@
+"""The server's half of one update: decode it, and check it before it touches a sum."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from msgspec import structs
+from torch import Tensor
+
+from fedcore.errors import InvalidUpdate
+from fedcore.ports.executor import Terms
+from fedcore.ports.jobs import Broadcast
+from fedcore.ports.stage import Receipt, Update, overrides
+from fedcore.weights import Specs, TensorSpec
+from fedcore.work.examples import checked_count
+from fedcore.work.uploads import sends_deltas, subtract
+
+
+class Intake:
+    def __init__(self, terms: Terms) -> None:
+        layout, sealed = terms.layout, any(stage.seals for stage in terms.stages)
+        self._terms = terms
+        self._trained = None if sends_deltas(terms) else layout.averaged()
+        self._deltas = {} if sealed else layout.deltas()
+        self._counters = layout.having("counter")
+        self._receivers = [(i, s) for i, s in enumerate(terms.stages) if overrides(s, "receive")]
+        self._extras: Specs = {}
+        for stage in terms.stages:
+            # A seal's own extras stand for everything that came before it.
+            self._extras = {**({} if stage.seals else self._extras), **stage.extras(layout)}
+
+    def accept(self, update: Update, broadcast: Broadcast) -> Update:
+        """The update, ready to sum, or else `InvalidUpdate`. Its tensors are changed in place."""
+        examples = checked_count(update.examples, self._terms.max_examples)
+        delta = update.delta
+        if self._trained is not None:
+            check_specs(delta, self._trained)
+            delta = subtract(delta, broadcast.weights, self._deltas)
+        update = structs.replace(update, weight=examples, delta=delta)
+        for place, stage in reversed(self._receivers):
+            receipt = Receipt(
+                round=broadcast.round,
+                seed=self._terms.seed,
+                layout=self._terms.layout,
+                weights=broadcast.weights,
+                staleness=broadcast.staleness,
+                announced=broadcast.announced.get(place, {}),
+            )
+            try:
+                update = stage.receive(update, receipt)
+            except InvalidUpdate:
+                raise
+            except Exception as error:  # A stage tripped over tensors that it did not expect.
+                raise InvalidUpdate(f"{type(stage).__name__} cannot read it: {error!r}") from error
+        if self._trained is None or self._receivers:
+            check_specs(update.delta, self._deltas)
+        if update.counters:
+            check_specs(update.counters, self._counters)
+        check_specs(update.extras, self._extras)
+        check_finite(update.delta)
+        check_finite(update.extras)
+        if not 0 <= update.weight < math.inf:
+            raise InvalidUpdate(f"its weight is {update.weight}")
+        return update
+
+
+def check_specs(tensors: Mapping[str, Tensor], specs: Specs) -> None:
+    if tensors.keys() != specs.keys():
+        if missing := specs.keys() - tensors.keys():
+            raise InvalidUpdate(f"tensor {min(missing)!r} is missing")
+        raise InvalidUpdate(f"unexpected tensor {min(tensors.keys() - specs.keys())!r:.100}")
+    for name, spec in specs.items():
+        tensor = tensors[name]
+        if tensor.shape != spec.shape or tensor.dtype != spec.torch_dtype:
+            wrong = "shape" if tensor.shape != spec.shape else "dtype"
+            found = TensorSpec.of(tensor)
+            raise InvalidUpdate(f"tensor {name!r} has the wrong {wrong}: {found}, not {spec}")
+
+
+def check_finite(tensors: Mapping[str, Tensor]) -> None:
+    """Refuse NaN, infinities, and values so large that a weighted sum of them could overflow.
+
+    A dot product finds all three in one pass: in float32 it overflows from 1.8e19 on.
+    """
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() or tensor.is_complex():
+            flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+            if flat.dtype.itemsize < 4:
+                flat = flat.float()
+            if not math.isfinite(torch.dot(flat, flat)):
+                finite = bool(flat.isfinite().all())
+                what = "values too large to sum" if finite else "non-finite values (NaN or Inf)"
+                raise InvalidUpdate(f"tensor {name!r} has {what}")

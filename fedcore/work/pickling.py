@@ -1,0 +1,72 @@
+"""Sending the user's own functions, model and data to workers that this run started."""
+
+import io
+import sys
+import threading
+from importlib.machinery import BuiltinImporter, FrozenImporter
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from fedcore.errors import InvalidInput
+
+_REGISTRY_LOCK = threading.Lock()
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, which also sends by value the code of modules that a worker cannot import."""
+
+    def __init__(self, file: io.BytesIO, **options: Any) -> None:
+        super().__init__(file, protocol=5, **options)
+        self._seen: set[str] = set()
+        self._by_value: list[ModuleType] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type | FunctionType) and (name := obj.__module__) not in self._seen:
+            self._seen.add(name)
+            module = sys.modules.get(name)
+            registered = name in cloudpickle.list_registry_pickle_by_value()
+            if module is not None and not registered and not _importable(module):
+                cloudpickle.register_pickle_by_value(module)
+                self._by_value.append(module)
+        return super().reducer_override(obj)
+
+    def send(self, what: str, value: Any) -> None:
+        with _REGISTRY_LOCK:
+            try:
+                self.dump(value)
+            except Exception as error:
+                raise InvalidInput(
+                    f"{what} cannot be sent to a worker process: {error}. Open files, locks and "
+                    "connections inside the function that uses them, or pass "
+                    "executor=executors.InProcess()."
+                ) from error
+            finally:
+                while self._by_value:
+                    cloudpickle.unregister_pickle_by_value(self._by_value.pop())
+
+
+def dumps(what: str, value: Any) -> bytes:
+    Pickler(file := io.BytesIO()).send(what, value)
+    return file.getvalue()
+
+
+def _importable(module: ModuleType) -> bool:
+    spec = getattr(module, "__spec__", None)
+    top = sys.modules.get(module.__name__.partition(".")[0])
+    if top is None:
+        return False
+    if (
+        spec is not None
+        and getattr(spec, "_initializing", False)
+        and not hasattr(module, "__path__")
+    ):
+        return False  # It started this run while being imported; a worker would start another.
+    if top.__name__ == "__main__" or BuiltinImporter.find_spec(top.__name__):
+        return True  # cloudpickle has its own rule for `__main__`.
+    if FrozenImporter.find_spec(top.__name__):
+        return True
+    found = (finder.find_spec(top.__name__, None) for finder in sys.meta_path)
+    origin = getattr(top, "__file__", None)
+    return any(spec is not None and origin in (None, spec.origin) for spec in found)

@@ -1,0 +1,70 @@
+"""A whole job in one process, as every simulating executor runs it."""
+
+from collections.abc import Callable
+
+import torch
+from msgspec import structs
+from torch import nn
+
+from fedcore.errors import InvalidUpdate
+from fedcore.ports.executor import Setup
+from fedcore.ports.jobs import Assignment, Broadcast, Job, Outcome, Result
+from fedcore.ports.stage import Update
+from fedcore.weights import Weights
+from fedcore.work.client import Client, Observer, failure
+from fedcore.work.intake import Intake
+from fedcore.work.sums import Block
+
+
+class Runner:
+    def __init__(
+        self,
+        setup: Setup,
+        observer: Observer | None = None,
+        build: Callable[[], nn.Module] | None = None,
+        worker: int = 0,
+    ) -> None:
+        self._terms = setup.terms
+        self._device = torch.device(setup.device)
+        self._observer = observer or Observer()
+        self._client = Client(setup, self._observer, build)
+        self._intake = Intake(setup.terms)
+        self._worker = worker
+
+    def perform(self, job: Job, into: Weights | None = None) -> Result:
+        """Run the job's clients in order. `into` is memory for their summed delta."""
+        broadcast = on_device(job.broadcast, self._device)
+        block = Block(self._terms, into)
+        for position, assignment in enumerate(job.assignments):
+            self._observer.began(position)
+            if assignment.excuse is not None:
+                block.add(
+                    Outcome(client=assignment.client, status="failed", problem=assignment.excuse)
+                )
+            elif job.kind == "train":
+                block.add(*self._train(assignment, broadcast))
+            elif job.kind == "test":
+                block.add(self._client.test(assignment, broadcast))
+            else:
+                block.add(self._client.answer(assignment))
+        return block.result()
+
+    def _train(self, assignment: Assignment, broadcast: Broadcast) -> tuple[Outcome, Update | None]:
+        outcome, update = self._client.train(assignment, broadcast)
+        if update is not None:
+            try:
+                update = self._intake.accept(update, broadcast)
+            except InvalidUpdate as error:
+                outcome, update = failure(assignment.client, error), None
+        return structs.replace(outcome, worker=self._worker), update
+
+
+def on_device(broadcast: Broadcast, device: torch.device) -> Broadcast:
+    if device.type == "cpu":
+        return broadcast
+
+    def moved(tensors: Weights) -> Weights:
+        return {name: tensor.to(device) for name, tensor in tensors.items()}
+
+    announced = {place: moved(tensors) for place, tensors in broadcast.announced.items()}
+    return structs.replace(broadcast, weights=moved(broadcast.weights), announced=announced)

@@ -1,0 +1,46 @@
+"""Seeding the generators that user code draws on, so that no client inherits another's draws."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+
+def seed_globals(seed: int, device: torch.device) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    if device.type == "cpu":  # `torch.manual_seed` also visits every kind of device, slowly.
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.manual_seed(seed)
+
+
+def seed_loader(data: Any, seed: int) -> None:
+    """A loader's own generator would otherwise remember which rounds this worker ran."""
+    if isinstance(data, DataLoader):
+        data._iterator = None
+        for owner in (data, data.sampler, getattr(data.batch_sampler, "sampler", None)):
+            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+                generator.manual_seed(seed)
+
+
+@contextmanager
+def borrowed_globals(threads: int, device: torch.device) -> Iterator[None]:
+    """Lend the process's generators and thread count to user code, and put them back."""
+    python, numpy, host_threads = random.getstate(), np.random.get_state(), torch.get_num_threads()
+    dtype = torch.get_default_dtype()
+    kind = "cuda" if device.type == "cpu" else device.type
+    devices = [] if device.type == "cpu" else range(torch.get_device_module(kind).device_count())
+    try:
+        with torch.random.fork_rng(devices, device_type=kind):
+            torch.set_num_threads(threads)
+            yield
+    finally:
+        torch.set_num_threads(host_threads)
+        torch.set_default_dtype(dtype)
+        np.random.set_state(numpy)
+        random.setstate(python)

@@ -1,0 +1,87 @@
+"""Summing updates. Floating-point addition is not associative, so the order is part of the result.
+
+A block's updates are added in cohort order, and then the blocks' totals are, from the left.
+"""
+
+import torch
+from msgspec import structs
+
+from fedcore.clients import ClientId
+from fedcore.ports.executor import Terms
+from fedcore.ports.jobs import Outcome, Result
+from fedcore.ports.stage import Total, Update
+from fedcore.weights import Weights
+
+
+class Sum:
+    """A running total. It copies what it keeps, so its inputs may be reused."""
+
+    def __init__(self, into: Weights | None = None) -> None:
+        """`into` is memory for the summed delta, such as memory shared with another process."""
+        self._into = into
+        self._delta: Weights = {}
+        self._counters: Weights = {}
+        self._extras: Weights = {}
+        self._weight = 0.0
+        self._clients: list[ClientId] = []
+
+    def add(self, part: Update | Total) -> None:
+        scale = part.weight if isinstance(part, Update) else 1
+        for name, tensor in part.delta.items():
+            if name in self._delta:
+                self._delta[name].add_(tensor, alpha=scale)
+            else:
+                out = self._into[name] if self._into and tensor.is_cpu else None
+                self._delta[name] = torch.mul(tensor, scale, out=out)
+        for name, tensor in part.counters.items():
+            held = self._counters.get(name)
+            self._counters[name] = (
+                tensor.clone() if held is None else held.where(held > tensor, tensor)
+            )
+        for name, tensor in part.extras.items():
+            held = self._extras.get(name)
+            self._extras[name] = tensor.clone() if held is None else held.add_(tensor)
+        self._weight += part.weight
+        self._clients += [part.client] if isinstance(part, Update) else part.clients
+
+    def total(self) -> Total | None:
+        if not self._clients:
+            return None
+        into = self._into
+        return Total(
+            delta={n: into[n].copy_(t) if into else t.cpu() for n, t in self._delta.items()},
+            weight=self._weight,
+            clients=tuple(self._clients),
+            counters={name: tensor.cpu() for name, tensor in self._counters.items()},
+            extras={name: tensor.cpu() for name, tensor in self._extras.items()},
+        )
+
+
+class Block:
+    """Builds a job's result from its clients' outcomes, which must be added in order."""
+
+    def __init__(self, terms: Terms, into: Weights | None = None) -> None:
+        self._collect = terms.collect
+        self._sealed = any(stage.seals for stage in terms.stages)
+        self._sum = Sum(into)
+        self._outcomes: list[Outcome] = []
+        self._updates: list[Update] = []
+
+    def add(self, outcome: Outcome, update: Update | None = None) -> None:
+        """`update` is what `Intake.accept` returned, if the client trained and was accepted."""
+        self._outcomes.append(outcome)
+        # Even a weightless sealed update carries masks that must cancel the others'.
+        if update is None or not (update.weight or self._sealed):
+            return
+        if self._collect:
+            kept = {
+                part: {n: t.to("cpu", copy=True) for n, t in getattr(update, part).items()}
+                for part in ("delta", "counters", "extras")
+            }
+            self._updates.append(structs.replace(update, **kept))
+            update = structs.replace(update, delta={})
+        self._sum.add(update)
+
+    def result(self) -> Result:
+        outcomes, updates = tuple(self._outcomes), tuple(self._updates)
+        return Result(outcomes=outcomes, total=self._sum.total(), updates=updates)

@@ -1,0 +1,60 @@
+"""An update as it leaves a client.
+
+If no stage changes it on the way, `Update.delta` holds the trained weights themselves, and the
+receiver subtracts: their bit patterns differ little from the global weights', so the codec
+shrinks them far better than it could a difference of floats.
+"""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from fedcore import codec
+from fedcore.clients import ClientId
+from fedcore.errors import InvalidUpdate
+from fedcore.ports.executor import Terms
+from fedcore.ports.stage import Update, overrides
+from fedcore.weights import Specs, Weights, size_of
+
+_PARTS = ("delta", "counters", "extras")
+
+
+def sends_deltas(terms: Terms) -> bool:
+    return any(overrides(stage, "send") for stage in terms.stages)
+
+
+def subtract(trained: Weights, start: Mapping[str, Tensor], deltas: Specs) -> Weights:
+    """`trained - start` in the deltas' dtypes; in place where that is the dtype it has."""
+    return {
+        name: trained[name].to(spec.torch_dtype).sub_(start[name]) for name, spec in deltas.items()
+    }
+
+
+def to_tensors(update: Update) -> Weights:
+    return {f"{part}/{n}": tensor for part in _PARTS for n, tensor in getattr(update, part).items()}
+
+
+def from_tensors(client: ClientId, examples: int, tensors: Mapping[str, Tensor]) -> Update:
+    parts: dict[str, Weights] = {part: {} for part in _PARTS}
+    seen: set[int] = set()
+    for key, tensor in tensors.items():
+        part, _, name = key.partition("/")
+        if part not in parts:
+            raise InvalidUpdate(f"unexpected tensor {key!r:.100}")
+        # The receiver works in place, so no two tensors may share memory.
+        parts[part][name] = tensor.clone() if tensor.data_ptr() in seen else tensor
+        seen.add(tensor.data_ptr())
+    return Update(client=client, examples=examples, weight=examples, **parts)
+
+
+def base_for(terms: Terms, weights: Mapping[str, Tensor]) -> Weights | None:
+    """The codec's `base` for `to_tensors` of an update that started from these weights."""
+    if sends_deltas(terms):
+        return None
+    return {f"delta/{name}": weights[name] for name in terms.layout.averaged()}
+
+
+def size_as_sent(update: Update, terms: Terms, weights: Mapping[str, Tensor]) -> int:
+    if terms.measure_bytes:
+        return len(codec.encode(to_tensors(update), base_for(terms, weights)))
+    return sum(size_of(getattr(update, part).values()) for part in _PARTS)
