@@ -1,14 +1,24 @@
-"""Samplers choose each round's cohort, as a function of the seed, the round and the log."""
+"""Samplers choose each round's cohort, as a function of the seed, the round and the log.
 
+One that sets `reads_store = False` lets a round begin while the last one is still being tested.
+"""
+
+import math
+from collections.abc import Mapping
 from typing import ClassVar
 
+import numpy as np
 from msgspec import Struct
 
+from fedcore.checks import number, whole_number
 from fedcore.clients import ClientId
+from fedcore.errors import InvalidInput
+from fedcore.events import MetricRecorded
+from fedcore.metrics import Split, check_split
 from fedcore.ports.policy import Draw
 from fedcore.seeds import numpy_generator
 
-__all__ = ["Uniform"]
+__all__ = ["ByLoss", "Poisson", "Uniform", "Weighted"]
 
 
 class Uniform(Struct, frozen=True):
@@ -17,11 +27,96 @@ class Uniform(Struct, frozen=True):
     reads_store: ClassVar[bool] = False
 
     def sample(self, draw: Draw) -> list[ClientId]:
-        return _uniformly(draw, draw.size)
+        return _named(draw, _places(draw, draw.size, _generator(draw)))
 
 
-def _uniformly(draw: Draw, count: int) -> list[ClientId]:
-    """NumPy takes a small share of a large range without making the range."""
-    generator = numpy_generator(draw.seed, "cohort", draw.round)
-    places = generator.choice(len(draw.clients), count, replace=False, shuffle=False)
-    return [draw.clients[place] for place in sorted(places.tolist())]
+class Poisson(Struct, frozen=True):
+    """Each client takes part by a coin of its own, with chance `cohort` / population.
+
+    So `cohort` is only the mean size, and a round may be empty.
+    """
+
+    reads_store: ClassVar[bool] = False
+    independent: ClassVar[bool] = True
+
+    def sample(self, draw: Draw) -> list[ClientId]:
+        # The same distribution as a coin for each client, without a million coins.
+        generator = _generator(draw)
+        count = generator.binomial(len(draw.clients), draw.size / len(draw.clients))
+        return _named(draw, _places(draw, count, generator))
+
+
+class Weighted(Struct, frozen=True):
+    """Draws clients one by one without replacement, with chances in proportion to `weights`.
+
+    A client of weight 0 is never drawn, even if that leaves the cohort short.
+    """
+
+    weights: Mapping[ClientId, float]
+    reads_store: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.weights, Mapping):
+            raise InvalidInput(f"weights must map clients to numbers, not {self.weights!r}.")
+        values = [number(f"The weight of {c!r}", w, at_least=0) for c, w in self.weights.items()]
+        if not any(values):
+            raise InvalidInput("No client has a weight above 0. Give at least one a chance.")
+
+    def sample(self, draw: Draw) -> list[ClientId]:
+        weights = np.fromiter(map(self._weight, draw.clients), np.float64, len(draw.clients))
+        eligible = np.flatnonzero(weights)
+        # The largest log weights, after Gumbel noise, are such a draw.
+        keys = np.log(weights[eligible]) + _generator(draw).gumbel(size=len(eligible))
+        return _named(draw, eligible[np.argsort(-keys)[: draw.size]].tolist())
+
+    def _weight(self, client: ClientId) -> float:
+        weight = self.weights.get(client, self.weights.get(str(client)))  # A file's keys are text.
+        if weight is None:
+            raise InvalidInput(f"weights lacks the client {client!r}. Give every client a weight.")
+        return weight
+
+
+class ByLoss(Struct, frozen=True, kw_only=True):
+    """Of `candidates` times `cohort` random clients, those with the highest recent loss.
+
+    This is Power-of-Choice (Cho et al., 2022) with the losses that clients last reported. One that
+    has reported none in the last `window` rounds goes first, so that none is left out for ever.
+    """
+
+    candidates: float = 2.0
+    window: int = 20
+    metric: str = "loss"
+    split: Split = "train"
+
+    def __post_init__(self) -> None:
+        number("candidates", self.candidates, at_least=1)
+        whole_number("window", self.window, at_least=1)
+        check_split(self.split)
+
+    def sample(self, draw: Draw) -> list[ClientId]:
+        losses = {
+            event.client: event.value
+            for round in range(max(draw.round - self.window, 1), draw.round)
+            for event in draw.store.events(MetricRecorded, round=round)
+            if (event.name, event.split) == (self.metric, self.split)
+            and not event.progress
+            and math.isfinite(event.value)
+        }
+        count = math.ceil(min(self.candidates * draw.size, len(draw.clients)))
+        places = _places(draw, count, _generator(draw))
+        places.sort(key=lambda place: -losses.get(draw.clients[place], math.inf))
+        return _named(draw, places[: draw.size])
+
+
+def _generator(draw: Draw) -> np.random.Generator:
+    return numpy_generator(draw.seed, "cohort", draw.round)
+
+
+def _places(draw: Draw, count: int, generator: np.random.Generator) -> list[int]:
+    """Distinct places in random order. NumPy takes a few of a large range without making it."""
+    places: list[int] = generator.choice(len(draw.clients), count, replace=False).tolist()
+    return places
+
+
+def _named(draw: Draw, places: list[int]) -> list[ClientId]:
+    return [draw.clients[place] for place in sorted(places)]

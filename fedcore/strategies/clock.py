@@ -1,0 +1,74 @@
+"""A simulated clock, on which each client needs a time of its own for one turn.
+
+Nothing waits in real time, so a run on this clock is reproducible and resumes exactly. Each round
+logs the clock's reading as the "train" metric "simulated_time".
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self, TypeAlias
+
+from msgspec import Struct
+
+from fedcore.checks import number
+from fedcore.clients import ClientId
+from fedcore.errors import InvalidInput
+from fedcore.ports.plan import Lineup
+from fedcore.ports.stage import Server
+from fedcore.seeds import numpy_generator
+from fedcore.strategies.strategy import Strategy
+
+Sample: TypeAlias = Callable[[int, int], Sequence[ClientId]]
+Speeds: TypeAlias = Mapping[str, float] | Mapping[int, float]
+
+
+class Clock(Struct, frozen=True):
+    spread: float
+    speeds: dict[str, float] | None
+    """By the client's name as text, which is all that an experiment file can say."""
+
+    @classmethod
+    def of(cls, spread: float, speeds: Speeds | None) -> Self:
+        spread = number("spread", spread, at_least=0, at_most=10)
+        if speeds is None:
+            return cls(spread, None)
+        if not isinstance(speeds, Mapping):
+            raise InvalidInput(f"speeds must map each client's name to a number, not {speeds!r}.")
+        checked = {str(c): number(f"The speed of {c!r}", s, above=0) for c, s in speeds.items()}
+        return cls(spread, checked)
+
+    def duration(self, client: ClientId, seed: int) -> float:
+        if self.speeds is None:
+            return numpy_generator(seed, "speed", client=client).lognormal(0, self.spread)
+        if str(client) not in self.speeds:
+            raise InvalidInput(f"speeds lacks the client {client!r}. Give every client a speed.")
+        return 1 / self.speeds[str(client)]
+
+    def read(self, server: Server) -> float:
+        return float(server.state.get("time", 0.0))
+
+    def advance(self, time: float, server: Server) -> None:
+        server.state["time"] = time
+        server.log("simulated_time", time)
+
+
+class Synchronous(Strategy):
+    """FedAvg on the simulated clock: a round lasts as long as its slowest client.
+
+    A turn takes 1 / `speeds[client]`. Without `speeds`, each client's time is drawn once from
+    the seed: its logarithm is normal around 0, with standard deviation `spread`.
+    """
+
+    def __init__(
+        self, *, spread: float = 1.0, speeds: Speeds | None = None, server_lr: float = 1.0
+    ) -> None:
+        super().__init__(pacing=Lockstep(Clock.of(spread, speeds)), server_lr=server_lr)
+
+
+class Lockstep(Struct, frozen=True):
+    clock: Clock
+
+    def lineup(self, size: int, sample: Sample, server: Server) -> Lineup:
+        cohort = sample(size, 0)
+        slowest = max((self.clock.duration(client, server.seed) for client in cohort), default=0.0)
+        self.clock.advance(self.clock.read(server) + slowest, server)
+        return Lineup(cohort)

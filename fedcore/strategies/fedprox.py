@@ -1,0 +1,52 @@
+"""FedProx (Li et al., 2020): each client minimizes its loss plus mu/2 * |w - global|^2."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from fedcore.checks import number
+from fedcore.ports.stage import Stage, Update, Visit
+from fedcore.strategies.steps import Group, Watcher
+from fedcore.strategies.strategy import Strategy
+
+
+class FedProx(Strategy):
+    """Pulls each client towards the global weights, with strength `mu`."""
+
+    def __init__(self, mu: float, *, server_lr: float = 1.0) -> None:
+        super().__init__(Proximal(mu=number("mu", mu, at_least=0)), server_lr=server_lr)
+
+
+class Proximal(Stage, frozen=True, kw_only=True):
+    mu: float
+
+    def training(self, visit: Visit) -> AbstractContextManager[None]:
+        return _Pull(self.mu, visit).watching()
+
+    def send(self, update: Update, visit: Visit) -> Update:
+        _Pull.finish(update, visit)
+        return update
+
+
+class _Pull(Watcher):
+    def __init__(self, mu: float, visit: Visit) -> None:
+        super().__init__("FedProx", visit)
+        self._mu = mu
+        self._anchors = {n: visit.weights[n].to(p.device) for n, p in self.parameters.items()}
+
+    def before(self, groups: list[Group], loss: Any) -> Any:
+        for group in groups:
+            # A fused optimizer under a gradient scaler gets gradients that are still scaled.
+            scale = getattr(group.optimizer, "grad_scale", None)
+            mu = self._mu if scale is None else self._mu * float(scale)
+            for name, parameter in group.parameters.items():
+                if (gradient := parameter.grad) is None:
+                    continue
+                drift = parameter.detach() - self._anchors[name].to(parameter.device)
+                if loss is not None:  # A line search must see the function that it descends.
+                    loss = loss + self._mu / 2 * torch.linalg.vector_norm(drift).item() ** 2
+                if gradient.is_sparse:
+                    drift = drift.sparse_mask(gradient.coalesce())
+                gradient.add_(drift, alpha=mu)
+        return loss

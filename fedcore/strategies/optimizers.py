@@ -1,0 +1,98 @@
+"""Server optimizers treat the round's mean delta as a step to follow with momentum or Adam.
+
+They touch parameters only. Buffers keep their plain mean: momentum or Adam on a BatchNorm
+variance would carry it below zero.
+"""
+
+from typing import ClassVar, Literal
+
+import torch
+
+from fedcore.checks import number
+from fedcore.ports.stage import Server, Stage, Total
+from fedcore.strategies.strategy import Strategy
+from fedcore.weights import Weights
+
+Rule = Literal["adam", "yogi", "adagrad"]
+
+
+class Momentum(Stage, frozen=True, kw_only=True):
+    momentum: float
+
+    def step(self, delta: Weights, total: Total, server: Server) -> Weights:
+        for name in server.layout.having("parameter"):
+            if name not in server.state:
+                server.state[name] = torch.zeros_like(delta[name])
+            delta[name].copy_(server.state[name].mul_(self.momentum).add_(delta[name]))
+        return delta
+
+
+class Adaptive(Stage, frozen=True, kw_only=True):
+    """Algorithm 2 of Reddi et al. (2021): m / (sqrt(v) + tau), where v starts at tau squared."""
+
+    rule: Rule
+    beta1: float
+    beta2: float
+    tau: float
+
+    def __post_init__(self) -> None:
+        number("beta1", self.beta1, at_least=0, below=1)
+        number("beta2", self.beta2, at_least=0, below=1)
+        number("tau", self.tau, above=0)
+
+    def step(self, delta: Weights, total: Total, server: Server) -> Weights:
+        for name in server.layout.having("parameter"):
+            change = torch.view_as_real(delta[name]) if delta[name].is_complex() else delta[name]
+            if name not in server.state:
+                server.state[name] = torch.zeros_like(change), torch.full_like(change, self.tau**2)
+            m, v = server.state[name]
+            m.lerp_(change, 1 - self.beta1)
+            # An infinite v would turn into NaN, and spoil every later round.
+            largest = torch.finfo(v.dtype).max
+            square = change.square_().clamp_(max=largest)
+            if self.rule == "adam":
+                v.lerp_(square, 1 - self.beta2)
+            elif self.rule == "yogi":
+                v.addcmul_(square, (square - v).sign_(), value=1 - self.beta2)
+            else:
+                v.add_(square)
+            torch.div(m, v.clamp_(max=largest).sqrt().add_(self.tau), out=change)
+        return delta
+
+
+class FedAvgM(Strategy):
+    """FedAvg with momentum on the server (Hsu et al., 2019)."""
+
+    def __init__(self, *, momentum: float = 0.5, server_lr: float = 1.0) -> None:
+        momentum = number("momentum", momentum, at_least=0, below=1)
+        super().__init__(Momentum(momentum=momentum), server_lr=server_lr)
+
+
+class _WithDecay(Strategy):
+    _rule: ClassVar[Rule]
+
+    def __init__(
+        self, *, server_lr: float = 0.03, beta1: float = 0.9, beta2: float = 0.99, tau: float = 0.01
+    ) -> None:
+        stage = Adaptive(rule=self._rule, beta1=beta1, beta2=beta2, tau=tau)
+        super().__init__(stage, server_lr=server_lr)
+
+
+class FedAdam(_WithDecay):
+    """Adam on the server. The smaller `tau`, the more each coordinate has a rate of its own."""
+
+    _rule = "adam"
+
+
+class FedYogi(_WithDecay):
+    """Like `FedAdam`, but a coordinate's rate recovers more slowly after large deltas."""
+
+    _rule = "yogi"
+
+
+class FedAdagrad(Strategy):
+    """Adagrad on the server: each coordinate's rate only ever falls."""
+
+    def __init__(self, *, server_lr: float = 0.1, beta1: float = 0.0, tau: float = 0.03) -> None:
+        stage = Adaptive(rule="adagrad", beta1=beta1, beta2=0.0, tau=tau)
+        super().__init__(stage, server_lr=server_lr)

@@ -1,0 +1,97 @@
+"""Personalization: some layers are trained and kept by each client, and never sent."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from fedcore.checks import whole_number
+from fedcore.errors import InvalidInput
+from fedcore.modules import named_tensors, unwrap
+from fedcore.ports.stage import Server, Stage
+from fedcore.strategies.strategy import Strategy
+
+
+class KeepLocal(Strategy):
+    """Keeps these layers or tensors local. A name may hold wildcards, as in "blocks.*.norm"."""
+
+    def __init__(self, layers: str | Iterable[str], *, server_lr: float = 1.0) -> None:
+        names = tuple(layers) if isinstance(layers, Iterable) else ()
+        if not names or not all(isinstance(name, str) for name in names):
+            raise InvalidInput(f'layers must be names, such as ["head", "*.norm"], not {layers!r}.')
+        stage = NamedLayers(patterns=(layers,) if isinstance(layers, str) else names)
+        super().__init__(stage, server_lr=server_lr)
+
+
+class FedBN(Strategy):
+    """Keeps the BatchNorm layers local (Li et al., 2021), for clients whose inputs differ."""
+
+    def __init__(self, *, server_lr: float = 1.0) -> None:
+        super().__init__(BatchNorms(), server_lr=server_lr)
+
+
+class FedPer(Strategy):
+    """Keeps the model's last `layers` trainable layers local (Arivazhagan et al., 2019)."""
+
+    def __init__(self, layers: int = 1, *, server_lr: float = 1.0) -> None:
+        stage = LastLayers(count=whole_number("layers", layers, at_least=1))
+        super().__init__(stage, server_lr=server_lr)
+
+
+class NamedLayers(Stage, frozen=True, kw_only=True):
+    patterns: tuple[str, ...]
+
+    def stays_local(self, name: str, model: nn.Module) -> bool:
+        return any(_matches(name, pattern) for pattern in self.patterns)
+
+    def start(self, server: Server) -> None:
+        layout = server.layout
+        for pattern in self.patterns:
+            for alias, name in layout.aliases.items():
+                if _matches(alias, pattern) and layout.tensors[name].role != "local":
+                    raise InvalidInput(
+                        f"{alias!r} is tied to {name!r}, so it cannot stay local alone. "
+                        "Name both, or untie them."
+                    )
+            if not any(_matches(name, pattern) for name in (*layout.tensors, *layout.aliases)):
+                layers = list(dict.fromkeys(_layer(name) or name for name in layout.tensors))
+                shown = layers if len(layers) <= 12 else [*layers[:6], "...", *layers[-6:]]
+                raise InvalidInput(
+                    f"No trainable layer is named {pattern!r}. Choose from: {', '.join(shown)}."
+                )
+
+
+class BatchNorms(Stage, frozen=True, kw_only=True):
+    def stays_local(self, name: str, model: nn.Module) -> bool:
+        module = unwrap(model)
+        for part in name.split(".")[:-1]:
+            module = unwrap(module.get_submodule(part))
+        return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+    def start(self, server: Server) -> None:
+        if not server.layout.having("local"):
+            raise InvalidInput(
+                "FedBN keeps BatchNorm layers local, and the model has none. "
+                "To keep other layers local, name them in KeepLocal."
+            )
+
+
+class LastLayers(Stage, frozen=True, kw_only=True):
+    """Layers count in the order in which the model defines them."""
+
+    count: int
+
+    def stays_local(self, name: str, model: nn.Module) -> bool:
+        owners: dict[int, str] = {}  # A tied parameter belongs to the first layer that has it.
+        for other, tensor in named_tensors(model):
+            if tensor.requires_grad:
+                owners.setdefault(id(tensor), _layer(other))
+        return _layer(name) in list(dict.fromkeys(owners.values()))[-self.count :]
+
+
+def _layer(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")

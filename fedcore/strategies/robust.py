@@ -1,0 +1,147 @@
+"""Rules that a minority of clients cannot steer, whatever they send.
+
+Each client counts once: a faulty one could claim any number of examples. The rules need all of a
+round's updates at once, so their memory grows with the cohort.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from fedcore.checks import number, whole_number
+from fedcore.errors import InvalidInput, RoundAborted
+from fedcore.ports.stage import Server, Stage, Update
+from fedcore.strategies.strategy import Strategy
+from fedcore.weights import Weights
+
+_BLOCK = 1 << 20
+"""Values worked on at once, so that no rule makes a second copy of the updates."""
+
+
+class Median(Strategy):
+    """The median of each coordinate (Yin et al., 2018)."""
+
+    def __init__(self, *, server_lr: float = 1.0) -> None:
+        super().__init__(aggregator=Trimming(0.5), server_lr=server_lr)
+
+
+class TrimmedMean(Strategy):
+    """Each coordinate's mean without its highest and its lowest `fraction` (Yin et al., 2018).
+
+    Of three or more updates, at least one is cut from each end.
+    """
+
+    def __init__(self, fraction: float = 0.2, *, server_lr: float = 1.0) -> None:
+        fraction = number("fraction", fraction, above=0, below=0.5)
+        super().__init__(aggregator=Trimming(fraction), server_lr=server_lr)
+
+
+class MultiKrum(Strategy):
+    """The mean of the `keep` updates that lie closest to their neighbours (Blanchard et al., 2017).
+
+    `faulty` is how many clients of a round may be faulty; by default, as many as the paper's
+    guarantee covers, and at least one. `keep` defaults to all the others.
+    """
+
+    def __init__(
+        self, faulty: int | None = None, *, keep: int | None = None, server_lr: float = 1.0
+    ) -> None:
+        rule = Closest(
+            faulty=None if faulty is None else whole_number("faulty", faulty, at_least=0),
+            keep=None if keep is None else whole_number("keep", keep, at_least=1),
+        )
+        super().__init__(KrumQuorum(clients=rule.needs), aggregator=rule, server_lr=server_lr)
+
+
+class Krum(MultiKrum):
+    """The one update that lies closest to its neighbours."""
+
+    def __init__(self, faulty: int | None = None, *, server_lr: float = 1.0) -> None:
+        super().__init__(faulty, keep=1, server_lr=server_lr)
+
+
+class Trimming(Struct, frozen=True):
+    """Cutting half from each end leaves the middle one or two: the median."""
+
+    fraction: float
+
+    def aggregate(self, updates: Sequence[Update], server: Server) -> Weights:
+        count = len(updates)
+        cut = min(max(int(self.fraction * count + 1e-9), 1), (count - 1) // 2)
+        delta = _zeros(server)
+        for block, result in _blocks(updates, delta):
+            block.numpy().sort(axis=1)  # Several times faster than torch on short rows.
+            result.copy_(block[:, cut : count - cut].mean(1, dtype=torch.float64))
+        return delta
+
+
+class Closest(Struct, frozen=True, kw_only=True):
+    faulty: int | None
+    keep: int | None
+
+    @property
+    def needs(self) -> int:
+        """The fewest updates in which the sound ones are a majority, with one to compare to."""
+        return max(2 * (self.faulty or 0) + 1, 3)
+
+    def aggregate(self, updates: Sequence[Update], server: Server) -> Weights:
+        count = len(updates)
+        if count < self.needs:
+            raise RoundAborted(
+                f"Krum needs {self.needs} updates, and this round had {count}. "
+                "Raise cohort, or lower faulty."
+            )
+        faulty = max((count - 3) // 2, 1) if self.faulty is None else self.faulty
+        # With fewer neighbours than `faulty`, colluding clients could be each other's only ones.
+        neighbours = max(count - faulty - 2, faulty)
+        delta = _zeros(server)
+        scores = _squared_distances(updates, delta).sort().values[:, :neighbours].sum(1)
+        best = scores.argsort(stable=True)[: self.keep or count - faulty].sort().values
+        for block, result in _blocks([updates[place] for place in best.tolist()], delta):
+            result.copy_(block.mean(1, dtype=torch.float64))
+        return delta
+
+
+class KrumQuorum(Stage, frozen=True, kw_only=True):
+    """Refuses a federation that could never fill a round."""
+
+    clients: int
+
+    def start(self, server: Server) -> None:
+        if server.population < self.clients:
+            raise InvalidInput(
+                f"Krum needs at least {self.clients} clients, so that most of them are sound, and "
+                f"there are {server.population}. Add clients, lower faulty, or use Median."
+            )
+
+
+def _squared_distances(updates: Sequence[Update], like: Weights) -> Tensor:
+    """From each update to each other one; an update is infinitely far from itself."""
+    products = torch.zeros(len(updates), len(updates), dtype=torch.float64)
+    for block, _ in _blocks(updates, like):
+        wide = block.double()
+        products.addmm_(wide.T, wide)
+    products = (products + products.T) / 2  # So that a pair ties exactly, and the first wins.
+    norms = products.diagonal()
+    distances = norms[:, None] + norms - 2 * products
+    return distances.nan_to_num_(math.inf, math.inf, math.inf).fill_diagonal_(math.inf)
+
+
+def _zeros(server: Server) -> Weights:
+    return {name: spec.zeros() for name, spec in server.layout.deltas().items()}
+
+
+def _blocks(updates: Sequence[Update], result: Weights) -> Iterator[tuple[Tensor, Tensor]]:
+    """Runs of coordinates, as a matrix with a column for each update and as a view of `result`."""
+    length = max(_BLOCK // len(updates), 1)
+    for name, tensor in result.items():
+        columns = [_flat(update.delta[name]).split(length) for update in updates]
+        for part, *values in zip(_flat(tensor).split(length), *columns, strict=True):
+            yield torch.stack(values, dim=1), part
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
