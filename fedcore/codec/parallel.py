@@ -1,12 +1,13 @@
 """Threads that take jobs in order, work on them apart, and can take turns to finish."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 import torch
 
 from fedcore.codec.layout import CHUNK_BYTES
+from fedcore.codec.workspace import Workspace, borrow
 from fedcore.errors import CodecError
 
 Job = TypeVar("Job")
@@ -24,30 +25,27 @@ def thread_count(threads: int | None, nbytes: int) -> int:
     return max(1, min(threads, nbytes // CHUNK_BYTES))
 
 
-def run(
-    jobs: Iterator[Job], worker: Callable[[], Callable[[Job], Finish | None]], threads: int
-) -> None:
-    """Run every job, on the calling thread and `threads - 1` more.
+def run(jobs: Iterable[Job], work: Callable[[Job, Workspace], Finish | None], threads: int) -> None:
+    """Work on every job, on the calling thread and `threads - 1` more.
 
-    Each thread calls `worker` once for its own function. That function may return a last step,
-    for all jobs or for none, and those steps run one at a time in the jobs' order. A thread
-    holds one job at a time, which bounds memory.
+    `work` may return a last step, for all jobs or for none, and those steps run one at a time in
+    the jobs' order. A thread holds one job at a time, which bounds memory.
     """
     if threads > 1:
-        _Crew(jobs, worker).run(threads)
+        _Crew(jobs, work).run(threads)
         return
-    work = worker()
-    for job in jobs:
-        if finish := work(job):
-            finish()
+    with borrow() as space:
+        for job in jobs:
+            if finish := work(job, space):
+                finish()
 
 
 class _Crew(Generic[Job]):
     def __init__(
-        self, jobs: Iterator[Job], worker: Callable[[], Callable[[Job], Finish | None]]
+        self, jobs: Iterable[Job], work: Callable[[Job, Workspace], Finish | None]
     ) -> None:
         self._jobs = enumerate(jobs)
-        self._worker = worker
+        self._work = work
         self._taking = threading.Lock()
         self._changed = threading.Condition()
         self._turn = 0
@@ -70,10 +68,11 @@ class _Crew(Generic[Job]):
 
     def _serve(self) -> None:
         try:
-            work = self._worker()
-            while taken := self._take():
-                if finish := work(taken[1]):
-                    self._in_turn(taken[0], finish)
+            with borrow() as space:
+                while taken := self._take():
+                    number, job = taken
+                    if finish := self._work(job, space):
+                        self._in_turn(number, finish)
         except BaseException as error:
             self._fail(error)
 

@@ -1,60 +1,87 @@
-"""Words to byte planes and back, in NumPy. Plane 0 holds the lowest byte of every word."""
+"""Words to byte planes and back, in NumPy. Plane 0 holds the lowest byte of every word.
+
+Words are halved level by level, because NumPy narrows and widens whole arrays several times
+faster than it copies every second or fourth byte.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from fedcore.codec.dtypes import SIGNED, UNSIGNED, Bytes, Words
+from fedcore.codec.dtypes import SIGNED, Bytes, Words
 from fedcore.codec.layout import Chunk
+from fedcore.codec.workspace import Workspace
 
 
-class Splitter:
-    """One thread's scratch space. What it returns is valid until its next call."""
+def split(chunk: Chunk, words: Words, base: Words | None, space: Workspace) -> Bytes:
+    """One row for each plane, valid until the workspace's next chunk."""
+    width, count = chunk.width, chunk.words
+    current, other = "even", "odd"
+    if base is not None:
+        words = np.subtract(words, base, out=space.array(current, count, width))
+        _zigzag(words, space.array("spare", count, width))
+    rows = words.reshape(1, count)
+    while width > 1:
+        spare = space.array("spare", rows.shape, width)
+        if width == 2 and chunk.rotated:
+            # The caller's own words must stay as they are.
+            rotated = space.array(current, rows.shape, width)
+            _rotate(rows[-1], 1, spare[-1], out=rotated[-1])
+            rows = rotated
+        width //= 2
+        current, other = other, current
+        halves = space.array(current, (2 * len(rows), count), width)
+        halves[0::2] = rows
+        halves[1::2] = np.right_shift(rows, 8 * width, out=spare)
+        rows = halves
+    return rows.view(np.uint8)
 
-    def __init__(self, nbytes: int) -> None:
-        self._scratch = np.empty((3, -(-nbytes // 64) * 64), np.uint8)
 
-    def _rows(self, chunk: Chunk) -> Words:
-        return self._scratch[:, : chunk.nbytes].view(UNSIGNED[chunk.width])
+def merge(
+    chunk: Chunk, planes: Sequence[Bytes], base: Words | None, out: Words, space: Workspace
+) -> None:
+    """The inverse of `split`."""
+    width, count = 1, chunk.words
+    current, other = "even", "odd"
+    rows: Sequence[Words] = planes
+    if chunk.width == 1:
+        out[:] = planes[0]
+    while width < chunk.width:
+        width *= 2
+        current, other = other, current
+        spare = space.array("spare", count, width)
+        last = width == chunk.width
+        joined = [out] if last else list(space.array(current, (len(rows) // 2, count), width))
+        for row, low, high in zip(joined, rows[0::2], rows[1::2], strict=True):
+            spare[:] = high
+            row[:] = low
+            np.bitwise_or(row, _shift_left(spare, 4 * width, out=spare), out=row)
+        if width == 2 and chunk.rotated:
+            _rotate(joined[-1], 15, spare, out=joined[-1])
+        rows = joined
+    if base is not None:
+        _unzigzag(out, space.array("spare", count, width))
+        np.add(out, base, out=out)
 
-    def split(self, chunk: Chunk, words: Words, base: Words | None) -> Bytes:
-        first, second, third = self._rows(chunk)
-        top = 8 * chunk.width - 1
-        if base is not None:
-            # Zigzag: small differences of either sign become small numbers.
-            signed = SIGNED[chunk.width]
-            np.subtract(words, base, out=first)
-            np.right_shift(first.view(signed), top, out=second.view(signed))
-            np.add(first, first, out=first)
-            words = np.bitwise_xor(first, second, out=first)
-        elif chunk.floating:
-            # Rotating the sign to the bottom leaves the exponent a byte of its own.
-            np.right_shift(words, top, out=second)
-            np.add(words, words, out=first)
-            words = np.bitwise_or(first, second, out=first)
-        planes = third.view(np.uint8).reshape(chunk.width, -1)
-        for number, plane in enumerate(planes):
-            if number:
-                words = np.right_shift(words, 8, out=first)
-            np.copyto(plane, words, casting="unsafe")
-        return planes
 
-    def merge(self, chunk: Chunk, planes: Sequence[Bytes], base: Words | None, out: Words) -> None:
-        first, second, _ = self._rows(chunk)
-        np.copyto(first, planes[-1])
-        for plane in planes[-2::-1]:
-            np.left_shift(first, 8, out=first)
-            np.copyto(second, plane)
-            np.bitwise_or(first, second, out=first)
-        if base is not None:
-            np.bitwise_and(first, 1, out=second)
-            np.negative(second, out=second)
-            np.right_shift(first, 1, out=first)
-            np.bitwise_xor(first, second, out=first)
-            np.add(first, base, out=out)
-        elif chunk.floating:
-            np.left_shift(first, 8 * chunk.width - 1, out=second)
-            np.right_shift(first, 1, out=first)
-            np.bitwise_or(first, second, out=out)
-        else:
-            np.copyto(out, first)
+def _shift_left(words: Words, bits: int, out: Words) -> Words:
+    # NumPy multiplies 16-bit words twice as fast as it shifts them left.
+    return np.multiply(words, 1 << bits, out=out)
+
+
+def _rotate(words: Words, bits: int, spare: Words, out: Words) -> None:
+    """Rotate 16-bit words left. By one, that leaves a float's exponent a byte of its own."""
+    np.right_shift(words, 16 - bits, out=spare)
+    np.bitwise_or(_shift_left(words, bits, out=out), spare, out=out)
+
+
+def _zigzag(words: Words, spare: Words) -> None:
+    """Map 0, -1, 1, -2, ... to 0, 1, 2, 3, ..., so that a small change has only low bits."""
+    signed = SIGNED[words.itemsize]
+    np.right_shift(words.view(signed), 8 * words.itemsize - 1, out=spare.view(signed))
+    np.bitwise_xor(np.add(words, words, out=words), spare, out=words)
+
+
+def _unzigzag(words: Words, spare: Words) -> None:
+    np.negative(np.bitwise_and(words, 1, out=spare), out=spare)
+    np.bitwise_xor(np.right_shift(words, 1, out=words), spare, out=words)

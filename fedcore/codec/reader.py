@@ -1,90 +1,157 @@
 """Bytes to named tensors. Nothing that is read is trusted."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fedcore.codec import parallel, records
-from fedcore.codec.dtypes import UNSIGNED, Words
-from fedcore.codec.header import Entry, damaged, read_header
-from fedcore.codec.layout import CHUNK_BYTES, chunks_of, stored_bytes
-from fedcore.codec.planes import Splitter
-from fedcore.codec.streams import FileSource, MemorySource, Readable, Source, truncated
-from fedcore.codec.words import HostWords, counterpart
+from fedcore.codec import device as pipeline
+from fedcore.codec import parallel, planes
+from fedcore.codec.dtypes import Words
+from fedcore.codec.header import Entry, Header, damaged, read_header
+from fedcore.codec.layout import chunks_of
+from fedcore.codec.records import Record, read_record, skip_record
+from fedcore.codec.streams import FileSource, MemorySource, Readable, Source
+from fedcore.codec.targets import Targets
+from fedcore.codec.words import HostWords, counterpart, to_numpy
+from fedcore.codec.workspace import Workspace
 from fedcore.errors import CodecError
 
 MAX_BYTES = 4 * 2**30
+
+_CPU = torch.device("cpu")
 
 
 def decode(
     data: bytes | bytearray | memoryview,
     base: Mapping[str, Tensor] | None = None,
     *,
+    names: Iterable[str] | None = None,
+    device: torch.device | str = "cpu",
     threads: int | None = None,
     max_bytes: int | None = MAX_BYTES,
 ) -> dict[str, Tensor]:
+    """The tensors that `encode` was given, in their order: writable, contiguous and still tied.
+
+    `names` picks some of them, and the others are neither decoded nor checked. Tensors of over
+    `max_bytes` in all are refused before anything is allocated; None lifts the limit.
+    """
     source = MemorySource(data)
-    tensors = _read(source, base, threads, max_bytes)
+    reader = _Reader(read_header(source), base, names, max_bytes)
+    # Records are only views here, so a short message fails before any tensor is allocated.
+    records = list(reader.records(source))
     if source.remaining:
         raise damaged(f"{source.remaining:,} bytes follow their end")
-    return tensors
+    return reader.tensors(records, torch.device(device), threads)
 
 
 def read(
     file: Readable,
     base: Mapping[str, Tensor] | None = None,
     *,
+    names: Iterable[str] | None = None,
+    device: torch.device | str = "cpu",
     threads: int | None = None,
     max_bytes: int | None = MAX_BYTES,
 ) -> dict[str, Tensor]:
-    return _read(FileSource(file), base, threads, max_bytes)
+    """`decode`, streamed from a binary file, which is left just after the message."""
+    source = FileSource(file)
+    reader = _Reader(read_header(source), base, names, max_bytes)
+    return reader.tensors(reader.records(source), torch.device(device), threads)
 
 
-def _read(
-    source: Source, base: Mapping[str, Tensor] | None, threads: int | None, max_bytes: int | None
-) -> dict[str, Tensor]:
-    header = read_header(source)
-    entries = header.entries
-    claimed = sum(entry.nbytes for entry in entries)
-    if max_bytes is not None and claimed > max_bytes:
-        raise CodecError(f"These tensors take {claimed:,} bytes, over max_bytes={max_bytes:,}.")
-    nbytes = stored_bytes(entries)
-    bases, flat, tensors = {}, {}, {}
-    for position, entry in enumerate(entries):
-        if entry.differenced:
-            if (old := counterpart(base, entry.name, entry)) is None:
-                raise CodecError(f"Pass the base of {entry.name!r}.")
-            bases[position] = old
-        if entry.tied_to is not None:
-            tensors[entry.name] = tensors[entries[entry.tied_to].name]
+class _Reader:
+    def __init__(
+        self,
+        header: Header,
+        base: Mapping[str, Tensor] | None,
+        names: Iterable[str] | None,
+        max_bytes: int | None,
+    ) -> None:
+        self._header = header
+        self._base = base
+        self._chosen = _choose(header.entries, names)
+        self._wanted = set(self._chosen.values())
+        self._nbytes = sum(header.entries[position].nbytes for position in self._chosen.values())
+        if max_bytes is not None and self._nbytes > max_bytes:
+            raise CodecError(
+                f"These tensors claim {self._nbytes:,} bytes, over the limit of {max_bytes:,}. "
+                "If that is expected, raise max_bytes."
+            )
+
+    def records(self, source: Source) -> Iterator[Record]:
+        for chunk in chunks_of(self._header.entries):
+            if any(piece.position in self._wanted for piece in chunk.pieces):
+                yield read_record(source, self._header, chunk)
+            else:
+                skip_record(source, chunk)
+
+    def tensors(
+        self, records: Iterable[Record], device: torch.device, threads: int | None
+    ) -> dict[str, Tensor]:
+        threads = parallel.thread_count(threads, self._nbytes)
+        bases, streamed = self._bases(), pipeline.has_streams(device)
+        targets = Targets(self._header.entries, self._wanted, device if streamed else _CPU)
+        if streamed:
+            pipeline.upload(records, targets.words, bases, device, threads)
         else:
-            tensor = tensors[entry.name] = torch.empty(entry.shape, dtype=entry.kind.dtype)
-            if entry.nbytes:
-                flat[position] = (
-                    tensor.view(-1).view(torch.uint8).numpy().view(UNSIGNED[entry.kind.width])
-                )
-    base_words = HostWords(bases)
+            _merge_on_host(records, targets, HostWords(bases), threads)
+        made = {position: targets.tensor(position).to(device) for position in self._wanted}
+        return {name: made[position] for name, position in self._chosen.items()}
 
-    def worker():
-        splitter = Splitter(min(nbytes, CHUNK_BYTES))
+    def _bases(self) -> dict[int, Tensor]:
+        bases = {}
+        for position, entry in enumerate(self._header.entries):
+            if entry.differenced:
+                tensor = counterpart(self._base, entry.name, entry)
+                if tensor is None:
+                    raise CodecError(
+                        f"Tensor {entry.name!r:.80} was encoded against a base of the same dtype "
+                        "and shape. Pass that base as base=."
+                    )
+                bases[position] = tensor
+        return bases
 
-        def work(record):
-            chunk = record.chunk
-            planes = record.planes(header)
-            old = base_words.gather(chunk) if chunk.differenced else None
-            if old is not None:
-                record.check_base(header, old)
-            out = np.empty(chunk.words, UNSIGNED[chunk.width])
-            splitter.merge(chunk, planes, old, out)
-            for piece, span in chunk.spans():
-                flat[piece.position][piece.start : piece.stop] = out[span]
 
-        return work
+def _choose(entries: list[Entry], names: Iterable[str] | None) -> dict[str, int]:
+    """Each name asked for, with the position that holds its data."""
+    holders = {
+        entry.name: position if entry.tied_to is None else entry.tied_to
+        for position, entry in enumerate(entries)
+    }
+    if names is None:
+        return holders
+    asked = {names} if isinstance(names, str) else set(names)
+    if missing := asked - holders.keys():
+        raise CodecError(
+            f"There is no tensor {min(missing, key=str)!r}. The names are {list(holders)!r:.300}."
+        )
+    return {name: position for name, position in holders.items() if name in asked}
 
-    jobs = (
-        records.next_record(source, n, c, wanted=True) for n, c in enumerate(chunks_of(entries))
-    )
-    parallel.run(jobs, worker, parallel.thread_count(threads, nbytes))
-    return tensors
+
+def _merge_on_host(
+    records: Iterable[Record], targets: Targets, bases: HostWords, threads: int
+) -> None:
+    def jobs() -> Iterator[tuple[Record, list[Words | None]]]:
+        for record in records:
+            flats = (targets.words(piece.position) for piece in record.chunk.pieces)
+            yield record, [None if flat is None else to_numpy(flat) for flat in flats]
+
+    def merge(job: tuple[Record, list[Words | None]], space: Workspace) -> None:
+        record, flats = job
+        chunk, base = record.chunk, None
+        expanded = record.planes(space.array("planes", (chunk.width, chunk.words)), space)
+        if chunk.differenced:
+            base = bases.gather(chunk)
+            record.check_base(base)
+        if len(flats) == 1 and flats[0] is not None:
+            _, start, stop = chunk.pieces[0]
+            planes.merge(chunk, expanded, base, flats[0][start:stop], space)
+            return
+        pooled = space.array("pooled", chunk.words, chunk.width)
+        planes.merge(chunk, expanded, base, pooled, space)
+        for flat, (_, span) in zip(flats, chunk.spans(), strict=True):
+            if flat is not None:
+                flat[:] = pooled[span]
+
+    parallel.run(jobs(), merge, threads)

@@ -12,6 +12,14 @@ from fedcore.codec.layout import Chunk
 from fedcore.errors import CodecError
 
 
+def require_mapping(tensors: object) -> None:
+    if not isinstance(tensors, Mapping):
+        raise CodecError(
+            "Give a mapping of names to tensors, such as a state_dict(), "
+            f"not a {type(tensors).__name__}."
+        )
+
+
 def require_plain(name: object, tensor: object) -> None:
     if not isinstance(name, str):
         raise CodecError(f"Tensors are named by strings, not by {name!r:.80}.")
@@ -32,7 +40,10 @@ def counterpart(
     base: Mapping[str, Tensor] | None, name: str, like: Tensor | Entry
 ) -> Tensor | None:
     """The base's tensor of this name, if it has the same dtype and shape."""
-    if base is None or name not in base:
+    if base is None:
+        return None
+    require_mapping(base)
+    if name not in base:
         return None
     tensor = base[name]
     require_plain(name, tensor)
@@ -72,20 +83,20 @@ class HostWords:
         for position, tensor in tensors.items():
             words = as_words(tensor)
             flat = words.is_cpu and words.is_contiguous()
-            self._words[position] = _to_numpy(words) if flat else words
+            self._words[position] = to_numpy(words) if flat else words
 
     def gather(self, chunk: Chunk) -> Words:
         parts = []
         for position, start, stop in chunk.pieces:
             words = self._words[position]
             if isinstance(words, Tensor):
-                parts += [_to_numpy(part.contiguous().cpu()) for part in blocks(words, start, stop)]
+                parts += [to_numpy(part.contiguous().cpu()) for part in blocks(words, start, stop)]
             else:
                 parts.append(words[start:stop])
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _to_numpy(words: Tensor) -> Words:
+def to_numpy(words: Tensor) -> Words:
     # Unlike `numpy()`, DLPack leaves the caller's storage resizable.
     array = np.from_dlpack(words)
     return array.reshape(-1).view(UNSIGNED[array.itemsize])

@@ -1,18 +1,19 @@
 """Named tensors to bytes."""
 
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 from torch import Tensor
 
-from fedcore.codec import parallel, records
-from fedcore.codec.dtypes import BY_DTYPE
+from fedcore.codec import device, parallel, planes, records
+from fedcore.codec.dtypes import BY_DTYPE, Bytes, Words
 from fedcore.codec.header import Entry, pack_header
-from fedcore.codec.layout import CHUNK_BYTES, Chunk, chunks_of, stored_bytes
-from fedcore.codec.planes import Splitter
+from fedcore.codec.layout import Chunk, chunks_of, stored_bytes
+from fedcore.codec.memory import HUGE_BYTES, MemoryFile
 from fedcore.codec.streams import Writable, write_all
-from fedcore.codec.words import HostWords, counterpart, require_plain
+from fedcore.codec.words import HostWords, counterpart, require_mapping, require_plain
+from fedcore.codec.workspace import Workspace
 from fedcore.errors import CodecError
 
 
@@ -22,9 +23,14 @@ def encode(
     *,
     threads: int | None = None,
 ) -> bytes:
-    """Encode tensors bit for bit."""
-    file = io.BytesIO()
-    write(file, tensors, base, threads=threads)
+    """Encode tensors, from any device, so that `decode` gives back every bit.
+
+    A tensor that `base` has with the same name, dtype and shape costs only what differs from it.
+    `threads` defaults to torch's count, at most 8, and never changes the bytes.
+    """
+    writer = _Writer(tensors, base, threads)
+    file = io.BytesIO() if writer.nbytes < HUGE_BYTES else MemoryFile(writer.most_bytes())
+    writer.write(file)
     return file.getvalue()
 
 
@@ -35,45 +41,60 @@ def write(
     *,
     threads: int | None = None,
 ) -> int:
-    """Stream what `encode` returns to a binary file, and return its length."""
-    entries, stored, bases = _index(tensors, base)
-    nbytes = stored_bytes(entries)
-    threads = parallel.thread_count(threads, nbytes)
-    header, start = pack_header(entries)
-    words, base_words = HostWords(stored), HostWords(bases)
-    written = 0
+    """Stream what `encode` returns to a binary file, and return its length.
 
-    def emit(parts: list[memoryview]) -> None:
-        nonlocal written
-        for part in parts:
-            write_all(file, part)
-            written += len(part)
+    The file need not be seekable, and is neither flushed nor closed. It must be done with what
+    it is given when its `write` returns, as Python's files are.
+    """
+    if isinstance(file, io.TextIOBase) or not hasattr(file, "write"):
+        raise CodecError(f"write takes a file opened with 'wb', not {type(file).__name__}.")
+    return _Writer(tensors, base, threads).write(file)
 
-    def worker() -> Callable[[tuple[int, Chunk]], parallel.Finish]:
-        splitter = Splitter(min(nbytes, CHUNK_BYTES))
 
-        def work(job: tuple[int, Chunk]) -> parallel.Finish:
-            number, chunk = job
-            old = base_words.gather(chunk) if chunk.differenced else None
-            planes = splitter.split(chunk, words.gather(chunk), old)
-            return partial(emit, records.pack(header, number, chunk, planes, old))
+class _Writer:
+    def __init__(
+        self, tensors: Mapping[str, Tensor], base: Mapping[str, Tensor] | None, threads: int | None
+    ) -> None:
+        entries, self._stored, self._bases = _index(tensors, base)
+        self.nbytes = stored_bytes(entries)
+        self._threads = parallel.thread_count(threads, self.nbytes)
+        self._header, self._start = pack_header(entries)
+        self._chunks = list(chunks_of(entries))
 
-        return work
+    def most_bytes(self) -> int:
+        return len(self._start) + self.nbytes + records.MAX_OVERHEAD * len(self._chunks)
 
-    emit([memoryview(start)])
-    parallel.run(enumerate(chunks_of(entries)), worker, threads)
-    return written
+    def write(self, file: Writable) -> int:
+        written = 0
+
+        def emit(parts: list[memoryview]) -> None:
+            nonlocal written
+            for part in parts:
+                write_all(file, part)
+                written += len(part)
+
+        def pack(job: tuple[Chunk, Bytes, Words | None], space: Workspace) -> parallel.Finish:
+            return partial(emit, records.pack(self._header, *job, space))
+
+        def split_and_pack(chunk: Chunk, space: Workspace) -> parallel.Finish:
+            base = base_words.gather(chunk) if chunk.differenced else None
+            return pack((chunk, planes.split(chunk, words.gather(chunk), base, space), base), space)
+
+        emit([memoryview(self._start)])
+        places = (tensor.device for tensor in self._stored.values())
+        if place := next(filter(device.has_streams, places), None):
+            device.download(self._chunks, self._stored, self._bases, place, pack, self._threads)
+        else:
+            words, base_words = HostWords(self._stored), HostWords(self._bases)
+            parallel.run(self._chunks, split_and_pack, self._threads)
+        return written
 
 
 def _index(
     tensors: Mapping[str, Tensor], base: Mapping[str, Tensor] | None
 ) -> tuple[list[Entry], dict[int, Tensor], dict[int, Tensor]]:
     """The entries, and by position the tensors to store and those to subtract from them."""
-    if not isinstance(tensors, Mapping):
-        raise CodecError(
-            f"Give a mapping of names to tensors, such as a state_dict(), "
-            f"not a {type(tensors).__name__}."
-        )
+    require_mapping(tensors)
     entries: list[Entry] = []
     stored: dict[int, Tensor] = {}
     bases: dict[int, Tensor] = {}
