@@ -1,0 +1,87 @@
+"""What surrounds each call of a HuggingFace trainer or tester."""
+
+import copy
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+from torch import nn
+
+from fedcore.context import Context
+from fedcore_adapters.huggingface.intercepts import Method, intercepted
+
+_LOGGERS = ("transformers", "datasets")
+_warned: set[tuple[str, int]] = set()
+
+
+@contextmanager
+def calling(model: nn.Module, context: Context) -> Iterator[None]:
+    from tqdm import tqdm
+
+    with ExitStack() as stack:
+        if find_spec("accelerate"):  # Without it there can be no `Trainer`.
+            from fedcore_adapters.huggingface.trainers import as_client
+
+            stack.enter_context(as_client(context))
+        stack.enter_context(intercepted(tqdm, "__init__", _hidden_bar))
+        stack.enter_context(_warning_once())
+        stack.enter_context(_keeping_configs(model))
+        yield
+
+
+def _hidden_bar(original: Method, *args: Any, **kwargs: Any) -> None:
+    original(*args, **{**kwargs, "disable": True})
+
+
+@contextmanager
+def _warning_once() -> Iterator[None]:
+    """A warning that a script would print once would otherwise come for each client and round."""
+    thread = threading.get_ident()
+
+    def is_news(record: logging.LogRecord) -> bool:
+        if record.thread != thread or record.levelno != logging.WARNING:
+            return True
+        seen = (record.pathname, record.lineno) in _warned
+        _warned.add((record.pathname, record.lineno))
+        return not seen
+
+    handlers = [handler for name in _LOGGERS for handler in logging.getLogger(name).handlers]
+    for handler in handlers:
+        handler.addFilter(is_news)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_news)
+
+
+@contextmanager
+def _keeping_configs(model: nn.Module) -> Iterator[None]:
+    """`Trainer` rewrites `use_cache` and the special tokens, which the next client would inherit.
+
+    A result would then depend on what its worker had run before.
+    """
+    configs = {
+        id(config): config
+        for module in model.modules()
+        for name in ("config", "generation_config")
+        if hasattr(config := vars(module).get(name), "to_json_file")
+    }
+    # A shallow copy of each value keeps nested configs the objects that the layers refer to.
+    before = [
+        (vars(config), {name: _shallow(value) for name, value in vars(config).items()})
+        for config in configs.values()
+    ]
+    try:
+        yield
+    finally:
+        for live, original in before:
+            live.clear()
+            live.update(original)
+
+
+def _shallow(value: Any) -> Any:
+    return copy.copy(value) if isinstance(value, list | dict) else value

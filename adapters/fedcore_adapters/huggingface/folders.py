@@ -1,0 +1,81 @@
+"""Writing the folder that `from_pretrained` loads."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from fedcore import codec
+from fedcore.errors import RunDamaged
+from fedcore.weights import Weights
+from fedcore_adapters.huggingface.manifest import FROZEN, MANIFEST, Manifest
+
+_PREPROCESSING = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "sentencepiece.bpe.model",
+    "special_tokens_map.json",
+    "spiece.model",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+)
+
+
+def export(weights: Weights, assets: Mapping[str, bytes], destination: Path) -> None:
+    from safetensors.torch import save_file
+
+    manifest = Manifest.among(assets)
+    try:
+        known = {**codec.decode(assets[FROZEN], max_bytes=None), **weights}
+        files = {_inside(destination, path): assets[name] for path, name in manifest.files.items()}
+        tensors = {
+            _inside(destination, path): {key: known[name] for key, name in names.items()}
+            for path, names in manifest.tensors.items()
+        }
+    except KeyError as error:
+        raise RunDamaged(f"The run lacks {error}, which its model needs.") from None
+    for path in (*files, *tensors):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    for path, content in files.items():
+        path.write_bytes(content)
+    for path, named in tensors.items():
+        save_file(dict(_apart(named)), path, metadata={"format": "pt"})
+    for path in _preprocessing_at(manifest.source):
+        with suppress(shutil.SameFileError):
+            shutil.copyfile(path, destination / path.name)
+
+
+def _inside(destination: Path, path: str) -> Path:
+    if Path(path).anchor or ".." in Path(path).parts:
+        raise RunDamaged(f"The run's {MANIFEST} names {path!r}, which is outside the export.")
+    return destination / path
+
+
+def _apart(tensors: Weights) -> Iterator[tuple[str, torch.Tensor]]:
+    """safetensors refuses tensors that share memory."""
+    storages = set()
+    for name, tensor in tensors.items():
+        storage = tensor.untyped_storage().data_ptr()
+        yield name, (tensor.clone() if storage in storages else tensor).contiguous()
+        storages.add(storage)
+
+
+def _preprocessing_at(source: str) -> Iterator[Path]:
+    """The tokenizer's or processor's files that this machine has. They are no part of a model."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in _PREPROCESSING if source else ():
+        if (local := Path(source) / name).is_file():
+            yield local
+            continue
+        with suppress(ValueError):  # The source is a folder, and no name on the hub.
+            if isinstance(cached := try_to_load_from_cache(source, name), str):
+                yield Path(cached)

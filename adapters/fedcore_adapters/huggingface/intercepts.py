@@ -1,0 +1,52 @@
+"""Replacing a library's method for one thread, for a while.
+
+An unchanged script builds its own `Trainer`, so the only way in is through the class. The class
+belongs to the whole process, whose other threads may be using it for work of their own.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+Method = Callable[..., Any]
+
+_lock = threading.Lock()
+_switches: dict[tuple[type, str], "_Switch"] = {}
+
+
+class _Switch:
+    """Stands in for a method as long as any thread has a replacement for it."""
+
+    def __init__(self, owner: type, name: str) -> None:
+        self.original: Method = vars(owner)[name]
+        self.replacements: dict[int, list[Method]] = {}
+
+        @functools.wraps(self.original)
+        def switch(*args: Any, **kwargs: Any) -> Any:
+            method = self.original
+            for replacement in self.replacements.get(threading.get_ident(), ()):
+                method = functools.partial(replacement, method)
+            return method(*args, **kwargs)
+
+        setattr(owner, name, switch)
+
+
+@contextmanager
+def intercepted(owner: type, name: str, replacement: Method) -> Iterator[None]:
+    """This thread's calls of the method become `replacement(original, self, ...)`."""
+    thread = threading.get_ident()
+    with _lock:
+        switch = _switches[owner, name] = _switches.get((owner, name)) or _Switch(owner, name)
+        own = switch.replacements.setdefault(thread, [])
+        own.append(replacement)
+    try:
+        yield
+    finally:
+        with _lock:
+            own.pop()
+            if not own:
+                del switch.replacements[thread]
+            if not switch.replacements:
+                setattr(owner, name, _switches.pop((owner, name)).original)

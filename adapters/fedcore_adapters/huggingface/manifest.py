@@ -1,0 +1,35 @@
+"""What a run remembers of its model, so that it can be exported without the model at hand."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from fedcore.errors import NewerFormat, RunDamaged
+
+MANIFEST = "huggingface.json"
+FROZEN = "huggingface-frozen"
+"""The asset with the tensors that an export needs and the run does not train, encoded."""
+FORMAT = 1
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    files: dict[str, str]
+    """Each file that is copied as it is, by its path in the folder, to its asset's name."""
+    tensors: dict[str, dict[str, str]]
+    """Each safetensors file, by its path: the library's name of each tensor, to the model's."""
+    source: str = ""
+    """Where a whole model was loaded from, which is where its tokenizer is."""
+
+    @classmethod
+    def among(cls, assets: Mapping[str, bytes]) -> "Manifest":
+        try:
+            if (found := msgspec.json.decode(assets[MANIFEST], type=_Version).format) > FORMAT:
+                raise NewerFormat(f"{MANIFEST} has format {found}. Upgrade fedcore to read it.")
+            return msgspec.json.decode(assets[MANIFEST], type=cls)
+        except (KeyError, msgspec.MsgspecError) as error:
+            raise RunDamaged(f"The run's {MANIFEST} is missing or damaged: {error}") from error
+
+
+class _Version(msgspec.Struct):
+    format: int

@@ -1,0 +1,49 @@
+"""16-bit matrix products at float32's speed, on CPUs that have no instructions for them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_aten = torch.ops.aten
+_PRODUCTS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default}
+_FEW_ROWS = 4
+"""With no more rows than this, as in generation, widening costs more than the product does."""
+_BLOCK = 1 << 21
+"""Values of a matrix to widen at once, so that no float32 copy of a large weight ever exists."""
+
+
+@contextmanager
+def float32_matmuls() -> Iterator[None]:
+    """Compute this thread's bf16 and fp16 matrix products on the CPU in float32.
+
+    Weights and results keep their dtype, so memory, and its sharing by workers, is unchanged.
+    """
+    with _Widening():
+        yield
+
+
+class _Widening(TorchDispatchMode):
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func not in _PRODUCTS or not _is_slow(*args[-2:]):
+            return func(*args, **kwargs)
+        *bias, left, right = args
+        result = left.new_empty((*left.shape[:-1], right.shape[-1]))
+        terms, wide = [term.expand_as(result) for term in bias], left.float()
+        width = max(1, _BLOCK // max(1, right[..., :1].numel()))
+        for start in range(0, right.shape[-1], width):
+            block = (..., slice(start, start + width))
+            added = (term[block].float() for term in terms)
+            result[block] = func(*added, wide, right[block].float(), **kwargs)
+        return result
+
+
+def _is_slow(left: Tensor, right: Tensor) -> bool:
+    narrow = left.dtype is right.dtype and left.dtype in (torch.bfloat16, torch.float16)
+    return narrow and left.is_cpu and left.shape[-2] > _FEW_ROWS
