@@ -2,6 +2,7 @@
 
 from fedcore.data.federated import FederatedData
 from fedcore.data.loading import load
+from fedcore.data.normalizers import CDF, MinMax, ZScore
 from fedcore.data.partition import (
     IID,
     ByColumn,
@@ -12,16 +13,23 @@ from fedcore.data.partition import (
     QuantitySkew,
 )
 from fedcore.data.preprocessing import Preprocessing
+from fedcore.data.statistics import Summary
+from fedcore.data.tables.options import TableOptions
 
 __all__ = [
+    "CDF",
     "IID",
     "ByColumn",
     "ByFile",
     "Dirichlet",
     "FederatedData",
     "LabelShards",
+    "MinMax",
     "Partitioner",
     "Preprocessing",
     "QuantitySkew",
+    "Summary",
+    "TableOptions",
+    "ZScore",
     "load",
 ]

@@ -36,7 +36,7 @@ class _Drawn(_Named, frozen=True):
             )
         owners = self._owners(values, clients, numpy_generator(seed, "partition"))
         width = len(str(clients - 1))
-        return {f"client-{n:0{width}}": rows for n, rows in enumerate(_rows_by_owner(owners))}
+        return {f"client-{n:0{width}}": rows for n, rows in enumerate(rows_by_owner(owners))}
 
     def _owners(self, labels: NDArray[Any], clients: int, random: np.random.Generator) -> Rows:
         """The number of the client that gets each row."""
@@ -66,7 +66,7 @@ class Dirichlet(_Drawn, frozen=True, tag="dirichlet"):
     def _owners(self, labels: NDArray[Any], clients: int, random: np.random.Generator) -> Rows:
         owners = np.empty(len(labels), np.int64)
         sizes = np.zeros(clients, np.int64)
-        for rows in _rows_by_owner(np.unique(labels, return_inverse=True)[1]):
+        for rows in rows_by_owner(np.unique(labels, return_inverse=True)[1]):
             has_room = sizes < (len(labels) / clients if self.balance else math.inf)
             drawn = _draw_owners(len(rows), int(has_room.sum()), self.alpha, random)
             owners[rows] = np.flatnonzero(has_room)[drawn]
@@ -123,7 +123,8 @@ class ByFile(_Named, frozen=True, tag="file"):
 Partitioner: TypeAlias = IID | Dirichlet | LabelShards | QuantitySkew | ByColumn | ByFile
 
 
-def _rows_by_owner(owners: Rows) -> list[Rows]:
+def rows_by_owner(owners: Rows) -> list[Rows]:
+    """The row numbers of owner 0, of owner 1, and so on."""
     return np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
 
 

@@ -1,16 +1,112 @@
 """The fitted way from raw examples to a model's inputs, and from its outputs to labels."""
 
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
 import msgspec
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from fedcore.data.inputs import Columns, Inputs, as_batch
+from fedcore.data.sources.idx import read_array
+from fedcore.data.tables.formats import read_table
+from fedcore.data.tables.options import TableOptions
+from fedcore.data.tables.table import Table
+from fedcore.data.targets import Classes, Quantity
+from fedcore.errors import InvalidInput, NewerFormat
+
+_VERSION = 1
+_GIVEN = "The input"
+
+
+class _Versioned(msgspec.Struct, frozen=True):
+    version: int
 
 
 class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
-    version: int = 1
-    input_shape: tuple[int, ...]
-    labels: tuple[str, ...]
+    """Everything besides the weights that a prediction needs."""
+
+    version: int = _VERSION
+    inputs: Inputs
+    target: Classes | Quantity
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.inputs.shape
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        """What each input of a table stands for, such as "age" or "city = basel"."""
+        features = self.inputs.features if isinstance(self.inputs, Columns) else ()
+        return tuple(name for feature in features for name in feature.names)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The name of each class; empty for regression."""
+        return self.target.names if isinstance(self.target, Classes) else ()
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
 
     @classmethod
-    def from_json(cls, text: str | bytes) -> "Preprocessing":
-        return msgspec.json.decode(text, type=cls)
+    def from_json(cls, text: str | bytes) -> Self:
+        try:
+            version = msgspec.json.decode(text, type=_Versioned).version
+            if version > _VERSION:
+                raise NewerFormat(
+                    f"The preprocessing has format {version}, and this release of fedcore reads "
+                    f"up to {_VERSION}. Upgrade fedcore."
+                )
+            return msgspec.json.decode(text, type=cls)
+        except msgspec.DecodeError as error:
+            raise InvalidInput(f"This is not what Preprocessing.to_json wrote: {error}.") from None
+
+    def encode(self, rows: Any) -> torch.Tensor:
+        """A batch of inputs from one raw example or several.
+
+        A table's row is a dict by column name, or a list in the training table's order, with or
+        without the label; a DataFrame works too. Arrays come in the form they were trained on.
+        """
+        if isinstance(self.inputs, Columns):
+            return _encode_table(self.inputs, _as_table(rows, self.inputs.options))
+        return torch.from_numpy(self.inputs.encode(as_batch(rows, self.inputs.given, "Examples")))
+
+    def encode_file(
+        self, path: str | PathLike[str], *, table: TableOptions | None = None
+    ) -> torch.Tensor:
+        """A batch of inputs from every row of a table, or every array of an IDX or .npy file."""
+        if not isinstance(self.inputs, Columns):
+            return self.encode(read_array(Path(path)))
+        options = table or self.inputs.options
+        return _encode_table(self.inputs, read_table(Path(path), options, self.inputs.header))
+
+    def decode(self, outputs: torch.Tensor) -> list[str] | list[float]:
+        """The label for each row of a model's outputs: a class's name, or a number in its unit."""
+        values = np.atleast_2d(outputs.detach().cpu().double().numpy())
+        width = len(self.labels) or 1
+        if values.shape[1:] != (width,):
+            raise InvalidInput(f"Outputs must have the shape (rows, {width}), not {values.shape}.")
+        return self.target.decode(values)
+
+
+def _encode_table(inputs: Columns, table: Table) -> torch.Tensor:
+    return torch.from_numpy(inputs.encode(inputs.match(table).columns, len(table)))
+
+
+def _as_table(rows: Any, options: TableOptions) -> Table:
+    if hasattr(rows, "columns"):
+        return Table.of_values(_GIVEN, {name: list(rows[name]) for name in rows.columns}, options)
+    rows = rows.tolist() if hasattr(rows, "tolist") else rows
+    rows = [rows] if isinstance(rows, Mapping | str) else list(rows)
+    if not rows:
+        raise InvalidInput("There are no rows to encode.")
+    if all(isinstance(row, Mapping) for row in rows):
+        return Table.of_records(_GIVEN, rows, options)
+    rows = rows if all(isinstance(row, list | tuple) for row in rows) else [rows]
+    if len({len(row) for row in rows}) > 1:
+        raise InvalidInput("The rows differ in length. Put None where a value is missing.")
+    columns = dict(enumerate(zip(*rows, strict=True), start=1))
+    return replace(Table.of_values(_GIVEN, columns, options), named=False)

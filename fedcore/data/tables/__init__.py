@@ -1,0 +1,1 @@
+"""Tables as people save them: from bytes to named columns of cells."""
