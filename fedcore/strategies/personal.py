@@ -1,14 +1,15 @@
 """Personalization: some layers are trained and kept by each client, and never sent."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
 from torch import nn
 
 from fedcore.checks import whole_number
-from fedcore.errors import InvalidInput
+from fedcore.errors import InvalidInput, InvalidUpdate
 from fedcore.modules import named_tensors, unwrap
-from fedcore.ports.stage import Server, Stage
+from fedcore.ports.stage import Server, Stage, Visit
 from fedcore.strategies.strategy import Strategy
 
 
@@ -38,7 +39,29 @@ class FedPer(Strategy):
         super().__init__(stage, server_lr=server_lr)
 
 
-class NamedLayers(Stage, frozen=True, kw_only=True):
+class Personal(Stage, frozen=True, kw_only=True):
+    """Gives a client its own values of the tensors that a subclass's `stays_local` picks."""
+
+    @contextmanager
+    def testing(self, visit: Visit) -> Iterator[None]:
+        for name, own in visit.state.items():
+            visit.tensors[name].detach().copy_(own)
+        yield
+
+    @contextmanager
+    def training(self, visit: Visit) -> Iterator[None]:
+        local = [n for n in visit.layout.having("local") if self.stays_local(n, visit.model)]
+        with self.testing(visit):
+            yield
+        trained = dict(named_tensors(visit.model))
+        for name in local:
+            # Nothing else would catch it, and it would spoil all of this client's later turns.
+            if not trained[name].isfinite().all():
+                raise InvalidUpdate(f"local tensor {name!r} has non-finite values (NaN or Inf)")
+            visit.state[name] = trained[name].detach().to("cpu", copy=True)
+
+
+class NamedLayers(Personal, frozen=True, kw_only=True):
     patterns: tuple[str, ...]
 
     def stays_local(self, name: str, model: nn.Module) -> bool:
@@ -61,7 +84,7 @@ class NamedLayers(Stage, frozen=True, kw_only=True):
                 )
 
 
-class BatchNorms(Stage, frozen=True, kw_only=True):
+class BatchNorms(Personal, frozen=True, kw_only=True):
     def stays_local(self, name: str, model: nn.Module) -> bool:
         module = unwrap(model)
         for part in name.split(".")[:-1]:
@@ -76,7 +99,7 @@ class BatchNorms(Stage, frozen=True, kw_only=True):
             )
 
 
-class LastLayers(Stage, frozen=True, kw_only=True):
+class LastLayers(Personal, frozen=True, kw_only=True):
     """Layers count in the order in which the model defines them."""
 
     count: int

@@ -5,7 +5,7 @@ from typing import TypeVar
 from fedcore.checks import number
 from fedcore.errors import InvalidInput, UnsoundMix
 from fedcore.ports.plan import Aggregator, Pacing
-from fedcore.ports.stage import Stage
+from fedcore.ports.stage import Stage, overrides
 
 P = TypeVar("P")
 
@@ -37,10 +37,18 @@ class Strategy:
             other = Strategy(other)
         if not isinstance(other, Strategy):
             return NotImplemented
+        stages = (*self.stages, *other.stages)
+        aggregator = _either("aggregator", self.aggregator, other.aggregator)
+        for stage in stages:
+            if aggregator is not None and overrides(stage, "extras"):
+                raise UnsoundMix(
+                    f"{type(stage).__name__} sends tensors beside the delta, which are summed "
+                    f"unchecked, so one faulty client could get around {aggregator!r}. "
+                    "Use one or the other; FedProx works with robust rules."
+                )
         return Strategy(
-            *self.stages,
-            *other.stages,
-            aggregator=_either("aggregator", self.aggregator, other.aggregator),
+            *stages,
+            aggregator=aggregator,
             pacing=_either("pacing", self.pacing, other.pacing),
             server_lr=self.server_lr * other.server_lr,
         )
