@@ -23,7 +23,7 @@ _SHORTEST_SAMPLED = 2**14
 _SAMPLE = 2048
 # Two bytes of noise are equal with chance 1/256. Near that, Huffman codes would save under 2%.
 _NOISE = 1.15 / 256
-_WINDOW = 16
+_WINDOW = np.ones(16, np.intp)
 _WINDOW_SHARE = 0.99
 
 
@@ -63,9 +63,7 @@ def expand(stored: memoryview, out: Bytes, space: Workspace) -> Bytes:
 
 def _window(counts: np.ndarray[tuple[int, ...], np.dtype[np.intp]], total: int) -> int | None:
     """The first of 16 neighbouring values that hold nearly all of the sample, if any do."""
-    sums = counts.cumsum()
-    held = sums[_WINDOW - 1 :].copy()
-    held[1:] -= sums[:-_WINDOW]
+    held = np.correlate(counts, _WINDOW)
     start = int(held.argmax())
     if held[start] < _WINDOW_SHARE * total or counts.max() == total:
         return None

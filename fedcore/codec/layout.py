@@ -6,10 +6,14 @@ from typing import NamedTuple
 
 from fedcore.codec.header import Entry
 
-CHUNK_BYTES = 2**20
-# Smaller tensors share chunks, since a chunk costs tens of bytes and of microseconds.
-POOLED_BYTES = 2**16
+CHUNK_BYTES = 2 * 2**20
+# Tensors under half a chunk share chunks, since the Python around each one holds the GIL. The
+# smallest share only with each other: biases and norms are on another scale than matrices.
+_POOLED_BYTES = CHUNK_BYTES // 2
+SMALL_BYTES = 2**16
 _STEP_WORDS = 64
+
+_Coding = tuple[int, bool, bool]  # width, rotated, differenced
 
 
 class Piece(NamedTuple):
@@ -46,28 +50,29 @@ class Chunk(NamedTuple):
 def chunks_of(entries: list[Entry]) -> Iterator[Chunk]:
     """The chunks in stored order. Lazy, since an index may claim more than exists."""
     numbers = itertools.count()
-    pools: dict[tuple[int, bool, bool], list[Piece]] = {}
-    filled: dict[tuple[int, bool, bool], int] = {}
+    pools: dict[tuple[_Coding, bool], list[Piece]] = {}
+    filled: dict[tuple[_Coding, bool], int] = {}
     for position, entry in enumerate(entries):
         kind, nbytes = entry.kind, entry.nbytes
         if entry.tied_to is not None or not nbytes:
             continue
-        key = kind.width, kind.floating and not entry.differenced, entry.differenced
+        coding = kind.width, kind.floating and not entry.differenced, entry.differenced
         words = nbytes // kind.width
-        if nbytes >= POOLED_BYTES:
-            # Equal parts keep threads in step, where a short last part would stall one.
+        if nbytes >= _POOLED_BYTES:
+            # Equal parts keep threads evenly busy.
             parts = -(-nbytes // CHUNK_BYTES)
             step = -(-words // (parts * _STEP_WORDS)) * _STEP_WORDS
             for start in range(0, words, step):
                 stop = min(start + step, words)
-                yield Chunk(next(numbers), *key, stop - start, [Piece(position, start, stop)])
+                yield Chunk(next(numbers), *coding, stop - start, [Piece(position, start, stop)])
             continue
-        if (filled.get(key, 0) + words) * kind.width > CHUNK_BYTES:
-            yield Chunk(next(numbers), *key, filled.pop(key), pools.pop(key))
-        pools.setdefault(key, []).append(Piece(position, 0, words))
-        filled[key] = filled.get(key, 0) + words
-    for key, pieces in pools.items():
-        yield Chunk(next(numbers), *key, filled[key], pieces)
+        pool = coding, nbytes < SMALL_BYTES
+        if (filled.get(pool, 0) + words) * kind.width > CHUNK_BYTES:
+            yield Chunk(next(numbers), *coding, filled.pop(pool), pools.pop(pool))
+        pools.setdefault(pool, []).append(Piece(position, 0, words))
+        filled[pool] = filled.get(pool, 0) + words
+    for pool, pieces in pools.items():
+        yield Chunk(next(numbers), *pool[0], filled[pool], pieces)
 
 
 def stored_bytes(entries: list[Entry]) -> int:

@@ -22,17 +22,16 @@ def split(chunk: Chunk, words: Words, base: Words | None, space: Workspace) -> B
         _zigzag(words, space.array("spare", count, width))
     rows = words.reshape(1, count)
     while width > 1:
-        spare = space.array("spare", rows.shape, width)
         if width == 2 and chunk.rotated:
             # The caller's own words must stay as they are.
             rotated = space.array(current, rows.shape, width)
-            _rotate(rows[-1], 1, spare[-1], out=rotated[-1])
+            _rotate(rows[-1], 1, space.array("spare", count, width), out=rotated[-1])
             rows = rotated
         width //= 2
         current, other = other, current
         halves = space.array(current, (2 * len(rows), count), width)
         halves[0::2] = rows
-        halves[1::2] = np.right_shift(rows, 8 * width, out=spare)
+        np.right_shift(rows, 8 * width, out=halves[1::2], casting="unsafe")
         rows = halves
     return rows.view(np.uint8)
 
@@ -53,9 +52,7 @@ def merge(
         last = width == chunk.width
         joined = [out] if last else list(space.array(current, (len(rows) // 2, count), width))
         for row, low, high in zip(joined, rows[0::2], rows[1::2], strict=True):
-            spare[:] = high
-            row[:] = low
-            np.bitwise_or(row, _shift_left(spare, 4 * width, out=spare), out=row)
+            np.bitwise_or(_shift_left(high, 4 * width, out=row), low, out=row)
         if width == 2 and chunk.rotated:
             _rotate(joined[-1], 15, spare, out=joined[-1])
         rows = joined
@@ -66,7 +63,7 @@ def merge(
 
 def _shift_left(words: Words, bits: int, out: Words) -> Words:
     # NumPy multiplies 16-bit words twice as fast as it shifts them left.
-    return np.multiply(words, 1 << bits, out=out)
+    return np.multiply(words, 1 << bits, out=out, dtype=out.dtype)
 
 
 def _rotate(words: Words, bits: int, spare: Words, out: Words) -> None:

@@ -13,7 +13,7 @@ from fedcore.codec.layout import chunks_of
 from fedcore.codec.records import Record, read_record, skip_record
 from fedcore.codec.streams import FileSource, MemorySource, Readable, Source
 from fedcore.codec.targets import Targets
-from fedcore.codec.words import HostWords, counterpart, to_numpy
+from fedcore.codec.words import HostWords, counterpart, flat_words
 from fedcore.codec.workspace import Workspace
 from fedcore.errors import CodecError
 
@@ -95,7 +95,7 @@ class _Reader:
         if streamed:
             pipeline.upload(records, targets.words, bases, device, threads)
         else:
-            _merge_on_host(records, targets, HostWords(bases), threads)
+            _merge_on_host(records, targets, HostWords(bases, "base"), threads)
         made = {position: targets.tensor(position).to(device) for position in self._wanted}
         return {name: made[position] for name, position in self._chosen.items()}
 
@@ -135,14 +135,14 @@ def _merge_on_host(
     def jobs() -> Iterator[tuple[Record, list[Words | None]]]:
         for record in records:
             flats = (targets.words(piece.position) for piece in record.chunk.pieces)
-            yield record, [None if flat is None else to_numpy(flat) for flat in flats]
+            yield record, [None if flat is None else flat_words(flat) for flat in flats]
 
     def merge(job: tuple[Record, list[Words | None]], space: Workspace) -> None:
         record, flats = job
         chunk, base = record.chunk, None
         expanded = record.planes(space.array("planes", (chunk.width, chunk.words)), space)
         if chunk.differenced:
-            base = bases.gather(chunk)
+            base = bases.gather(chunk, space)
             record.check_base(base)
         if len(flats) == 1 and flats[0] is not None:
             _, start, stop = chunk.pieces[0]

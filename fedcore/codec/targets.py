@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedcore.codec.dtypes import TORCH_WORD
 from fedcore.codec.header import Entry
-from fedcore.codec.layout import POOLED_BYTES
+from fedcore.codec.layout import SMALL_BYTES
 from fedcore.codec.memory import Slabs
 from fedcore.errors import CodecError
 
@@ -36,7 +36,7 @@ class Targets:
     def _allocate(self, entry: Entry) -> Tensor:
         nbytes, width = entry.nbytes, entry.kind.width
         try:
-            if nbytes < POOLED_BYTES or self._device.type != "cpu":
+            if nbytes < SMALL_BYTES or self._device.type != "cpu":
                 return torch.empty(nbytes // width, dtype=TORCH_WORD[width], device=self._device)
             return torch.frombuffer(self._slabs.take(nbytes), dtype=TORCH_WORD[width])
         except (MemoryError, torch.OutOfMemoryError):

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcore.codec.dtypes import BY_DTYPE, TORCH_WORD, UNSIGNED, Words
+from fedcore.codec.dtypes import BY_DTYPE, TORCH_WORD, Words
 from fedcore.codec.header import MAX_DIMENSIONS, Entry
 from fedcore.codec.layout import Chunk
+from fedcore.codec.workspace import Workspace
 from fedcore.errors import CodecError
 
 
@@ -30,10 +31,15 @@ def require_plain(name: object, tensor: object) -> None:
             f"{name!r} is sparse, nested or quantized. Encode its parts, such as "
             "to_dense(), unbind() or int_repr()."
         )
-    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
-        raise CodecError(f"{name!r} holds no data yet. Load or initialize it first.")
+    if torch.nn.parameter.is_lazy(tensor) or (tensor.numel() and not _has_memory(tensor)):
+        raise CodecError(f"{name!r} holds no data of its own. Load, initialize or gather it first.")
     if tensor.dim() > MAX_DIMENSIONS:
         raise CodecError(f"{name!r} has over {MAX_DIMENSIONS} dimensions. Reshape it.")
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """Meta tensors, wrappers such as DTensor, and shards that were freed have none."""
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
 
 
 def counterpart(
@@ -78,25 +84,44 @@ def blocks(words: Tensor, start: int, stop: int) -> Iterator[Tensor]:
 class HostWords:
     """The words of some tensors, by their position in the index, a chunk at a time."""
 
-    def __init__(self, tensors: Mapping[int, Tensor]) -> None:
-        self._words: dict[int, Words | Tensor] = {}
-        for position, tensor in tensors.items():
-            words = as_words(tensor)
-            flat = words.is_cpu and words.is_contiguous()
-            self._words[position] = to_numpy(words) if flat else words
+    def __init__(self, tensors: Mapping[int, Tensor], buffer: str) -> None:
+        self._buffer = buffer
+        self._words = {
+            position: flat_words(tensor) if _is_flat(tensor) else as_words(tensor)
+            for position, tensor in tensors.items()
+        }
 
-    def gather(self, chunk: Chunk) -> Words:
+    def gather(self, chunk: Chunk, space: Workspace) -> Words:
         parts = []
         for position, start, stop in chunk.pieces:
             words = self._words[position]
             if isinstance(words, Tensor):
-                parts += [to_numpy(part.contiguous().cpu()) for part in blocks(words, start, stop)]
+                parts += [flat_words(b.contiguous().cpu()) for b in blocks(words, start, stop)]
             else:
                 parts.append(words[start:stop])
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if len(parts) == 1:
+            return parts[0]
+        return np.concatenate(parts, out=space.array(self._buffer, chunk.words, chunk.width))
 
 
-def to_numpy(words: Tensor) -> Words:
-    # Unlike `numpy()`, DLPack leaves the caller's storage resizable.
-    array = np.from_dlpack(words)
-    return array.reshape(-1).view(UNSIGNED[array.itemsize])
+def flat_words(tensor: Tensor) -> Words:
+    """The memory of a contiguous CPU tensor."""
+    return np.asarray(_Memory(tensor))
+
+
+def _is_flat(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+class _Memory:
+    """Unlike `Tensor.numpy`, this takes every dtype and leaves the storage resizable."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        width = BY_DTYPE[tensor.dtype].width
+        self._owner = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "shape": (tensor.nbytes // width,),
+            "typestr": f"<u{width}",
+        }

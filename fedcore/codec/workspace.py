@@ -1,7 +1,5 @@
 """What one thread needs to code chunks, kept between calls because fresh memory is slow."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -40,13 +38,14 @@ class Workspace:
 _idle: list[Workspace] = []
 
 
-@contextmanager
-def borrow() -> Iterator[Workspace]:
+def borrow() -> Workspace:
     """Not thread-local, since a file's `write` may itself encode."""
     try:
-        space = _idle.pop()
+        return _idle.pop()
     except IndexError:
-        space = Workspace()
-    yield space
+        return Workspace()
+
+
+def give_back(space: Workspace) -> None:
     if len(_idle) < _MOST_IDLE:
         _idle.append(space)

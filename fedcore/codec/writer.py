@@ -77,15 +77,16 @@ class _Writer:
             return partial(emit, records.pack(self._header, *job, space))
 
         def split_and_pack(chunk: Chunk, space: Workspace) -> parallel.Finish:
-            base = base_words.gather(chunk) if chunk.differenced else None
-            return pack((chunk, planes.split(chunk, words.gather(chunk), base, space), base), space)
+            base = base_words.gather(chunk, space) if chunk.differenced else None
+            split = planes.split(chunk, words.gather(chunk, space), base, space)
+            return pack((chunk, split, base), space)
 
         emit([memoryview(self._start)])
         places = (tensor.device for tensor in self._stored.values())
         if place := next(filter(device.has_streams, places), None):
             device.download(self._chunks, self._stored, self._bases, place, pack, self._threads)
         else:
-            words, base_words = HostWords(self._stored), HostWords(self._bases)
+            words, base_words = HostWords(self._stored, "pooled"), HostWords(self._bases, "base")
             parallel.run(self._chunks, split_and_pack, self._threads)
         return written
 
