@@ -20,30 +20,39 @@ _NIBBLE_FIELDS = struct.Struct("<cBI")  # the mode, the window's first value, th
 
 _SHORTEST_CODED = 64
 _SHORTEST_SAMPLED = 2**14
-_SAMPLE = 2048
+_SAMPLE = 1024
+_HISTOGRAM_STARTS = 256 * np.arange(8).reshape(8, 1)
 # Two bytes of noise are equal with chance 1/256. Near that, Huffman codes would save under 2%.
 _NOISE = 1.15 / 256
 _WINDOW = np.ones(16, np.intp)
-_WINDOW_SHARE = 0.99
+_WINDOW_SHARE = 0.997
 
 
-def shrink(plane: Bytes, space: Workspace) -> memoryview:
-    """The stored form. It is as long as the plane only if it is the plane itself."""
-    if len(plane) < _SHORTEST_CODED:
-        return plane.data
-    start = None
-    if len(plane) >= _SHORTEST_SAMPLED:
-        # An odd step does not keep to one column of a matrix.
-        sample = plane[:: len(plane) // _SAMPLE | 1]
-        counts = np.bincount(sample, minlength=256)
-        if counts @ counts - len(sample) < _NOISE * len(sample) ** 2:
-            return plane.data
-        start = _window(counts, len(sample))
+def shrink(planes: Bytes, space: Workspace) -> list[list[memoryview]]:
+    """The parts of each plane's stored form, which is shorter than the plane or the plane itself."""
+    length = planes.shape[1]
+    if length < _SHORTEST_CODED:
+        return [[plane.data] for plane in planes]
+    if length < _SHORTEST_SAMPLED:
+        return [_shrink(plane, None, space) for plane in planes]
+    # An odd step does not keep to one column of a matrix.
+    sample = planes[:, :: length // _SAMPLE | 1] + _HISTOGRAM_STARTS[: len(planes)]
+    counts = np.bincount(sample.ravel(), minlength=256 * len(planes)).reshape(-1, 256)
+    total = sample.shape[1]
+    return [
+        [plane.data]
+        if row.dot(row) - total < _NOISE * total**2
+        else _shrink(plane, _window(row, total), space)
+        for plane, row in zip(planes, counts, strict=True)
+    ]
+
+
+def _shrink(plane: Bytes, start: int | None, space: Workspace) -> list[memoryview]:
     if start is None:
-        stored = _FRAME + space.compressor.compress(plane.data)
+        parts = [_FRAME, space.compressor.compress(plane.data)]
     else:
-        stored = _pack_nibbles(plane, start, space)
-    return memoryview(stored) if len(stored) < len(plane) else plane.data
+        parts = _pack_nibbles(plane, start, space)
+    return list(map(memoryview, parts)) if sum(map(len, parts)) < len(plane) else [plane.data]
 
 
 def expand(stored: memoryview, out: Bytes, space: Workspace) -> Bytes:
@@ -65,13 +74,13 @@ def _window(counts: np.ndarray[tuple[int, ...], np.dtype[np.intp]], total: int) 
     """The first of 16 neighbouring values that hold nearly all of the sample, if any do."""
     held = np.correlate(counts, _WINDOW)
     start = int(held.argmax())
-    if held[start] < _WINDOW_SHARE * total or counts.max() == total:
+    if held[start] < _WINDOW_SHARE * total or counts[counts.argmax()] == total:
         return None
     # Where it costs nothing, leave room for values just above the sample's highest.
     return start + 1 if start + 1 < len(held) and held[start + 1] == held[start] else start
 
 
-def _pack_nibbles(plane: Bytes, start: int, space: Workspace) -> bytes:
+def _pack_nibbles(plane: Bytes, start: int, space: Workspace) -> list[bytes]:
     half = (len(plane) + 1) // 2
     values = space.array("nibbles", 2 * half)
     values[-1] = 0
@@ -79,7 +88,7 @@ def _pack_nibbles(plane: Bytes, start: int, space: Workspace) -> bytes:
     first, second = values[:half], values[half:]
     _exchange(first, second, first, second, space)
     low, high = space.compressor.compress(first.data), space.compressor.compress(second.data)
-    return b"".join([_NIBBLE_FIELDS.pack(_NIBBLES, start, len(low)), low, high])
+    return [_NIBBLE_FIELDS.pack(_NIBBLES, start, len(low)), low, high]
 
 
 def _exchange(
@@ -91,7 +100,7 @@ def _exchange(
     """
     # NumPy shifts single bytes slowly, and the mask removes what crosses between them.
     wide = space.array("spare", (len(first) + 3) // 4, 4)
-    change = wide.view(np.uint8)[: len(first)]
+    change = space.array("spare", len(first))
     change[:] = first
     np.right_shift(wide, 4, out=wide)
     np.bitwise_xor(change, second, out=change)

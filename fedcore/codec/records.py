@@ -1,9 +1,10 @@
 """One chunk as stored: its planes' lengths, its base's digest, a checksum, and the planes."""
 
 import struct
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from fedcore.codec import entropy
 from fedcore.codec.dtypes import Bytes, Words
@@ -25,10 +26,12 @@ def pack(
     header: Header, chunk: Chunk, planes: Bytes, base: Words | None, space: Workspace
 ) -> list[memoryview]:
     """The parts of a record. Raw planes are views of `planes`."""
-    stored = [entropy.shrink(plane, space) for plane in planes]
+    stored = entropy.shrink(planes, space)
+    lengths = [sum(map(len, parts)) for parts in stored]
     digest = [] if base is None else [xxh3_64_intdigest(base.data)]
-    fields = _FIELDS[chunk.width, chunk.differenced].pack(*map(len, stored), *digest)
-    return [memoryview(fields + _checksum(header, chunk, [memoryview(fields), *stored])), *stored]
+    fields = _FIELDS[chunk.width, chunk.differenced].pack(*lengths, *digest)
+    body = [part for parts in stored for part in parts]
+    return [memoryview(fields + _checksum(header, chunk, [memoryview(fields), *body])), *body]
 
 
 class Record(NamedTuple):
@@ -41,14 +44,14 @@ class Record(NamedTuple):
 
     def planes(self, room: Bytes, space: Workspace) -> list[Bytes]:
         """Check the record and expand it. Some planes are put in their row of `room`."""
-        stored, start = [], 0
-        for length in _lengths(self.chunk, self.head):
-            stored.append(self.body[start : start + length])
-            start += length
         fields, checksum = self.head[: -CHECKSUM.size], self.head[-CHECKSUM.size :]
-        if checksum != _checksum(self.header, self.chunk, [fields, *stored]):
+        if checksum != _checksum(self.header, self.chunk, [fields, self.body]):
             raise damaged(f"chunk {self.chunk.number} fails its checksum")
-        return [entropy.expand(plane, row, space) for plane, row in zip(stored, room, strict=True)]
+        bounds = pairwise(accumulate(_lengths(self.chunk, self.head), initial=0))
+        return [
+            entropy.expand(self.body[start:stop], row, space)
+            for (start, stop), row in zip(bounds, room, strict=True)
+        ]
 
     def check_base(self, base: Words) -> None:
         *_, digest = _FIELDS[self.chunk.width, True].unpack_from(self.head)
@@ -83,8 +86,8 @@ def _lengths(chunk: Chunk, head: memoryview) -> tuple[int, ...]:
 
 
 def _checksum(header: Header, chunk: Chunk, parts: list[memoryview]) -> bytes:
-    # Chained through the seed, so that a chunk is valid only at its place under its index.
-    checksum = (header.checksum + chunk.number) % 2**64
+    # With this seed, a chunk is valid only at its own place under its own index.
+    checksum = xxh3_64(seed=(header.checksum + chunk.number) % 2**64)
     for part in parts:
-        checksum = xxh3_64_intdigest(part, checksum)
-    return CHECKSUM.pack(checksum)
+        checksum.update(part)
+    return CHECKSUM.pack(checksum.intdigest())
