@@ -1,0 +1,175 @@
+"""Central differential privacy at the level of a client (McMahan et al., 2018)."""
+
+import math
+from typing import Any, ClassVar
+
+from msgspec import Struct, structs
+
+from fedcore.checks import whole_number
+from fedcore.clients import ClientId
+from fedcore.errors import InvalidInput, RoundAborted
+from fedcore.events import PrivacySpent
+from fedcore.ports.plan import Plan
+from fedcore.ports.policy import Draw
+from fedcore.ports.stage import Server, Stage, Total
+from fedcore.ports.store import EventStore
+from fedcore.privacy.budget import Budget, Exposure
+from fedcore.privacy.clipping import REACH, VOTE, AdaptiveClipping, Clip, norm_of
+from fedcore.privacy.gaussian import GaussianMechanism
+from fedcore.privacy.mixes import refuse, require_plain_sum
+from fedcore.privacy.primitives import Keystream
+from fedcore.privacy.randomness import Keyring, as_real, coin_flips, with_noise
+from fedcore.weights import Weights
+
+
+class SimulatedCohort(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Gives the mean the noise that it would have in a larger deployment, and not its privacy."""
+
+    cohort: int
+    population: int
+
+    def __post_init__(self) -> None:
+        whole_number("cohort", self.cohort, at_least=1)
+        whole_number("population", self.population, at_least=self.cohort)
+
+
+class CentralDP(GaussianMechanism, frozen=True, kw_only=True):
+    """The server adds noise to the sum of clipped updates, so the models hide each client."""
+
+    adaptive: AdaptiveClipping | None = None
+    """Makes `clip` only the first round's."""
+    simulate: SimulatedCohort | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, kind in (("adaptive", AdaptiveClipping), ("simulate", SimulatedCohort)):
+            if not isinstance(value := getattr(self, name), kind | None):
+                raise InvalidInput(f"{name} must be {kind.__name__}(...) or None, not {value!r}.")
+
+    def adapt(self, plan: Plan) -> Plan:
+        plan = self._prepare(plan)
+        require_plain_sum("CentralDP", plan)
+        _require_independent_clients(plan)
+        cohort = min(plan.cohort or plan.population, plan.population)
+        exposure, simulated = Exposure(rate=cohort / plan.population), None
+        if self.simulate:
+            exposure = structs.replace(exposure, sensitivity=int(self.simulate.cohort) / cohort)
+            simulated = Exposure(rate=float(self.simulate.cohort / self.simulate.population))
+        keyring = Keyring(self.key)
+        noise = CentralNoise(
+            budget=self._budget(plan, exposure, simulated), divisor=cohort, keyring=keyring
+        )
+        adaptive = structs.asdict(self.adaptive) if self.adaptive else {}
+        clip = Clip(
+            clip=float(self.clip),
+            local_buffers=self.buffers == "local",
+            **{name: float(value) for name, value in adaptive.items()},
+        )
+        return structs.replace(
+            plan,
+            sampler=SecretPoisson(exposure.rate, keyring),
+            quorum=0,
+            # `combine` runs from the right, so the noise learns the round's clip from `clip`.
+            protection=(*plan.protection, noise, clip),
+            stopping=(*plan.stopping, noise),
+        )
+
+
+def _require_independent_clients(plan: Plan) -> None:
+    """The accounting needs one client's presence to change nothing about who else counts."""
+    if plan.sampler is not None and not getattr(plan.sampler, "independent", False):
+        raise refuse(
+            "CentralDP",
+            f"the sampler {type(plan.sampler).__name__}",
+            "it earns no amplification, and one client could displace others from the cohort. "
+            "Leave out sampler=, and CentralDP samples by Poisson",
+        )
+    if plan.real_time or plan.strategy.pacing is not None:
+        raise refuse(
+            "CentralDP",
+            "over-selection, a deadline or other pacing",
+            "one client's speed could push another's update out of the sum. Use client_timeout",
+        )
+    if plan.cohort_varies:
+        raise refuse(
+            "CentralDP",
+            "a schedule for the cohort",
+            "the noise and the divisor are fixed for one sampling rate. Keep the cohort constant",
+        )
+
+
+class SecretPoisson(Struct, frozen=True):
+    """Sampling amplifies privacy only if no one can tell who was drawn."""
+
+    rate: float
+    keyring: Keyring
+    reads_store: ClassVar[bool] = False
+
+    def sample(self, draw: Draw) -> list[ClientId]:
+        if self.rate == 1:
+            return list(draw.clients)
+        stream = Keystream(self.keyring.key("cohort", draw.round))
+        return [draw.clients[i] for i in coin_flips(stream, len(draw.clients), self.rate)]
+
+
+class CentralNoise(Stage, frozen=True, kw_only=True):
+    """Charges the budget and noises the sum. It has no client half, so its key stays here.
+
+    With a key, a round that is run again draws the same cohort, which the accountant does not
+    allow for. So it may only repeat what it released before, and is skipped if it would not.
+    """
+
+    budget: Budget
+    divisor: int
+    keyring: Keyring
+
+    def settings(self) -> dict[str, Any]:
+        return self.budget.settings() | {"divisor": self.divisor}
+
+    def stopping(self, round: int, store: EventStore) -> str | None:
+        return None if self._released(round + 1, store) else self.budget.stopping(round, store)
+
+    def combine(self, total: Total, server: Server) -> Total:
+        multiplier = self.budget.multiplier(server.store) / self.budget.exposure.sensitivity
+        deviation, vote_deviation = (multiplier * total.extras[REACH]).tolist()
+        exact = total.delta | {VOTE: total.extras[VOTE]}
+        context = (server.round, deviation, vote_deviation)
+        key = self.keyring.key_for(exact, "noise", *context)
+        self._charge(server, key)
+        stream = Keystream(key)
+        delta = {n: with_noise(total.delta[n], deviation, stream) for n in server.layout.averaged()}
+        vote = with_noise(total.extras[VOTE], vote_deviation, stream)
+        if deviation:
+            server.log("signal_to_noise", _signal_to_noise(delta, deviation))
+        return Total(delta=delta, weight=self.divisor, clients=total.clients, extras={VOTE: vote})
+
+    def _charge(self, server: Server, noise_key: bytes) -> None:
+        if not self.keyring.repeatable:
+            self.budget.charge(server)
+            return
+        release, earlier = self._mark(noise_key.hex()), self._released(server.round, server.store)
+        if earlier not in (None, release):
+            raise RoundAborted(
+                "An abandoned attempt at this round had the same key and another sum, "
+                "so this one is not released."
+            )
+        draw = self._mark(server.round)
+        self.budget.charge(server, repeat=earlier is not None, draw=draw, release=release)
+
+    def _released(self, round: int, store: EventStore) -> str | None:
+        """The mark of what an earlier attempt at this round released under this key."""
+        if self.keyring.repeatable:
+            for charge in store.events(PrivacySpent, round=round):
+                if charge.details.get("draw") == self._mark(round):
+                    return str(charge.details["release"])
+        return None
+
+    def _mark(self, of: int | str) -> str:
+        """A name for the log, which says nothing to one who lacks the key."""
+        return self.keyring.key("mark", of)[:16].hex()
+
+
+def _signal_to_noise(noised: Weights, deviation: float) -> float:
+    """The sum's norm over the noise's, estimated from the noised sum alone so as to be private."""
+    values = sum(as_real(tensor).numel() for tensor in noised.values())
+    return math.sqrt(max((norm_of(noised) / deviation) ** 2 / max(values, 1) - 1, 0))

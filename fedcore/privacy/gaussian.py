@@ -1,0 +1,107 @@
+"""What central and local differential privacy share: their settings, and the tensors they touch."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from msgspec import Struct, structs
+from torch import nn
+
+from fedcore.checks import number
+from fedcore.errors import InvalidInput
+from fedcore.modules import named_tensors
+from fedcore.ports.plan import Plan
+from fedcore.ports.stage import Server, Stage, Total, overrides
+from fedcore.privacy.accountant import SMALLEST_DELTA
+from fedcore.privacy.budget import Budget, Exposure
+from fedcore.privacy.mixes import refuse, require
+from fedcore.privacy.randomness import Keyring
+from fedcore.weights import Weights
+
+
+class GaussianMechanism(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    delta: float
+    clip: float
+    """The largest L2 norm of an update, over all its tensors."""
+    epsilon: float | None = None
+    """The budget of the whole run. Alone, it also sets the noise."""
+    noise_multiplier: float | None = None
+    """The noise's deviation over `clip`. Alone, epsilon is reported and has no limit."""
+    buffers: Literal["shared", "local"] = "shared"
+    """Whether float buffers are clipped and noised with the parameters, or never sent."""
+    client_metrics: bool = False
+    """Lets clients report their losses and example counts, which no noise protects."""
+    key: bytes | str | None = None
+    """A secret that makes the run repeatable. Whoever has it can remove the noise."""
+
+    def __post_init__(self) -> None:
+        number("delta", self.delta, at_least=SMALLEST_DELTA, below=1)
+        number("clip", self.clip, above=0)
+        if self.epsilon is not None:
+            number("epsilon", self.epsilon, at_least=1e-6, at_most=1e12)
+        elif self.noise_multiplier is None:
+            raise InvalidInput(
+                f"{type(self).__name__} needs epsilon, to calibrate the noise to a budget, "
+                "or noise_multiplier, to report the epsilon of that noise."
+            )
+        if self.noise_multiplier is not None:
+            number("noise_multiplier", self.noise_multiplier, at_least=0, at_most=1e12)
+        if self.buffers not in ("shared", "local"):
+            raise InvalidInput(f'buffers must be "shared" or "local", not {self.buffers!r}.')
+        if not isinstance(self.client_metrics, bool):
+            raise InvalidInput(f"client_metrics must be a bool, not {self.client_metrics!r}.")
+        Keyring(self.key)
+
+    def __rich_repr__(self) -> Iterator[tuple[str, Any]]:
+        for name, value in structs.asdict(self).items():
+            if value is not None:
+                yield name, ... if name == "key" else value
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={value!r}" for name, value in self.__rich_repr__())
+        return f"{type(self).__name__}({shown})"
+
+    def _prepare(self, plan: Plan) -> Plan:
+        name = type(self).__name__
+        require(name, "dp_accounting", "cryptography")
+        if any(isinstance(stage, Protected) for stage in plan.protection):
+            raise refuse(
+                name, "another CentralDP or LocalDP", "a run has one budget. Keep one of them"
+            )
+        for stage in plan.strategy.stages:
+            if overrides(stage, "extras"):
+                raise refuse(
+                    name,
+                    stage,
+                    "as in Scaffold and FedNova, clients would send more than their update, "
+                    "without clipping or noise. Use FedAvg, FedProx or a server optimizer",
+                )
+        return structs.replace(plan, client_metrics=plan.client_metrics and self.client_metrics)
+
+    def _budget(self, plan: Plan, exposure: Exposure, simulated: Exposure | None = None) -> Budget:
+        epsilon, multiplier = self.epsilon, self.noise_multiplier
+        return Budget(
+            epsilon=None if epsilon is None else float(epsilon),
+            delta=float(self.delta),
+            noise_multiplier=None if multiplier is None else float(multiplier),
+            rounds=plan.rounds,
+            exposure=exposure,
+            simulated=simulated,
+        )
+
+
+class Protected(Stage, frozen=True, kw_only=True):
+    """The base of the two stages that clip a client's update."""
+
+    clip: float
+    local_buffers: bool = False
+
+    def stays_local(self, name: str, model: nn.Module) -> bool:
+        return self.local_buffers and not isinstance(dict(named_tensors(model))[name], nn.Parameter)
+
+    def step(self, delta: Weights, total: Total, server: Server) -> Weights:
+        # Noise can take a variance below zero, and BatchNorm would then give NaN for ever.
+        for name in server.layout.having("buffer"):
+            if name.endswith("running_var"):
+                old = server.weights[name].to(delta[name])
+                delta[name] = delta[name].where(old + delta[name] >= 0, -2 * old - delta[name])
+        return delta

@@ -1,0 +1,64 @@
+"""Local differential privacy: each client noises its own update, so the server never sees it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from msgspec import structs
+
+from fedcore.clients import ClientId
+from fedcore.ports.plan import Plan
+from fedcore.ports.stage import Receipt, Server, Update, Visit
+from fedcore.privacy.budget import Budget, Exposure
+from fedcore.privacy.clipping import clip_to
+from fedcore.privacy.gaussian import GaussianMechanism, Protected
+from fedcore.privacy.primitives import Keystream
+from fedcore.privacy.randomness import Keyring, with_noise
+from fedcore.weights import Weights
+
+
+class LocalDP(GaussianMechanism, frozen=True, kw_only=True):
+    """Hides which of any two data sets a client has, even if it takes part in every round."""
+
+    def adapt(self, plan: Plan) -> Plan:
+        plan = self._prepare(plan)
+        # Two clipped updates can be twice the clip apart, and the server knows whom it sampled.
+        budget = self._budget(plan, Exposure(sensitivity=2.0))
+        stage = LocalNoise(
+            clip=float(self.clip),
+            local_buffers=self.buffers == "local",
+            budget=budget,
+            keyring=None if self.key is None else Keyring(self.key),
+        )
+        return structs.replace(
+            plan, protection=(*plan.protection, stage), stopping=(*plan.stopping, budget)
+        )
+
+
+class LocalNoise(Protected, frozen=True, kw_only=True):
+    budget: Budget
+    keyring: Keyring | None = None
+    """No plain value, so it can reach the workers of a simulation but never a real site."""
+
+    def settings(self) -> dict[str, Any]:
+        return self.budget.settings() | {"clip": self.clip, "local_buffers": self.local_buffers}
+
+    def announce(self, server: Server) -> Weights:
+        multiplier = self.budget.multiplier(server.store)
+        return {"noise_multiplier": torch.tensor(multiplier, dtype=torch.float64)}
+
+    def brief(self, cohort: Sequence[ClientId], server: Server) -> Mapping[ClientId, bytes] | None:
+        self.budget.charge(server)  # Here the release is the clients' own, so pay before it.
+        return None
+
+    def send(self, update: Update, visit: Visit) -> Update:
+        clip_to(update.delta, self.clip)
+        deviation = float(visit.announced["noise_multiplier"]) * self.clip
+        context = (visit.round, update.client, deviation)
+        stream = Keystream((self.keyring or Keyring()).key_for(update.delta, "noise", *context))
+        for tensor in update.delta.values():
+            tensor.copy_(with_noise(tensor, deviation, stream))
+        return structs.replace(update, weight=min(update.examples, 1), counters={})
+
+    def receive(self, update: Update, receipt: Receipt) -> Update:
+        return structs.replace(update, weight=min(update.examples, 1), counters={})

@@ -1,0 +1,154 @@
+"""Secure aggregation in a federation: the setting, and the stage that carries the protocol."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from msgspec import Struct, msgpack, structs
+
+from fedcore.checks import number, whole_number
+from fedcore.clients import ClientId
+from fedcore.errors import InvalidInput, InvalidUpdate, RoundAborted
+from fedcore.ports.plan import Plan
+from fedcore.ports.stage import Server, Stage, Total, Update, Visit
+from fedcore.privacy.mixes import refuse, require, require_plain_sum
+from fedcore.privacy.secure.client import Participant
+from fedcore.privacy.secure.fixedpoint import FixedPoint, word_count
+from fedcore.privacy.secure.server import Aggregation, Mail
+from fedcore.weights import Layout, Specs, TensorSpec
+
+WORDS = "masked"
+
+
+class SecureAggregation(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The server learns the sum of a round's updates, and no single one."""
+
+    threshold: int | float | None = None
+    """How many of a group must stay to the end: a count, a fraction, or by default a majority."""
+    neighbours: int | None = None
+    """An even number of others with whom each client forms a group. None is the whole cohort."""
+    max_value: float = 1000.0
+    """The largest change of any one weight in a client's update."""
+    max_examples: int = 1_000_000
+    """The most examples that one client may have."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.threshold, Integral):
+            whole_number("threshold", self.threshold, at_least=2)
+        elif self.threshold is not None:
+            number("A threshold that is not a count", self.threshold, above=0, at_most=1)
+        if (
+            self.neighbours is not None
+            and whole_number("neighbours", self.neighbours, at_least=2) % 2
+        ):
+            raise InvalidInput(f"neighbours must be even, not {self.neighbours}.")
+        number("max_value", self.max_value, above=0)
+        whole_number("max_examples", self.max_examples, at_least=1)
+
+    def adapt(self, plan: Plan) -> Plan:
+        name = "SecureAggregation"
+        require(name, "cryptography")
+        if plan.masking:
+            raise refuse(name, "another SecureAggregation", "an update is masked once. Keep one")
+        require_plain_sum(name, plan)
+        if plan.compression:
+            raise refuse(
+                name,
+                f"compression ({type(plan.compression[0]).__name__})",
+                "masks cancel only if all clients send every value in one encoding, which rules "
+                "out sparsity and scales of their own. Leave out compression=",
+            )
+        counted = isinstance(self.threshold, Integral)
+        stage = Masking(
+            count=int(self.threshold) if self.threshold and counted else None,
+            fraction=float(self.threshold) if self.threshold and not counted else None,
+            neighbours=int(self.neighbours) if self.neighbours else None,
+            max_value=float(self.max_value),
+            max_examples=int(self.max_examples),
+        )
+        cohort = min(plan.cohort or plan.population, plan.population)
+        if stage.threshold(cohort) > stage.group(cohort):
+            raise InvalidInput(
+                f"SecureAggregation needs a threshold of {stage.threshold(cohort)} clients, but a "
+                f"group has only {stage.group(cohort)}, so every round would be aborted. "
+                "Lower threshold, or raise the cohort or neighbours."
+            )
+        stage.encoding(cohort)
+        return structs.replace(plan, masking=(stage,))
+
+
+class _Round(Struct):
+    """What the server keeps from `brief` to `combine`."""
+
+    cohort: list[ClientId]
+    aggregation: Aggregation
+
+    def ask(self, mail: Mail, server: Server) -> Mail:
+        return self.seated(server.ask(self.addressed(mail)))
+
+    def addressed(self, mail: Mail) -> dict[ClientId, bytes]:
+        return {self.cohort[seat - 1]: message for seat, message in mail.items()}
+
+    def seated(self, replies: Mapping[ClientId, bytes]) -> Mail:
+        return {seat: replies[c] for seat, c in enumerate(self.cohort, 1) if c in replies}
+
+
+class Masking(Stage, frozen=True, kw_only=True):
+    seals: ClassVar[bool] = True
+
+    count: int | None
+    fraction: float | None
+    neighbours: int | None
+    max_value: float
+    max_examples: int
+
+    def group(self, cohort: int) -> int:
+        return min(cohort, (self.neighbours or cohort) + 1)
+
+    def threshold(self, cohort: int) -> int:
+        group = self.group(cohort)
+        share = math.ceil(round(self.fraction * group, 9)) if self.fraction else group // 2 + 1
+        return self.count or max(share, 2)
+
+    def encoding(self, cohort: int) -> FixedPoint:
+        return FixedPoint(clients=cohort, max_value=self.max_value, max_examples=self.max_examples)
+
+    def sealed(self, layout: Layout, others: Specs) -> Specs:
+        return {WORDS: TensorSpec((word_count(layout.deltas(), others),), "int64")}
+
+    def brief(self, cohort: Sequence[ClientId], server: Server) -> Mapping[ClientId, bytes]:
+        try:
+            self.encoding(len(cohort))
+        except InvalidInput as error:  # This cohort is larger than the plan's.
+            raise RoundAborted(str(error)) from None
+        aggregation = Aggregation.among(len(cohort), self.threshold(len(cohort)), self.neighbours)
+        this = _Round(list(cohort), aggregation)
+        keys = this.ask(aggregation.invite(), server)
+        envelopes = this.ask(aggregation.introduce(keys), server)
+        notes = this.addressed(aggregation.deliver(envelopes))
+        server.state["round"] = msgpack.encode(this)
+        return notes
+
+    def answer(self, message: bytes, client: ClientId, memory: dict[str, Any]) -> bytes:
+        return Participant(memory).answer(message)
+
+    def send(self, update: Update, visit: Visit) -> Update:
+        if not update.weight:
+            raise InvalidUpdate("it has no examples, so it would hide no one in the secure sum")
+        participant = Participant(visit.memory)
+        words = self.encoding(participant.seats).encode(update, visit.layout.deltas())
+        participant.mask(words, visit.note)
+        masked = {WORDS: torch.from_numpy(words.view(np.int64))}
+        return structs.replace(update, delta={}, counters={}, extras=masked)
+
+    def combine(self, total: Total, server: Server) -> Total:
+        this = msgpack.decode(server.state.pop("round"), type=_Round)
+        summed = this.seated(dict.fromkeys(total.clients, b"")).keys()
+        shares = this.ask(this.aggregation.close(summed), server)
+        words = total.extras[WORDS].numpy().view(np.uint64)
+        this.aggregation.unmask(words, shares)
+        encoding = self.encoding(len(this.cohort))
+        return encoding.decode(words, total.clients, server.layout.deltas(), server.extras)

@@ -1,0 +1,83 @@
+"""What the server and a client say to each other in one round, in order.
+
+    Invitation  ->  PublicKeys      the client makes its keys for this round
+    Peers       ->  Envelopes       it shares its secrets among its neighbours, encrypted
+    Delivery    ->  masked words    it gets its neighbours' envelopes, and trains
+    Survivors   ->  Shares          it helps to remove the masks from the sum
+
+Clients are known by their seat in the round, from 1. A message is a format byte and MessagePack.
+"""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, MsgspecError, Struct, msgpack
+
+from fedcore.errors import InvalidUpdate
+from fedcore.privacy.primitives import KEY_BYTES
+from fedcore.privacy.secure.shamir import SHARE_BYTES
+
+_FORMAT = b"\x01"
+
+Seat = Annotated[int, Meta(ge=1)]
+Key = Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
+Share = Annotated[bytes, Meta(min_length=SHARE_BYTES, max_length=SHARE_BYTES)]
+Envelope = Annotated[bytes, Meta(max_length=4 * SHARE_BYTES)]
+
+
+class ProtocolError(InvalidUpdate):
+    """The other side broke the protocol, so this side goes no further."""
+
+
+class Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Invitation(Message, frozen=True):
+    seat: Seat
+    seats: Seat
+    threshold: Annotated[int, Meta(ge=2)]
+
+
+class PublicKeys(Message, frozen=True):
+    envelope: Key
+    mask: Key
+
+
+class Peers(Message, frozen=True):
+    keys: dict[Seat, PublicKeys]
+
+
+class Envelopes(Message, frozen=True):
+    by_recipient: dict[Seat, Envelope]
+
+
+class Delivery(Message, frozen=True):
+    by_sender: dict[Seat, Envelope]
+
+
+class Survivors(Message, frozen=True):
+    """Those of the client and its neighbours whose masked words are in the sum."""
+
+    seats: frozenset[Seat]
+
+
+class Shares(Message, frozen=True):
+    """For a survivor, a share of its own mask's key; for a dropout, of its private mask key."""
+
+    by_owner: dict[Seat, Share]
+
+
+def write(message: Message) -> bytes:
+    return _FORMAT + msgpack.encode(message)
+
+
+def read(data: bytes, kind: Any) -> Any:
+    if data[:1] != _FORMAT:
+        raise ProtocolError(
+            "This secure-aggregation message has an unknown format. "
+            "Run the same release of fedcore on the server and at every site."
+        )
+    try:
+        return msgpack.decode(data[1:], type=kind)
+    except (MsgspecError, UnicodeError) as error:
+        raise ProtocolError(f"This secure-aggregation message is malformed: {error}") from None
