@@ -25,6 +25,7 @@ _ID_NAME = re.compile(
     r"(?i:(.*[ _.-])?(id|uuid|guid)|id[ _.-].*|index|row([ _.]?(no|number))?|unnamed: 0|#)"
     r"|.*[a-z](Id|ID)"
 )
+_COUNTER_NAME = re.compile(r"\d+|.*(id|no|nr|num|number)\.?", re.IGNORECASE)
 _IDENTIFIERS, _CONSTANT = "as identifiers", "as they never vary"
 
 
@@ -79,7 +80,7 @@ def _fit_number(sites: Sequence[Column], training: Masks, how: Normalization) ->
     if _ID_NAME.fullmatch(name) and not any((site.numbers % 1 > 0).any() for site in sites):
         return _fit_text(sites, training, named_as_id=True)
     longest = max((site.numbers for site in sites), key=len)
-    if name.isdecimal() and len(longest) > _FEW and (np.diff(longest) == 1).all():
+    if _COUNTER_NAME.fullmatch(name) and len(longest) > _FEW and (np.diff(longest) == 1).all():
         return _IDENTIFIERS
     summary = pooled_summary(sites, training)
     if not summary.count or not (summary.variance or summary.missing):
@@ -92,7 +93,7 @@ def _fit_text(sites: Sequence[Column], training: Masks, named_as_id: bool = Fals
     distinct = set(present)
     # Sites often number their rows alike, so each is judged on its own.
     unique = sum(len(set(site.keys) - {""}) for site in sites) > 0.9 * len(present) > 0
-    unique &= len(distinct) > _FEW or max(len(site.cells) for site in sites) > 2
+    unique &= len(distinct) > 4
     if unique or len(distinct) > 5 * _FEW:
         if named_as_id or _ID_NAME.fullmatch(sites[0].name):
             return _IDENTIFIERS

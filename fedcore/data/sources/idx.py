@@ -45,10 +45,9 @@ def read_idx(paths: Sequence[Path]) -> list[Part]:
         if name := _NAME.fullmatch(path.name.lower()):
             found["train" if name["split"] == "train" else "test", name["role"]] = path
             sets.add(name["set"])
-    if len(sets) > 1:
+    if len(sets) > 1 or len({path.name for path in paths}) < len(paths):
         raise InvalidInput(
-            f"The IDX files belong to several data sets: {listed(map(repr, sorted(sets)))}. "
-            "Give the files of one."
+            f"The IDX files belong to several data sets: {listed(paths)}. Give the files of one."
         )
     parts = []
     for split in sorted({split for split, _ in found}):

@@ -61,9 +61,10 @@ def _shared_start(lists: Sequence[list[str]]) -> int:
 
 
 def _pieces(name: str, keep_suffix: bool) -> list[str]:
-    path = PurePath(name if keep_suffix else name.removesuffix(".gz"))
-    path = path.with_suffix("") if not keep_suffix and path.suffix.lower() in _SUFFIXES else path
-    return re.findall(r"[./]*[^./]+", "/" + path.as_posix())
+    path = PurePath(name.removesuffix(".gz"))
+    suffix = path.suffix if path.suffix.lower() in _SUFFIXES else ""
+    *start, last = re.findall(r"[./]*[^./]+", "/" + path.as_posix().removesuffix(suffix)) or [""]
+    return [*start, last + suffix * keep_suffix]
 
 
 def _expand(entry: str | PathLike[str], notes: list[str]) -> list[Path]:
@@ -78,11 +79,6 @@ def _expand(entry: str | PathLike[str], notes: list[str]) -> list[Path]:
     # torchvision keeps IDX files in MNIST/raw, and some archives unpack each into a folder.
     for pattern in ("*", "*/*", "*/raw/*"):
         if images := [file for file in path.glob(pattern) if is_idx(file)]:
-            if len({file.parent for file in images}) > 1 and len(images) > len(
-                {f.name for f in images}
-            ):
-                folders = listed(sorted({file.parent for file in images}))
-                raise InvalidInput(f"{path} holds several data sets: {folders}. Give one of them.")
             return images
         files = [f for f in path.glob(pattern) if f.is_file() and not _NO_DATA.fullmatch(f.name)]
         data = [f for f in files if Path(f.name.lower().removesuffix(".gz")).suffix in _SUFFIXES]

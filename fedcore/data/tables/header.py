@@ -57,7 +57,10 @@ class Profile:
         votes = [
             self.fits(cell, i) for i, cell in enumerate(cells[: self.width]) if self._numeric[i]
         ]
-        return votes.count(False) > 1 and True not in votes
+        words = votes.count(False)
+        return True not in votes and (
+            words > 1 or (len(votes) > 1 and self.likeness(cells) < 0 < words)
+        )
 
     def _mostly_numbers(self, column: Sequence[str]) -> bool:
         present = [cell for cell in column if not self._is_missing(cell)]

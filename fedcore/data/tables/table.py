@@ -118,9 +118,9 @@ class Column(msgspec.Struct, frozen=True, dict=True):
         """Settle 1,234 and 01/02/2024 by the cells of the column that can be read one way only."""
         options = self.origin.options
         proven = {way for found in self._readings.values() if len(found) == 1 for way in found}
-        marks, orders = proven & {".", ","}, proven - {".", ","}
+        marks, orders = proven & {".", ","} or {self.origin.decimal or ""}, proven - {".", ","}
         ways = {
-            options.decimal or (marks.pop() if len(marks) == 1 else self.origin.decimal),
+            options.decimal or (marks.pop() if len(marks) == 1 else None),
             options.dates or (orders.pop() if len(orders) == 1 else None),
         }
         values = {}
