@@ -17,6 +17,7 @@ from fedcore.errors import InvalidInput, InvalidTask
 from fedcore.metrics import Split
 from fedcore.results import TestResult, TrainResult
 from fedcore.training.batches import TARGET_KEYS, Collate, batches
+from fedcore.training.dense import DenseClassifier
 from fedcore.training.descent import stepper
 
 Criterion = Callable[..., Any]
@@ -101,16 +102,19 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
         step = stepper(
             parameters, lr=task.lr, momentum=task.momentum, weight_decay=task.weight_decay
         )
-        loss = _Mean()
+        loss, dense = _Mean(), DenseClassifier.of(model, task.loss)
         for batch in islice(task._epochs(data.train, context.device), task.steps):
             for parameter in parameters:
                 parameter.grad = None
-            scored = task._score(model, batch)
-            scored.loss.backward()
+            if dense is not None and dense.takes(batch):
+                loss.add(dense.backward(*batch), batch[1].shape[0])
+            else:
+                scored = task._score(model, batch)
+                scored.loss.backward()
+                loss.add(scored.loss, scored.rows)
             if task.max_grad_norm is not None:
                 nn.utils.clip_grad_norm_(parameters, task.max_grad_norm)
             step()
-            loss.add(scored.loss, scored.rows)
         counted = None if hasattr(data.train, "__len__") else loss.weight // task.epochs
         return TrainResult(loss=loss.value, examples=_rows_of_tensors(data.train) or counted)
 

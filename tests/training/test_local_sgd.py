@@ -133,7 +133,10 @@ def test_the_tester_weighs_unequal_batches():
     assert result.loss == pytest.approx(cross_entropy(outputs, Y).item())
     assert result.examples == 23
     assert result.metrics == pytest.approx(
-        {"accuracy": (outputs.argmax(1) == Y).sum().item() / 23, "top": outputs.amax(1).mean()}
+        {
+            "accuracy": (outputs.argmax(1) == Y).sum().item() / 23,
+            "top": outputs.amax(1).mean().item(),
+        }
     )
 
 
