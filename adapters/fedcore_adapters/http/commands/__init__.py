@@ -1,0 +1,1 @@
+"""`fedcore serve`, `fedcore join` and `fedcore credentials`."""

@@ -1,0 +1,125 @@
+"""A folder of everything that a served run needs to know who is who.
+
+authority.pem             signs certificates; needed only to add sites or hosts
+coordinator/server.pem    the coordinator's key and certificate
+coordinator/ca.pem        the authority's certificate, which is public
+coordinator/tokens.json   digests of all tokens
+sites/NAME.pem            one site's bundle, to hand over
+watch.token               the read-only token, to hand over
+"""
+
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+from filelock import FileLock
+from msgspec import json, structs
+
+from fedcore.checks import whole_number
+from fedcore.errors import InvalidInput
+from fedcore_adapters.http.authority import Authority
+from fedcore_adapters.http.hub.keyring import TokenFile, digest_of
+from fedcore_adapters.http.tls import Bundle, read_text
+
+_SITE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+class Credentials:
+    def __init__(self, folder: str | PathLike[str]) -> None:
+        self.folder = Path(folder)
+        alone = (self.folder / "tokens.json").exists()  # The coordinator was given only its part.
+        own = self.folder if alone else self.folder / "coordinator"
+        self.tokens = own / "tokens.json"
+        self.certificate = own / "server.pem"
+        self.ca = own / "ca.pem"
+        self.watch_token = self.folder / "watch.token"
+        self._authority = self.folder / "authority.pem"
+
+    def bundle(self, site: str) -> Path:
+        return self.folder / "sites" / f"{site}.pem"
+
+    def issue(
+        self, *, sites: Sequence[str] = (), hosts: Sequence[str] = (), days: int = 825
+    ) -> list[Path]:
+        """Make what is missing, add sites, and certify the hosts. Returns the files written."""
+        if whole_number("days", days, at_least=1) > 3650:
+            raise InvalidInput(f"days is {days}, but the authority itself lasts 3650.")
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with self._lock():
+            new = not self.tokens.exists()
+            tokens = TokenFile() if new else TokenFile.read(self.tokens)
+            _check_names(sites, tokens)
+            files: dict[Path, str] = {}
+            if new and not self._authority.exists():
+                files[self._authority] = Authority.create().private_pem()
+            authority = Authority.from_pem(files.get(self._authority) or read_text(self._authority))
+            if new:
+                files[self.ca] = authority.public_pem()
+                files[self.watch_token] = (watch := _new_token()) + "\n"
+                tokens = structs.replace(tokens, watch=digest_of(watch))
+            if new or hosts:
+                files[self.certificate] = authority.for_server([*hosts, *_LOOPBACK], days)
+            for site in sites:
+                pem = authority.for_site(site, days) + authority.public_pem()
+                files[self.bundle(site)] = Bundle(site, token := _new_token(), pem).text()
+                tokens.sites[site] = digest_of(token)
+            return self._save(files, tokens)
+
+    def revoke(self, *sites: str) -> None:
+        """A coordinator that reads `tokens` shuts them out within a second."""
+        TokenFile.read(self.tokens)
+        with self._lock():
+            tokens = TokenFile.read(self.tokens)
+            if unknown := [site for site in sites if site not in tokens.sites]:
+                known = ", ".join(tokens.sites)
+                raise InvalidInput(f"There is no site {unknown[0]!r}. The sites are: {known}.")
+            tokens.sites.update(dict.fromkeys(sites))
+            self._save({}, tokens)
+
+    def renew_watch_token(self) -> None:
+        TokenFile.read(self.tokens)
+        with self._lock():
+            tokens = structs.replace(
+                TokenFile.read(self.tokens), watch=digest_of(t := _new_token())
+            )
+            self._save({self.watch_token: t + "\n"}, tokens)
+
+    def _lock(self) -> FileLock:
+        return FileLock(self.folder / ".lock")
+
+    def _save(self, files: dict[Path, str], tokens: TokenFile) -> list[Path]:
+        """The digests go last, so that a token is valid only once its file exists."""
+        files[self.tokens] = json.format(json.encode(tokens)).decode() + "\n"
+        for path, text in files.items():
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            descriptor, partial = tempfile.mkstemp(dir=path.parent)  # Only its owner may read it.
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(text.encode())
+                file.flush()
+                os.fsync(descriptor)
+            Path(partial).replace(path)
+        return list(files)
+
+
+def _check_names(sites: Sequence[str], tokens: TokenFile) -> None:
+    if isinstance(sites, str):
+        raise InvalidInput(f"sites= takes a list of names. Write [{sites!r}].")
+    # Some file systems ignore case, and one bundle would then overwrite another.
+    taken = {name.lower() for name, digest in tokens.sites.items() if digest is not None}
+    for site in sites:
+        if not _SITE_NAME.fullmatch(site):
+            raise InvalidInput(
+                f"{site!r} cannot name a site. Use up to 64 letters, digits, '.', '_' and '-'."
+            )
+        if site.lower() in taken:
+            raise InvalidInput(f"The site {site!r} has a token already. Revoke that one first.")
+        taken.add(site.lower())
+
+
+def _new_token() -> str:
+    return secrets.token_urlsafe(32)

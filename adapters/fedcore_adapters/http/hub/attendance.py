@@ -1,0 +1,101 @@
+"""Which sites are there, and when to stop waiting for one. There is no I/O and no clock here."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from fedcore.clients import ClientId
+from fedcore.errors import RunFailed
+
+
+class Timing(Struct, frozen=True, kw_only=True):
+    heartbeat: float
+    patience: float
+    wait: float | None
+
+
+@dataclass(slots=True)
+class Seat:
+    holder: str | None = None
+    """The process that joined last, if any has."""
+    heard: float = -math.inf
+    left: bool = False
+    objection: str | None = None
+
+
+class Attendance:
+    """A site's silence counts only up to the last time that any site was heard.
+
+    So when the coordinator's own link fails, or everyone goes home, no site is blamed for it:
+    the round stands still, and all get their full time again once the first one is back.
+    """
+
+    def __init__(
+        self,
+        roster: Iterable[ClientId],
+        timing: Timing,
+        client_timeout: float | None,
+        admits: Callable[[ClientId], bool],
+        now: float,
+    ) -> None:
+        self.seats = {client: Seat() for client in roster}
+        self._timing = timing
+        self._admits = admits
+        turn = math.inf if client_timeout is None else client_timeout + 2 * timing.heartbeat
+        self._silence = min(timing.patience, turn)
+        self._resumed = now
+        self._last_heard = -math.inf
+        self._last_attended = now + timing.patience
+
+    def hear(self, seat: Seat, now: float) -> None:
+        if now - self._last_heard > self._silence:
+            self._resumed = now
+        seat.heard = self._last_heard = self._last_attended = now
+
+    def present(self, now: float) -> list[ClientId]:
+        return [client for client in self.seats if self._is_present(client, now)]
+
+    def gathering(self) -> bool:
+        """Whether the run still waits for some site's first call."""
+        return self._last_heard - self._resumed <= self._timing.patience and any(
+            seat.holder is None and self._admits(client) for client, seat in self.seats.items()
+        )
+
+    def attended(self, now: float) -> bool:
+        """Whether anyone is there. Raises once no one has been for longer than `wait`."""
+        if any(self._is_present(client, now) for client in self.seats):
+            self._last_attended = now
+            return True
+        if self._timing.wait is not None and now - self._last_attended > self._timing.wait:
+            came = self._last_heard > -math.inf
+            what = "All sites are gone, and none came back" if came else "No site joined"
+            raise RunFailed(
+                f"{what} within wait={self._timing.wait:g} seconds. Start the sites, and run "
+                "again to go on from the last completed round."
+            )
+        return False
+
+    def absence(self, client: ClientId, attended: bool) -> str | None:
+        """Why the site is no longer waited for, if it is not."""
+        seat = self.seats[client]
+        if not self._admits(client):
+            return "the site's token is revoked"
+        if not attended:
+            return None
+        if seat.left:
+            return "the site left"
+        silent = self._last_heard - max(seat.heard, self._resumed)
+        if seat.holder is not None:
+            gone = silent > self._silence
+            return f"timed out: the site was silent for {silent:.0f} seconds" if gone else None
+        if silent <= self._timing.patience:
+            return None
+        return (
+            f"the site cannot join: {seat.objection}" if seat.objection else "the site never joined"
+        )
+
+    def _is_present(self, client: ClientId, now: float) -> bool:
+        seat = self.seats[client]
+        return not seat.left and now - seat.heard <= self._silence and self._admits(client)

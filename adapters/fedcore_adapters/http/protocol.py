@@ -1,0 +1,158 @@
+"""What a site and the coordinator say to each other. Bodies are MessagePack; sites always call.
+
+    POST v1/terms           Poll -> Offer | Stay | End; held open until there is a run
+    POST v1/join            Join; takes the site's seat from any earlier process
+    POST v1/poll            Poll -> Order | Stay | Drop | End; held open, and so the heartbeat
+    GET  v1/tensors/NAME    the codec's bytes, against ?base=NAME; resumes by Range and If-Range
+    POST v1/orders/ID/log   Log
+    PUT  v1/orders/ID       one piece of an upload -> how many of its bytes have arrived
+    POST v1/leave
+
+An upload is a `Report` behind its length, and then the update's tensors if there are any.
+Every request may be repeated without harm.
+"""
+
+from enum import IntEnum
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from fedcore.clients import ClientId
+from fedcore.metrics import MAX_NAME_LENGTH, Split
+from fedcore.weights import Layout
+
+VERSION = 1
+VERSION_HEADER = "fedcore-protocol"
+"""On every answer, which tells the coordinator's refusals from a proxy's."""
+SEAT_HEADER = "fedcore-seat"
+"""A random name for the process that calls."""
+MEDIA_TYPE = "application/msgpack"
+
+MAX_PROBLEM_LENGTH = 20_000
+MAX_LOG_POINTS = 200
+
+Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
+Problem = Annotated[str, Meta(max_length=MAX_PROBLEM_LENGTH)]
+Count = Annotated[int, Meta(ge=0)]
+Kind = Literal["train", "test", "ask"]
+
+
+class Status(IntEnum):
+    MALFORMED = 400
+    UNKNOWN_TOKEN = 401
+    FORBIDDEN = 403
+    NO_SUCH_ROUTE = 404
+    TOO_SLOW = 408
+    REPLACED = 409
+    UNWANTED = 410
+    """The order is settled or withdrawn."""
+    TOO_LARGE = 413
+    REJECTED = 422
+    OTHER_PROTOCOL = 426
+    JOIN_FIRST = 428
+    TOO_MANY = 429
+
+
+class Refusal(Exception):
+    """A 4xx answer, on either end."""
+
+    def __init__(self, status: int, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class Recipe(Struct, frozen=True):
+    """A stage with a client half: the name of its class, and its fields as MessagePack."""
+
+    module: str
+    name: str
+    fields: bytes
+
+
+class SiteTerms(Struct, frozen=True, kw_only=True):
+    seed: int
+    rounds: int
+    layout: Layout
+    stages: tuple[Recipe | None, ...]
+    client_metrics: bool
+    max_examples: int
+    threads: int
+    client_timeout: float | None
+
+
+class Offer(Struct, frozen=True, kw_only=True, tag=True):
+    session: str
+    """New each time that the coordinator starts or resumes a run."""
+    client: ClientId
+    terms: SiteTerms
+    heartbeat: float
+    body: int
+    """The most bytes that a request may carry."""
+
+
+class Join(Struct, frozen=True):
+    session: Name
+    objection: Problem | None = None
+    """Why the site cannot take part. It then takes no seat."""
+
+
+class Poll(Struct, frozen=True):
+    hold: Annotated[float, Meta(ge=0)]
+    working: Name | None = None
+    """The order that the site was given last."""
+
+
+class Order(Struct, frozen=True, kw_only=True, tag=True):
+    """One assignment. `weights` and `announced` are names under v1/tensors."""
+
+    id: str
+    kind: Kind
+    round: int
+    staleness: int
+    weights: str | None = None
+    announced: str | None = None
+    config: bytes = b""
+    notes: dict[int, bytes] = {}
+    state: bytes | None = None
+    """Which of the states that the site keeps to start from."""
+    remembers: bool = False
+    """The stages' memory from earlier in this round is needed."""
+
+
+class Stay(Struct, frozen=True, tag=True):
+    """Nothing has changed."""
+
+
+class Drop(Struct, frozen=True, tag=True):
+    """The order that the site works on is no longer wanted."""
+
+
+class End(Struct, frozen=True, tag=True):
+    reason: str
+    rounds: int = 0
+    weights: str | None = None
+
+
+Instruction = Order | Stay | Drop | End
+Point = tuple[Split, Name, float]
+
+
+class Log(Struct, frozen=True):
+    """Calls of `Context.log`. `first` numbers them, so that a repeated request adds none."""
+
+    first: Count
+    points: Annotated[list[Point], Meta(max_length=MAX_LOG_POINTS)]
+
+
+class Report(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A site's word on an order. It names no client: the token does that."""
+
+    status: Literal["done", "rejected", "failed"] = "done"
+    problem: Problem = ""
+    metrics: dict[str, dict[Name, float]] = {}
+    examples: dict[Split, Count] = {}
+    state: Annotated[bytes, Meta(max_length=32)] | None = None
+    remembers: bool = False
+    testable: bool = False
+    reply: bytes = b""
+    log: Log | None = None

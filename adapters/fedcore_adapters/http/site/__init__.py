@@ -1,0 +1,1 @@
+"""A site's end: an HTTP loop around a local executor."""
