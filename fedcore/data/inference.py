@@ -26,6 +26,7 @@ _ID_NAME = re.compile(
     r"|.*[a-z](Id|ID)"
 )
 _COUNTER_NAME = re.compile(r"\d+|.*(id|no|nr|num|number)\.?", re.IGNORECASE)
+_MEASURE = re.compile(r"-?\d[\d.,]*( \S{1,8}|[a-z]{1,3})")
 _IDENTIFIERS, _CONSTANT = "as identifiers", "as they never vary"
 
 
@@ -97,6 +98,13 @@ def _fit_text(sites: Sequence[Column], training: Masks, named_as_id: bool = Fals
     if unique or len(distinct) > 5 * _FEW:
         if named_as_id or _ID_NAME.fullmatch(sites[0].name):
             return _IDENTIFIERS
+        if sum(bool(_MEASURE.fullmatch(text)) for text in distinct) > 0.9 * len(distinct):
+            site = next(site for site in sites if any(site.keys))
+            raise site.fault(
+                site.keys.index(present[0]),
+                "is a number with a unit. Move the unit to the header, or list the column in "
+                "`categorical` or `ignore`",
+            )
         if _is_prose(distinct):
             counts = Counter(chain.from_iterable(map(words, _training_keys(sites, training))))
             vocabulary = _commonest(counts, _MOST_WORDS, at_least=2)

@@ -66,14 +66,16 @@ def load(
 
     target = preprocessing.target if preprocessing else _classes(examples, task, classes, notes)
     is_test = examples.by_row([part.is_test for part in examples.parts])
-    y = _encoded(target, examples) if isinstance(target, Classes) else np.zeros(len(is_test))
+    y: NDArray[Any] = np.zeros(len(is_test))
+    if isinstance(target, Classes):
+        y = _encoded(target, examples)
     if not is_test.any():
         is_test = hold_out(sites, y, test_fraction, seed)
     training = examples.by_part(~is_test)
     target = target or fit_quantity(examples.labels, training)
     if not isinstance(target, Classes):
         y = _encoded(target, examples)
-    strata = y if isinstance(target, Classes) else _tenths(y[:, 0])
+    strata: Rows = y if isinstance(target, Classes) else _tenths(y[:, 0])
     shares = deal(partition, sites, strata, ~is_test, clients, seed)
 
     if preprocessing is None:

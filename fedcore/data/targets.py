@@ -92,6 +92,9 @@ def spellings(sites: Sequence[Column], notes: list[str]) -> dict[str, str]:
 def fit_classes(sites: Sequence[Column], classes: ClassMap | None, notes: list[str]) -> Classes:
     if classes is None:
         names = spellings(sites, notes)
+        counts = Counter(key for site in sites for key in site.keys)
+        if lone := [repr(names[key]) for key in names if counts[key] == 1]:
+            notes.append(f"Classes of a single row, which may be slips: {listed(lone)}.")
         fitted = Classes(tuple(names.values()), {key: n for n, key in enumerate(names)})
     else:
         fitted = Classes(tuple(classes), {})

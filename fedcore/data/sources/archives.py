@@ -18,6 +18,7 @@ from fedcore.errors import InvalidInput, MissingExtra
 
 _INPUTS = ("x", "images", "image", "pixels", "features", "inputs", "data", "arr_0")
 _LABELS = ("y", "labels", "label", "targets", "target", "arr_1")
+_DAMAGE = (OSError, ValueError, EOFError, TypeError, RuntimeError, zipfile.BadZipFile, zlib.error)
 _SPLIT = re.compile(r"(?:^|[_/-])(train|test|val|valid|validation)(?:$|[_/-])")
 
 
@@ -25,7 +26,7 @@ def read_npz(path: Path, label: str | None, options: TableOptions) -> list[Part]
     try:
         with np.load(path, allow_pickle=False) as archive:
             arrays = dict(archive)
-    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error):
+    except _DAMAGE:
         raise InvalidInput(
             f"{path} is damaged, or holds Python objects, which are never unpickled. "
             "Save plain arrays: numpy.savez(path, x=inputs, y=labels)."
@@ -51,7 +52,7 @@ def read_hdf5(path: Path, label: str | None, options: TableOptions) -> list[Part
     try:
         with h5py.File(path, "r") as file:
             file.visititems(collect)
-    except OSError as error:
+    except (OSError, RuntimeError, KeyError, TypeError, ValueError) as error:
         raise InvalidInput(f"{path} cannot be read as HDF5 ({error}).") from None
     if len(groups) > 1:
         groups.pop("", None)  # arrays beside the clients' groups describe the whole file

@@ -20,7 +20,7 @@ _EXCEL_HINT = re.compile(rb'"?sep=([^\r\n])"?[;,\t]*[\r\n]', re.IGNORECASE)
 _SAMPLE_LINES = 300
 
 
-def find_separator(data: bytes) -> str:
+def find_separator(data: bytes, source: str) -> str:
     """The separator that gives the most lines one and the same number of cells."""
     if hint := _EXCEL_HINT.match(data):
         return hint[1].decode("latin-1")
@@ -28,10 +28,10 @@ def find_separator(data: bytes) -> str:
     lines = [line for line in lines if not line.startswith("#")] or lines
     sample = "".join(lines).encode()
     split = {
-        sign: [cells for _, cells in split_rows(sample, sign, "The table", whole=False)]
+        sign: [cells for _, cells in split_rows(sample, sign, source, whole=False)]
         for sign in _SEPARATORS + " "
     }
-    best = max(_SEPARATORS, key=lambda sign: _agreement(split[sign]))
+    best = max(_SEPARATORS, key=lambda sign: _merit(split[sign]))
     signs, blanks = _agreement(split[best]), _agreement(split[" "])
     # Spaces are common inside text, so they need more proof than the others.
     if blanks > max(signs, 0.8) and (signs < 0.3 or all(map(numerals.readings, split[" "][-1]))):
@@ -54,7 +54,9 @@ def split_rows(data: bytes, separator: str, source: str, *, whole: bool = True) 
             cells = line.split(separator) if literal else next(_records([line], separator))[1]
             yield number, cells
     except csv.Error as error:
-        raise InvalidInput(f"{source} cannot be split into cells: {error}.") from None
+        raise InvalidInput(
+            f"{source} cannot be split into cells: {error}. Shorten that cell, or save as Parquet."
+        ) from None
 
 
 def _lines(data: bytes) -> Iterator[str]:
@@ -90,6 +92,13 @@ def _encloses_rows(cells: list[str], separator: str, edges: set[str]) -> bool:
         len(row) == len(cells) and (row[edge] in edges or numerals.readings(row[edge]))
         for row in rows
     )
+
+
+def _merit(rows: list[list[str]]) -> tuple[float, int, float]:
+    """Agreement below any titles comes first, then how many cells come out as numbers."""
+    last = [cell.strip() for cells in rows[-3:] for cell in cells]
+    numbers = sum(bool(numerals.readings(cell)) for cell in last)
+    return _agreement(rows[min(10, len(rows) // 2) :]), numbers, _agreement(rows)
 
 
 def _agreement(rows: list[list[str]]) -> float:

@@ -31,7 +31,7 @@ def read_table(path: Path, options: TableOptions, names: Collection[str] = ()) -
     if {".json", ".jsonl", ".ndjson"} & {suffix.lower() for suffix in path.suffixes}:
         return _read_json(data, source, options)
     data = data.removesuffix(b"\x1a")  # the end-of-file mark of DOS programs
-    separator = options.separator or find_separator(data)
+    separator = options.separator or find_separator(data, source)
     rows = split_rows(data, separator, source)
     return lay_out(source, rows, options, names=names, separator=separator, notes=notes)
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import cache
+from itertools import pairwise
 from statistics import median_high
 
 from fedcore.data.tables import cells as spelling
@@ -46,11 +47,19 @@ class Profile:
 
     def likeness(self, cells: list[str]) -> int:
         """Above 0 for a row that looks like data, below 0 for one that looks like names."""
-        numbers = [cell for cell in cells if self._is_number(cell)]
-        if _counts_columns(numbers) and len(numbers) >= self.needed - 2 and self._is_unusual(cells):
-            return -1
         votes = [self.fits(cell, column) for column, cell in enumerate(cells)]
+        numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 10]
+        steps = {after - before for before, after in pairwise(numbers)}
+        # Years or wavelengths can be names, and pandas numbers columns that have none from 0.
+        if len(numbers) >= max(3, self.needed - 2) and len(steps) == 1 and steps != {0}:
+            counted = numbers[:2] == [0, 1] and self._is_unusual(cells)
+            if counted or False in votes:
+                return -1
         return votes.count(True) - votes.count(False)
+
+    def as_names(self, cells: list[str]) -> tuple[int, int]:
+        """How good a header a row makes: titles, group names and units have gaps or repeats."""
+        return len(set(cells) - {""}), -sum(map(self._is_number, cells))
 
     def is_units(self, cells: list[str]) -> bool:
         """Whether a row has words wherever the others have numbers."""
@@ -68,11 +77,6 @@ class Profile:
 
     def _is_unusual(self, cells: list[str]) -> bool:
         return any(counts[cell] == 1 for cell, counts in zip(cells, self.counts, strict=False))
-
-
-def _counts_columns(numbers: list[str]) -> bool:
-    """pandas names columns 0, 1, 2 when they have no names."""
-    return len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]
 
 
 def find_header(
@@ -109,6 +113,5 @@ def find_header(
                 "Give the label by its name, or set header=true or header=false."
             )
     if candidates := naming or above_data:
-        # A row of group names above the header, or of units below it, repeats itself or has gaps.
-        return max(candidates, key=lambda index: len(set(full[index]) - {""}))
+        return max(candidates, key=lambda index: profile.as_names(full[index]))
     return next(iter(full), 0) if told else None

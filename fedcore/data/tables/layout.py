@@ -66,7 +66,10 @@ def _first_data_row(head: Sequence[Row], profile: Profile, header: int | None) -
         return header + 1 + any(profile.is_units(cells) for _, cells in below)
     for index, (_, cells) in enumerate(head):
         # A title is narrow, but so is a row with many gaps, which still looks like data.
-        if profile.is_full(cells) or (sum(map(bool, cells)) > 1 and profile.likeness(cells) > 0):
+        is_data = profile.is_full(cells) or (
+            sum(map(bool, cells)) > 1 and profile.likeness(cells) > 0
+        )
+        if is_data and (len(cells) >= profile.needed or profile.likeness(cells) > 0):
             return index
     return 0
 
@@ -117,6 +120,12 @@ def _names(header: Row, data: Sequence[Row], profile: Profile, place: str) -> li
     numbered = all(cells[0] == str(n) for n, (_, cells) in enumerate(data, start=1))
     if numbered and len(names) == profile.needed - 1:  # R leaves its row numbers unnamed
         names = ["", *names]
+    if len(names) < profile.needed:
+        raise InvalidInput(
+            f"{place} {line} has {len(names)} cells where most rows have {profile.width}. If it "
+            "is a title, set header=false. Otherwise name every column, or put quotes around "
+            "values that hold the separator."
+        )
     return _fit((line, [names[0].lstrip("# ") or names[0], *names[1:]]), profile, place)
 
 

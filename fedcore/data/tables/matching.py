@@ -35,7 +35,7 @@ def choices(table: Table) -> str:
     """A sentence on how the table's columns can be named."""
     numbers = f"a number from 1 to {len(table.columns)}"
     if not table.named:
-        return f"It has no header, so give {numbers}."
+        return f"It has no header, so give {numbers}; if it has one, set header=true."
     names = listed((repr(column.name) for column in table.columns.values()), limit=30)
     return f"Its columns are {names}; give a name, or {numbers}."
 

@@ -29,6 +29,7 @@ def values(path, **options):
         ("x,y\n1,a\n2,5,b\n3,a\n", "line 3 has 3 cells where most rows have 2"),
         ("x,y\n1,5,a\n2,5,b\n7,5,a\n", "line 1 has 2 cells where most rows have 3"),
         ("x,y\n1,a\n2,b\n3,a\nabout 4,b\n5,a\n", "line 5, column 'x': 'about 4' is not a number"),
+        (as_csv([["x", "y"], *([f"{n} kg", n % 2] for n in range(9))]), "'0 kg' .* with a unit"),
         ("x,y,y\n1,a,a\n2,b,b\n", "two columns named 'y'"),
         ("x,yy\n1,a\n2,b\n", "no column 'y'.*Did you mean 'yy'"),
         ("x,y\n1,a\n2,a\n", "'y' is always a"),
@@ -68,6 +69,20 @@ def test_text_alone_may_not_show_its_header(tmp_path):
     with pytest.raises(InvalidInput, match="header=true or header=false"):
         load(path, label=2)
     assert load(path, label=2, table=TableOptions(header=False)).examples == 2
+
+
+@pytest.mark.parametrize("top", ["400,410,420,y", "Ward,3,May,2024\nw,x,z,y"])
+def test_a_header_is_found_with_no_name_to_look_for(top, tmp_path):
+    rows = [[n / 7, n % 5, n % 3, "ab"[n % 2]] for n in range(20)]
+    data = load(save(tmp_path / "t.csv", f"{top}\n{as_csv(rows)}"), label=4)
+    assert (data.examples, data.labels) == (20, ("a", "b"))
+
+
+def test_a_title_can_look_like_a_short_header(tmp_path):
+    path = save(tmp_path / "t.csv", "Ward,spring\n4,5,a\n2,6,b\n9,7,a\n")
+    with pytest.raises(InvalidInput, match=r"line 1.*header=false"):
+        load(path, label=3)
+    assert load(path, label=3, table=TableOptions(header=False)).examples == 3
 
 
 def test_own_signs_for_missing(tmp_path):

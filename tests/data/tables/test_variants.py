@@ -63,6 +63,8 @@ VARIANTS = {
     "no header": ROWS,
     "no header, decimal comma": as_csv(DECIMAL_COMMA[1:], delimiter=";"),
     "no header, title": "Ward 3\n" + as_csv(ROWS),
+    "no header, title with both signs": "Ward 3; spring, 2024\n"
+    + as_csv(DECIMAL_COMMA[1:], delimiter=";"),
     "numbers for names": [list(range(7)), *ROWS],
     "title": "Ward 3, spring\n\n" + CLEAN,
     "padded title": "Ward 3,,,,,,\nRows,40,,,,,\n" + CLEAN,
@@ -157,7 +159,7 @@ def test_twin_sheets_need_a_choice(clean, tmp_path):
     ("encoding", "labels"),
     [
         ("cp1251", ("болен гриппом", "совершенно здоров")),
-        ("shift_jis", ("とても健康で、元気にしています", "かぜをひいて、ねつがあります")),
+        ("shift_jis", ("かぜをひいて、ねつがあります", "とても健康で、元気にしています")),
     ],
 )
 def test_other_scripts_keep_their_labels(encoding, labels, tmp_path):
