@@ -37,9 +37,7 @@ class _Pull(Watcher):
 
     def before(self, groups: list[Group], loss: Any) -> Any:
         for group in groups:
-            # A fused optimizer under a gradient scaler gets gradients that are still scaled.
-            scale = getattr(group.optimizer, "grad_scale", None)
-            mu = self._mu if scale is None else self._mu * float(scale)
+            mu = self._mu * group.gradient_scale
             for name, parameter in group.parameters.items():
                 if (gradient := parameter.grad) is None:
                     continue

@@ -1,17 +1,19 @@
 """SCAFFOLD (Karimireddy et al., 2020), with the paper's option II for the control variates.
 
-A client's control c_i estimates the way its own data pulls, and the server's c is their mean.
-After each step the client moves a further -lr * (c - c_i). The correction goes around the
-optimizer and not through the gradient, and option II measures c_i by how far the client moved,
-so both are in the same units under momentum or Adam. With plain SGD this is the paper's rule.
+A client's control c_i estimates its own gradient, the server's c is their mean, and the client
+adds c - c_i to every gradient. Option II's c_i - c + (x - y) / (K * lr) is, under plain SGD, the
+mean of the client's gradients. That mean is taken directly here, so that it stays a gradient
+under momentum or Adam, where the distance moved is many times larger.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from msgspec import structs
+from torch import Tensor
 
+from fedcore.errors import InvalidTask
 from fedcore.ports.stage import Server, Stage, Total, Update, Visit
 from fedcore.strategies.steps import Group, Watcher
 from fedcore.strategies.strategy import Strategy
@@ -35,20 +37,14 @@ class ControlVariates(Stage, frozen=True, kw_only=True):
         specs = _controls(server.layout)
         return dict(server.state) or {name: spec.zeros() for name, spec in specs.items()}
 
-    @contextmanager
-    def training(self, visit: Visit) -> Iterator[None]:
-        correction = _Correction(visit)
-        with correction.watching():
-            yield
-        # Measured here, since by the time of `send` another stage may have rescaled the delta.
-        visit.memory["changes"] = correction.control_changes()
+    def training(self, visit: Visit) -> AbstractContextManager[None]:
+        return _Correction(visit).watching()
 
     def send(self, update: Update, visit: Visit) -> Update:
-        _Correction.finish(update, visit)
-        changes: Weights = visit.memory.pop("changes")
-        for name, change in changes.items():
-            visit.state[name] = visit.state.get(name, 0) + change
-        extras = {_PREFIX + name: change for name, change in changes.items()}
+        extras = {key: spec.zeros() for key, spec in self.extras(visit.layout).items()}
+        for name, control in _Correction.finish(update, visit).mean_gradients().items():
+            extras[_PREFIX + name] = control - visit.state.get(name, 0)
+            visit.state[name] = control
         return structs.replace(update, extras=update.extras | extras)
 
     def step(self, delta: Weights, total: Total, server: Server) -> Weights:
@@ -61,29 +57,51 @@ class ControlVariates(Stage, frozen=True, kw_only=True):
 class _Correction(Watcher):
     def __init__(self, visit: Visit) -> None:
         super().__init__("Scaffold", visit)
-        self._rates = dict.fromkeys(self.parameters, 0.0)  # The paper's K * lr, if lr is constant.
-        self._corrections = {
-            name: (visit.announced[name].cpu() - visit.state.get(name, 0)).to(parameter.device)
-            for name, parameter in self.parameters.items()
+        self._rates = dict.fromkeys(self.parameters, 0.0)
+        self._sums: Weights = {}  # Of the gradients, each times its step's rate.
+        self._corrections: Weights = {}
+        for name, parameter in self.parameters.items():
+            correction = visit.announced[name].cpu() - visit.state.get(name, 0)
+            self._sums[name] = torch.zeros_like(parameter, dtype=correction.dtype)
+            self._corrections[name] = torch.empty_like(self._sums[name]).copy_(correction)
+
+    def before(self, groups: list[Group], loss: Any) -> Any:
+        for group in groups:
+            if isinstance(group.optimizer, torch.optim.SparseAdam):
+                raise InvalidTask(
+                    "Scaffold corrects every row of a gradient, which SparseAdam cannot take. "
+                    "Use Adam, or another strategy."
+                )
+            lr, scale = group.lr, group.gradient_scale
+            for name, parameter in group.parameters.items():
+                correction = self._corrections[name].to(parameter.device)
+                if (gradient := _dense_gradient(parameter, correction)) is None:
+                    continue
+                self._sums[name] = self._sums[name].to(gradient.device)
+                self._sums[name].add_(gradient, alpha=lr / scale)
+                self._rates[name] += lr
+                gradient.add_(correction, alpha=scale)
+                if loss is not None:  # A line search must see the function that it descends.
+                    drift = parameter.detach() - self.visit.weights[name].to(parameter.device)
+                    loss = loss + (correction.conj() * drift).sum().real.item()
+        return loss
+
+    def mean_gradients(self) -> Weights:
+        """For the parameters that were stepped."""
+        return {
+            name: (self._sums[name] / rate).cpu().contiguous()
+            for name, rate in self._rates.items()
+            if rate
         }
 
-    def after(self, group: Group) -> None:
-        lr = group.lr
-        for name, parameter in group.parameters.items():
-            if parameter.requires_grad:
-                parameter.detach().sub_(self._corrections[name].to(parameter.device), alpha=lr)
-                self._rates[name] += lr
 
-    def control_changes(self) -> Weights:
-        """The new c_i minus the old one: (x - y) / (K * lr) - c."""
-        changes = {}
-        for name, parameter in self.parameters.items():
-            control, rate = self.visit.announced[name].cpu(), self._rates[name]
-            moved = self.visit.weights[name].to(control) - parameter.detach().to(control)
-            changes[name] = (
-                moved / rate - control if rate else torch.zeros_like(moved)
-            ).contiguous()
-        return changes
+def _dense_gradient(parameter: Tensor, correction: Tensor) -> Tensor | None:
+    """A parameter that this step's loss did not use still follows the other clients' gradients."""
+    if parameter.grad is None and parameter.requires_grad and correction.any():
+        parameter.grad = torch.zeros_like(parameter)
+    elif parameter.grad is not None and parameter.grad.is_sparse:
+        parameter.grad = parameter.grad.to_dense()
+    return parameter.grad
 
 
 def _controls(layout: Layout) -> Specs:

@@ -36,6 +36,12 @@ class Group(NamedTuple):
         lr = self.settings.get("lr")
         return 1.0 if lr is None else float(lr)
 
+    @property
+    def gradient_scale(self) -> float:
+        """A gradient scaler leaves it to a fused optimizer to divide the gradients by this."""
+        scale = getattr(self.optimizer, "grad_scale", None)
+        return 1.0 if scale is None else float(scale)
+
 
 class Watcher:
     """Override `before` or `after`. `Stage.training` enters `watching`; `send` calls `finish`."""
@@ -91,7 +97,7 @@ class Watcher:
         if not (groups := self._groups(optimizer)):
             return args, kwargs
         self._depth += 1
-        if self._depth > 1:
+        if self._depth > 1 or _overflowed(optimizer):
             return args, kwargs
 
         def adjusted(closure: Callable[[], Any]) -> Callable[[], Any]:
@@ -111,10 +117,14 @@ class Watcher:
         if self._depth:
             return
         self._stepped = True
-        # A gradient scaler tells a fused optimizer in this way to skip a step that overflowed.
-        if not getattr(optimizer, "found_inf", False):
+        if not _overflowed(optimizer):
             for group in groups:
                 self.after(group)
+
+
+def _overflowed(optimizer: Optimizer) -> bool:
+    """Whether a gradient scaler is telling a fused optimizer to skip this step."""
+    return bool(getattr(optimizer, "found_inf", False))
 
 
 class _Hooks:
