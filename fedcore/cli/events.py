@@ -1,0 +1,42 @@
+"""`fedcore events`: a run's log as JSON lines."""
+
+import sys
+import time
+from pathlib import Path
+
+from fedcore import events, open_run
+from fedcore.cli.options import parser_for
+from fedcore.cli.text import json_line
+from fedcore.harness.history import ending
+
+_PAGE = 10_000
+_POLL_SECONDS = 0.1
+
+
+def main(argv: list[str]) -> int:
+    parser = parser_for("events", "Print a run's events, one JSON object a line.")
+    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until the run ends")
+    parser.add_argument(
+        "--kind", action="append", metavar="NAME", help="only these, such as RoundCompleted"
+    )
+    parser.add_argument("--after", type=int, default=0, metavar="SEQ", help="only later events")
+    arguments = parser.parse_args(argv)
+    after = arguments.after
+    with open_run(arguments.run_dir) as store:
+        while True:
+            # Asked before reading, so that the events of the run's last moment are not missed.
+            going = arguments.follow and store.has_writer()
+            while page := store.events(after=after, limit=_PAGE):
+                after = page[-1].seq
+                for event in page:
+                    if not arguments.kind or events.kind_of(event) in arguments.kind:
+                        print(json_line(events.as_dict(event)))
+            sys.stdout.flush()
+            if not going:
+                break
+            time.sleep(_POLL_SECONDS)
+        if arguments.follow and ending(store) is None:
+            print("fedcore: The run's process ended before the run did.", file=sys.stderr)
+            return 1
+    return 0

@@ -1,0 +1,149 @@
+"""The flags that describe an experiment, and the experiment that they and a file make."""
+
+import argparse
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from fedcore.errors import InvalidInput
+from fedcore.harness.experiment import Experiment
+from fedcore.harness.provenance import remembered
+
+_MANY = {"nargs": "+", "action": "extend"}
+_FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {
+    # group, then flag: the experiment's key, argparse's settings, and the help
+    "data": {
+        "--data": (
+            "data.source",
+            {**_MANY, "metavar": "PATH"},
+            "a folder of IDX files, or tables, which are one client each if there are several "
+            "(default: the embedded digits)",
+        ),
+        "--label": ("data.label", {"metavar": "COLUMN"}, "a name, or a number from 1"),
+        "--clients": ("data.clients", {"type": int}, "how many to split the data into (10)"),
+        "--partition": ("data.partition", {}, "iid, dirichlet, shards, quantity or file"),
+        "--test": (
+            "data.test",
+            {**_MANY, "metavar": "PATH"},
+            "the test set (default: a fifth of the rows)",
+        ),
+        "--ignore": (
+            "data.ignore",
+            {**_MANY, "metavar": "COLUMN"},
+            "columns to leave out",
+        ),
+        "--categorical": (
+            "data.categorical",
+            {**_MANY, "metavar": "COLUMN"},
+            "columns whose numbers are codes",
+        ),
+        "--task": (
+            "data.task",
+            {"choices": ["classification", "regression"], "metavar": None},
+            "(default: told from the label)",
+        ),
+    },
+    "tables (each is worked out unless it is given)": {
+        "--separator": ("data.table.separator", {"metavar": "TEXT"}, "one character, or \\t"),
+        "--decimal": ("data.table.decimal", {"metavar": "TEXT"}, "a point or a comma"),
+        "--encoding": ("data.table.encoding", {}, "such as cp1252"),
+        "--header": ("data.table.header", {"metavar": "LINE"}, "true, false, or its line's number"),
+        "--sheet": ("data.table.sheet", {}, "a name, or a number from 1"),
+        "--missing": ("data.table.missing", {**_MANY, "metavar": "VALUE"}, "such as -9"),
+        "--dates": ("data.table.dates", {"metavar": "ORDER"}, "day-first or month-first"),
+    },
+    "training": {
+        "--model": ("model", {}, "linear, mlp (the default), cnn, lenet or module:function"),
+        "--strategy": ("strategy", {}, "such as FedAvg (the default), FedAdam or Median"),
+        "--rounds": ("rounds", {"type": int}, "(default: 20)"),
+        "--cohort": ("cohort", {"type": int}, "clients in each round (default: all)"),
+        "--lr": ("task.lr", {"type": float, "metavar": "RATE"}, "the clients' rate (default: 0.1)"),
+        "--epochs": ("task.epochs", {"type": int}, "in each client's turn (default: 1)"),
+        "--batch-size": ("task.batch_size", {"type": int}, "(default: 10)"),
+        "--seed": ("seed", {"type": int}, "(default: 0)"),
+    },
+    "machine": {
+        "--workers": (
+            "workers",
+            {"type": int},
+            "processes to train in (default: one a core); 0 trains in this one",
+        ),
+        "--executor": ("executor", {}, "such as ray or distributed"),
+        "--device": ("device", {}, "such as cuda (default: cpu)"),
+    },
+}
+
+
+def parser_for(command: str, description: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        f"fedcore {command}", description=description, allow_abbrev=False
+    )
+
+
+def add_experiment_flags(parser: argparse.ArgumentParser) -> None:
+    for title, flags in _FLAGS.items():
+        group = parser.add_argument_group(title)
+        for flag, (key, settings, text) in flags.items():
+            metavar = "N" if settings.get("type") is int else "NAME"
+            group.add_argument(flag, dest=key, help=text, **{"metavar": metavar, **settings})
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="any key of an experiment file, such as strategy.mu=0.01",
+    )
+
+
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("experiment", nargs="?", type=Path, metavar="EXPERIMENT.toml")
+    parser.add_argument(
+        "--run-dir",
+        type=Path,
+        metavar="DIR",
+        help="the run's folder (default: a new one under runs/); an existing run resumes",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    parser.add_argument("--profile", action="store_true", help="write trace.json for Perfetto")
+    add_experiment_flags(parser)
+
+
+def experiment_of(arguments: argparse.Namespace) -> Experiment:
+    """The flags of `add_run_flags`, over the file, or else over what the run folder remembers."""
+    if arguments.experiment is not None:
+        return with_flags(Experiment.read(arguments.experiment), arguments)
+    run_dir = getattr(arguments, "run_dir", None)
+    return with_flags((run_dir and remembered(run_dir)) or Experiment(), arguments)
+
+
+def with_flags(experiment: Experiment, arguments: argparse.Namespace) -> Experiment:
+    keys = (key for flags in _FLAGS.values() for key, _, _ in flags.values())
+    changes = {key: value for key in keys if (value := getattr(arguments, key)) is not None}
+    if Path(experiment.folder).resolve() != Path.cwd():  # Typed paths start where the user is.
+        for key in changes.keys() & {"data.source", "data.test"}:
+            changes[key] = [_from_here(word) for word in changes[key]]
+    if "data.table.header" in changes:
+        changes["data.table.header"] = _value(changes["data.table.header"].lower())
+    if changes.get("data.table.separator") == r"\t":
+        changes["data.table.separator"] = "\t"
+    experiment = experiment.changed(changes)
+    for assignment in arguments.set:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise InvalidInput(f"--set takes KEY=VALUE, such as task.lr=0.01, not {assignment!r}.")
+        experiment = experiment.changed({key.strip(): _value(text)})
+    return experiment
+
+
+def _from_here(word: str) -> str:
+    is_path = os.path.lexists(word) or not (":" in word or word.startswith(("~", "$")))
+    return str(Path(word).absolute()) if is_path else word
+
+
+def _value(text: str) -> Any:
+    """A TOML value; a shell has usually taken the quotes off text."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text

@@ -1,0 +1,89 @@
+"""How a run ended, for people and for `--json`."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from msgspec import Struct
+
+from fedcore import RunResult, events
+from fedcore.cli.text import command, counted, duration, figure, metrics_line
+from fedcore.data import FederatedData
+from fedcore.harness.history import Best, best_checkpoint, latest_metrics
+from fedcore.metrics import Metrics
+from fedcore.ports.store import EventStore
+
+
+class Spent(Struct, frozen=True):
+    epsilon: float
+    delta: float
+
+    @classmethod
+    def of(cls, store: EventStore) -> "Spent | None":
+        event = store.last(events.PrivacySpent)
+        return None if event is None else cls(event.epsilon, event.delta)
+
+    def __str__(self) -> str:
+        return f"epsilon {self.epsilon:.4g} at delta {self.delta:g}"
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    rounds: int
+    reason: str
+    clients: int
+    examples: int
+    metrics: Mapping[str, float | None]
+    splits: Metrics
+    weights_sha256: str
+    seconds: float
+    run_dir: str
+    best: Best | None
+    privacy: Spent | None
+    trace: str | None
+    notes: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls,
+        result: RunResult,
+        run_dir: Path,
+        data: FederatedData,
+        *,
+        clients: int,
+        trace: Path | None,
+    ) -> "Outcome":
+        with result.store as store:
+            splits, last = latest_metrics(store), store.last(events.RoundCompleted)
+            headline = splits.get("test") or splits.get("train", {})
+            return cls(
+                rounds=result.rounds,
+                reason=result.reason,
+                clients=clients,
+                examples=data.examples,
+                metrics={"loss": None, "accuracy": None, **headline},
+                splits=splits,
+                weights_sha256=result.weights_sha256,
+                seconds=last.elapsed if last else 0.0,
+                run_dir=str(run_dir),
+                best=best_checkpoint(store, run_dir),
+                privacy=Spent.of(store),
+                trace=None if trace is None else str(trace),
+                notes=data.notes,
+            )
+
+    def lines(self) -> Iterator[str]:
+        reason = "" if self.reason == "completed" else f" ({self.reason})"
+        took = f"{counted(self.rounds, 'round')} in {duration(self.seconds)}"
+        yield f"Finished {took}{reason}: {metrics_line(self.splits)}"
+        if self.privacy:
+            yield f"Privacy spent: {self.privacy}"
+        if self.best:
+            yield f"Best checkpoint: {best_line(self.best)}"
+        if self.trace:
+            yield f"Trace for Perfetto: {self.trace}"
+        yield f"Look closer:  {command('show', self.run_dir)}"
+        choice = ["--round", "best"] if self.best else []
+        yield f"Export it:    {command('export', self.run_dir, *choice)}"
+
+
+def best_line(best: Best) -> str:
+    return f"{best.path} (round {best.round}, {best.metric} {figure(best.value)})"

@@ -1,0 +1,111 @@
+"""`fedcore run`: train one federation."""
+
+import argparse
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import redirect_stdout, suppress
+from itertools import count
+from pathlib import Path
+
+from fedcore import get_platform, open_run
+from fedcore.cli import text
+from fedcore.cli.display import display
+from fedcore.cli.options import add_run_flags, experiment_of, parser_for
+from fedcore.cli.outcome import Outcome
+from fedcore.cli.signals import on_stop
+from fedcore.data import FederatedData
+from fedcore.errors import AllClientsFailed, InvalidInput, RunDamaged, RunFailed
+from fedcore.harness import Experiment, federation, write_trace
+from fedcore.harness.arguments import located
+from fedcore.harness.dataset import load_data
+from fedcore.harness.history import has_started
+from fedcore.harness.pieces import describe
+from fedcore.ports.executor import Executor
+
+
+def main(argv: list[str]) -> int:
+    parser = parser_for("run", "Train a federation. With no arguments: on the embedded digits.")
+    add_run_flags(parser)
+    arguments = parser.parse_args(argv)
+    if get_platform().get_distributed_addresses()[0] == 0:
+        return conduct(arguments, argv)
+    with on_stop(lambda number: None):  # Every rank gets the signal, and rank 0 acts on it.
+        federation(experiment_of(arguments)).run()
+    return 0
+
+
+def conduct(
+    arguments: argparse.Namespace,
+    argv: list[str],
+    *,
+    command: str = "run",
+    executor: Executor | None = None,
+    sites: Sequence[str] | None = None,
+) -> int:
+    """Train what the flags of `add_run_flags` describe, and show its progress and its outcome."""
+    experiment, place = experiment_of(arguments), str(arguments.experiment or "")
+    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        with located(place):
+            data = load_data(experiment)
+        clients = len(data.clients if sites is None else sites)
+        run_dir = arguments.run_dir or _fresh_folder(experiment.name)
+        trace = run_dir / "trace.json" if arguments.profile else None
+        progress = display(sys.stdout)
+        try:
+            with located(place):
+                ready = federation(
+                    experiment,
+                    data,
+                    run_dir=run_dir,
+                    subscribers=[progress],
+                    executor=executor,
+                    sites=sites,
+                )
+            for line in (*data.notes, _introduction(experiment, data, clients)):
+                progress.say(line)
+            with progress:
+                result = ready.run()
+        except (KeyboardInterrupt, RunFailed) as error:
+            if has_started(run_dir) and not isinstance(error, AllClientsFailed | RunDamaged):
+                folder = [] if arguments.run_dir else ["--run-dir", run_dir]
+                again = text.command(command, *argv, *folder)
+                print(f"Stopped. Completed rounds are kept; to go on:\n  {again}", file=sys.stderr)
+            raise
+        finally:
+            if arguments.run_dir is None:
+                with suppress(OSError):  # It is empty, and goes, only if the run never began.
+                    run_dir.rmdir()
+            if trace is not None and has_started(run_dir):
+                with open_run(run_dir) as store:
+                    write_trace(store, trace)
+        outcome = Outcome.of(result, run_dir, data, clients=clients, trace=trace)
+        print(*map(text.printable, outcome.lines()), sep="\n")
+    if arguments.json:
+        print(text.json_line(outcome))
+    return 0
+
+
+def _introduction(experiment: Experiment, data: FederatedData, clients: int) -> str:
+    target = f"{len(data.labels)} classes" if data.classification else "regression"
+    cohort = f", {experiment.cohort} a round" if experiment.cohort else ""
+    return (
+        f"Training {describe(experiment.model)} with {describe(experiment.strategy)} on "
+        f"{text.counted(data.examples, 'example')} ({target}): "
+        f"{text.counted(clients, 'client')}{cohort}."
+    )
+
+
+def _fresh_folder(name: str) -> Path:
+    stem = "-".join(filter(None, [Path(name).name[:60], time.strftime("%Y%m%d-%H%M%S")]))
+    for number in count(1):
+        folder = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        try:
+            folder.mkdir(parents=True)  # Making it claims it, against a run begun this second.
+            break
+        except OSError as error:
+            if not folder.exists():
+                raise InvalidInput(
+                    f"{folder} cannot be made: {error.strerror}. Choose a place with --run-dir."
+                ) from None
+    return folder

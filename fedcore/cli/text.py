@@ -1,0 +1,61 @@
+"""Values as short text for a terminal."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+
+def printable(value: object) -> str:
+    """Text from data or from a site, with the control characters that steer a terminal escaped."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+
+
+def last_line(text: str) -> str:
+    """Of a traceback, the exception."""
+    return printable(text.strip().rpartition("\n")[2])[:300]
+
+
+def figure(value: float) -> str:
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.3g}"
+
+
+def metrics_line(metrics: Mapping[str, Mapping[str, float]], limit: int = 4) -> str:
+    """Such as `train loss 0.31 | test accuracy 0.93, loss 0.25`."""
+    return " | ".join(
+        f"{split} "
+        + ", ".join(f"{printable(k)} {figure(v)}" for k, v in list(values.items())[:limit])
+        for split in ("train", "val", "test")
+        if (values := metrics.get(split))
+    )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.1f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def command(*words: object) -> str:
+    """A command that can be pasted into a shell."""
+    return shlex.join(["fedcore", *map(str, words)])
+
+
+def json_line(value: Any) -> str:
+    """Strict JSON, in which NaN and the infinities are null."""
+    return msgspec.json.encode(value).decode()

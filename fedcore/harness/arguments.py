@@ -1,0 +1,137 @@
+"""Calling a constructor with a table from an experiment file, checked against its signature."""
+
+import difflib
+import inspect
+import typing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import date, time
+from types import UnionType
+from typing import Any, TypeVar, Union
+
+import msgspec
+
+from fedcore.errors import InvalidInput
+
+T = TypeVar("T")
+
+_KINDS = {
+    "int": "a whole number",
+    "float": "a number",
+    "str": "text in quotes",
+    "bool": "true or false",
+    "array": "a list",
+    "object": "a table",
+}
+
+
+def suggestion(word: str, valid: Iterable[str]) -> str:
+    """A sentence that names the valid word nearest to this one, or else all of them."""
+    by_form = {name.lower(): name for name in valid}
+    if nearest := difflib.get_close_matches(word.lower(), by_form, n=1):
+        return f"Did you mean {by_form[nearest[0]]!r}?"
+    return f"Use one of: {', '.join(by_form.values())}." if by_form else "It takes no settings."
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put the place of a mistake before its message."""
+    try:
+        yield
+    except InvalidInput as error:
+        if place:
+            error.args = (f"{place}: {error}",)
+            if isinstance(error, ImportError):  # It prints `msg` rather than its arguments.
+                error.msg = error.args[0]
+        raise
+
+
+def call(
+    function: Callable[..., T],
+    table: Mapping[str, Any],
+    offered: Mapping[str, Any] = {},
+    beside: Iterable[str] = (),
+) -> T:
+    """Call `function` with the table's settings, and with those `offered` that it asks for.
+
+    `beside` are keys that the caller has taken out of the table, which a typo may have meant.
+    """
+    try:
+        parameters = dict(inspect.signature(function).parameters)
+    except ValueError:  # Not written in Python, so it must speak for itself.
+        return function(**table)
+    named = {name: p for name, p in parameters.items() if p.kind is not p.VAR_KEYWORD}
+    if len(named) == len(parameters):
+        for key in table:
+            if key not in named:
+                raise InvalidInput(f"There is no key {key!r}. {suggestion(key, [*named, *beside])}")
+    hints = _hints(function)
+    values = {name: value for name, value in offered.items() if name in named}
+    for key, value in table.items():
+        many = key in named and named[key].kind is inspect.Parameter.VAR_POSITIONAL
+        hint = hints.get(key, Any)
+        values[key] = (
+            [_converted(key, item, hint) for item in listed(value)]
+            if many
+            else _converted(key, value, hint)
+        )
+    for name, parameter in named.items():
+        optional = parameter.default is not parameter.empty
+        if name not in values and not optional and parameter.kind is not parameter.VAR_POSITIONAL:
+            raise InvalidInput(f"The key {name!r} is missing. It has no default, so add it.")
+    bound = inspect.signature(function).bind_partial()
+    bound.arguments.update({name: values[name] for name in named if name in values})
+    return function(*bound.args, **bound.kwargs, **{k: values[k] for k in values if k not in named})
+
+
+def listed(value: Any) -> list[Any]:
+    """One value stands for a list of one."""
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _hints(function: Callable[..., Any]) -> dict[str, Any]:
+    annotated = function
+    if isinstance(function, type) and not issubclass(function, msgspec.Struct):
+        annotated = function.__init__  # type: ignore[misc]
+    try:
+        return typing.get_type_hints(annotated)
+    except (NameError, TypeError):  # Annotations that only a type checker can resolve.
+        return {}
+
+
+def _converted(key: str, value: Any, hint: Any) -> Any:
+    options = typing.get_args(hint) if typing.get_origin(hint) in (Union, UnionType) else [hint]
+    for option in options if isinstance(value, dict) else ():
+        if isinstance(option, type) and issubclass(option, msgspec.Struct):
+            with located(key):
+                return call(option, value)
+    if not _is_plain(value):
+        return value
+    try:
+        return msgspec.convert(value, hint)
+    except TypeError:  # A type that no file can spell; the constructor has the last word.
+        return value
+    except msgspec.ValidationError as error:
+        problem = str(error)
+    # People quote numbers, write 1e3 for a count, and leave the brackets off a list of one.
+    for loose in (value, [value]):
+        try:
+            return msgspec.convert(loose, hint, strict=False)
+        except msgspec.ValidationError:
+            continue
+    literals = [o for o in options if typing.get_origin(o) is typing.Literal]
+    if choices := [str(choice) for literal in literals for choice in typing.get_args(literal)]:
+        raise InvalidInput(f"{key} cannot be {value!r}. {suggestion(str(value), choices)}")
+    expected = problem.split("`")[1].split(" | ") if problem.startswith("Expected `") else []
+    wanted = [_KINDS[kind] for kind in expected if kind in _KINDS]
+    if wanted and " - at " not in problem:
+        raise InvalidInput(f"{key} must be {' or '.join(wanted)}, not {value!r}.")
+    raise InvalidInput(f"{key} cannot be {value!r}. {problem.replace('$', key)}.")
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_plain, value.values()))
+    if isinstance(value, list):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float | date | time | None)

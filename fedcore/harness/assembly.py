@@ -1,0 +1,136 @@
+"""From an experiment and its data to a `Federation`."""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.functional import mse_loss
+
+from fedcore import Federation, FLTask, executors
+from fedcore.checkpointing import KeepBest, KeepLastN
+from fedcore.data import FederatedData
+from fedcore.errors import InvalidInput
+from fedcore.harness.arguments import call, listed, located
+from fedcore.harness.dataset import load_data
+from fedcore.harness.experiment import Experiment
+from fedcore.harness.pieces import Piece, build, is_reference, resolve
+from fedcore.harness.provenance import Provenance
+from fedcore.ports.executor import Executor
+from fedcore.ports.stage import Stage
+from fedcore.seeds import derive
+from fedcore.strategies import Strategy
+from fedcore.training import LocalSGD
+
+# Squared error has no bound on its gradient, and diverges at a classifier's rate.
+_REGRESSION = {"loss": mse_loss, "lr": 0.01, "max_grad_norm": 10.0}
+_AS_THEY_ARE = (
+    *("rounds", "cohort", "seed", "config", "test_every", "merge", "quorum", "client_timeout"),
+    *("over_select", "round_deadline", "max_examples", "measure_bytes", "threads", "device"),
+    "storage",
+)
+
+
+def federation(
+    experiment: Experiment,
+    data: FederatedData | None = None,
+    *,
+    run_dir: str | Path | None = None,
+    subscribers: Sequence[Callable[[Any], Any]] = (),
+    executor: Executor | None = None,
+    sites: Sequence[str] | None = None,
+) -> Federation:
+    """The federation that an experiment describes.
+
+    `data` saves loading its data again. `executor` replaces its own, and `sites`, the names of
+    clients that hold their own rows, replace its clients.
+    """
+    data = load_data(experiment) if data is None else data
+    folder, clients = Path(experiment.folder), data.clients if sites is None else sites
+
+    def pieces(kind: str) -> list[Any]:
+        return [build(kind, piece, folder) for piece in listed(getattr(experiment, kind))]
+
+    if (experiment.cohort or 0) > len(clients):
+        raise InvalidInput(
+            f"cohort is {experiment.cohort}, but must be from 1 to the number of clients, "
+            f"{len(clients)}."
+        )
+    provenance = Provenance.of(experiment, data)
+    if run_dir is not None:
+        provenance.check_continues(Path(run_dir))
+    task = task_of(experiment, data)
+    with located("checkpointing"):
+        checkpointing = reduce(operator.or_, pieces("checkpointing") or _retention(task, data))
+    return Federation(
+        task=task,
+        model=seeded_model(
+            experiment.model, folder, data.input_shape, data.outputs, experiment.seed
+        ),
+        clients=clients,
+        test_data=data.test,
+        strategy=_combined(pieces("strategy")),
+        sampler=next(iter(pieces("sampler")), None),
+        stopping=pieces("stopping"),
+        schedules=pieces("schedules"),
+        compression=pieces("compression"),
+        privacy=pieces("privacy"),
+        checkpointing=checkpointing,
+        executor=executor or next(iter(pieces("executor")), None) or _executor(experiment.workers),
+        platform=next(iter(pieces("platform")), None),
+        subscribers=[*pieces("subscribers"), *subscribers],
+        assets=provenance.assets(data),
+        run_dir=run_dir,
+        **{key: getattr(experiment, key) for key in _AS_THEY_ARE},
+    )
+
+
+def seeded_model(
+    piece: Piece, folder: Path, input_shape: Sequence[int], outputs: int, seed: int = 0
+) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive(seed, "model"))
+        model = build("model", piece, folder, input_shape=input_shape, outputs=outputs)
+    if not isinstance(model, nn.Module):
+        raise InvalidInput(f"model: it must give a torch.nn.Module, not {type(model).__name__}.")
+    return model
+
+
+def task_of(experiment: Experiment, data: FederatedData) -> Any:
+    folder, table = Path(experiment.folder), experiment.task
+    if isinstance(table, dict) and table.keys() & {"trainer", "tester"}:
+
+        def functions(trainer: str, tester: str | None = None) -> FLTask:
+            names = [trainer] if tester is None else [trainer, tester]
+            if not all(map(is_reference, names)):
+                raise InvalidInput('Write trainer and tester as "module:function".')
+            found = [resolve(name, folder) for name in names]
+            return FLTask.from_trainer_and_tester(*found)
+
+        with located("task"):
+            return call(functions, table)
+    piece = table if isinstance(table, str) else {"name": LocalSGD.__name__, **table}
+    return build("task", piece, folder, **({} if data.classification else _REGRESSION))
+
+
+def _combined(parts: list[Any]) -> Any:
+    if len(parts) == 1 and not isinstance(parts[0], Stage):
+        return parts[0]
+    for part in parts:
+        if not isinstance(part, Strategy | Stage):
+            raise InvalidInput(f"strategy: {part!r} is neither a Strategy nor a Stage.")
+    return reduce(operator.or_, parts, Strategy())
+
+
+def _retention(task: Any, data: FederatedData) -> list[Any]:
+    by_accuracy = isinstance(task, LocalSGD) and data.classification
+    return [KeepLastN(1), KeepBest("accuracy", "highest") if by_accuracy else KeepBest("loss")]
+
+
+def _executor(workers: int | None) -> Any:
+    if workers is None:
+        return None
+    return executors.Processes(workers=workers) if workers else executors.InProcess()

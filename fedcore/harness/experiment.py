@@ -1,0 +1,155 @@
+"""An experiment: a federation, and a sweep over it, described in plain values."""
+
+import re
+from collections.abc import Mapping
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from fedcore.checks import number, whole_number
+from fedcore.errors import InvalidInput
+from fedcore.harness.arguments import call, located
+from fedcore.harness.pieces import Piece, Pieces
+from fedcore.harness.reading import read_toml
+from fedcore.metrics import Direction, Split
+
+HIDDEN = "(secret)"
+_SECRET = re.compile(r"(^|[._])(key|tokens?|secret|password)$")
+
+
+class Sweep(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What `fedcore bench` varies, and what it compares."""
+
+    strategies: list[Pieces] = []
+    grid: dict[str, Any] = {}
+    """Dotted keys, each with a list of values; every combination is run."""
+    cases: dict[str, dict[str, Any]] = {}
+    """Named sets of changes to the experiment."""
+    seeds: list[int] = []
+    metric: str | None = None
+    """None is the accuracy if there is one, and otherwise the loss."""
+    direction: Direction | None = None
+    split: Split = "test"
+    target: float | None = None
+
+    def __post_init__(self) -> None:
+        for seed in self.seeds:
+            whole_number("Each seed", seed, at_least=0)
+        if len(set(self.seeds)) < len(self.seeds):
+            raise InvalidInput(f"seeds is {self.seeds}. List each seed once.")
+        if self.target is not None:
+            number("target", self.target, at_most=1 if self.metric == "accuracy" else None)
+
+
+class Experiment(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The fields are the keys of an experiment file, and most are `Federation`'s arguments."""
+
+    name: str = ""
+    folder: str = "."
+    """Where relative paths start, and where modules are looked for."""
+    data: dict[str, Any] = {}
+    model: Piece = "mlp"
+    task: dict[str, Any] | str = {}
+    config: dict[str, Any] = {}
+    strategy: Pieces = "FedAvg"
+    rounds: int = 20
+    cohort: int | None = None
+    seed: int = 0
+    sampler: Piece | None = None
+    stopping: Pieces = []
+    schedules: Pieces = []
+    compression: Pieces = []
+    privacy: Pieces = []
+    checkpointing: Pieces = []
+    test_every: int = 1
+    quorum: int = 1
+    client_timeout: float | None = None
+    over_select: int = 0
+    round_deadline: float | None = None
+    max_examples: int = 10**9
+    measure_bytes: bool = False
+    merge: dict[str, str] = {}
+    storage: str | None = None
+    workers: int | None = None
+    """Worker processes; None is one for each core, and 0 trains in this process."""
+    executor: Piece | None = None
+    threads: int = 1
+    device: str | None = None
+    platform: Piece | None = None
+    subscribers: Pieces = []
+    sweep: Sweep = Sweep()
+
+    def __post_init__(self) -> None:
+        least = {"rounds": 1, "cohort": 1, "seed": 0, "test_every": 1, "workers": 0, "threads": 1}
+        for key, bound in least.items():
+            if getattr(self, key) is not None:
+                whole_number(key, getattr(self, key), at_least=bound)
+
+    @classmethod
+    def read(cls, path: str | Path) -> "Experiment":
+        """Read a TOML file."""
+        path = Path(path)
+        with located(str(path)):
+            table = {"name": path.stem, **read_toml(path)}
+            table["folder"] = str((path.parent / str(table.get("folder", "."))).absolute())
+            return cls.of(table)
+
+    @classmethod
+    def of(cls, table: Mapping[str, Any]) -> "Experiment":
+        """Check plain values, as a file holds them."""
+        for key in ("clients", "label", "partition", "source"):
+            if key in table:
+                raise InvalidInput(f"The key {key!r} belongs under [data].")
+        for key in ("lr", "epochs", "batch_size", "momentum", "weight_decay"):
+            if key in table:
+                raise InvalidInput(f"The key {key!r} belongs under [task].")
+        for inner, key in product(("data", "task"), ("rounds", "cohort", "strategy", "model")):
+            if isinstance(table.get(inner), dict) and key in table[inner]:
+                raise InvalidInput(f"The key {key!r} belongs at the top, above [{inner}].")
+        return call(cls, table)
+
+    def table(self) -> dict[str, Any]:
+        """The inverse of `of`."""
+        table: dict[str, Any] = msgspec.to_builtins(self, enc_hook=str)
+        return table
+
+    def public(self) -> dict[str, Any]:
+        """The table without its secrets, such as a privacy key, for run folders and reports."""
+        table: dict[str, Any] = _without_secrets(self.table())
+        return table
+
+    def changed(self, changes: Mapping[str, Any]) -> "Experiment":
+        """A copy with other values for dotted keys, such as `{"task.lr": 0.01}`."""
+        table = {key: getattr(self, key) for key in ("model", "strategy")} | self.table()
+        for key, value in flattened(changes).items():
+            *parents, last = key.split(".")
+            inner = table
+            for parent in parents:
+                found = inner.get(parent, {})
+                inner[parent] = {"name": found} if isinstance(found, str) else found
+                if not isinstance(inner := inner[parent], dict):
+                    raise InvalidInput(f"{key} cannot be set, since {parent} is not one table.")
+            inner[last] = value
+        return self.of(table)
+
+
+def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as dotted keys. A table with a `name` is one value: a whole piece."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        if isinstance(value, dict) and value and "name" not in value:
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, str):
+        return re.sub(r"(?<=://)[^/\s]+(?=@)", HIDDEN, value)  # A URL's user and password.
+    if isinstance(value, dict):
+        return {k: HIDDEN if _SECRET.search(k) else _without_secrets(v) for k, v in value.items()}
+    return [_without_secrets(item) for item in value] if isinstance(value, list) else value

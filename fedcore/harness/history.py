@@ -1,0 +1,118 @@
+"""A run's course, round by round, read from its log."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+from fedcore import events, open_run
+from fedcore.errors import InvalidInput
+from fedcore.metrics import Direction, Metrics, Split
+from fedcore.ports.store import E, EventStore
+
+_PAGE = 10_000
+
+
+class Point(Struct, frozen=True, kw_only=True):
+    """A completed round. Its costs count from the start of the run."""
+
+    round: int
+    seconds: float
+    bytes: int
+    """Of accepted updates."""
+    metrics: Metrics
+
+    @property
+    def simulated_time(self) -> float | None:
+        return self.metrics.get("train", {}).get("simulated_time")
+
+
+class Measure(Struct, frozen=True):
+    """The metric by which rounds and runs are compared."""
+
+    name: str
+    direction: Direction
+    split: Split = "test"
+
+    @classmethod
+    def usual(cls, metrics: Metrics, split: Split = "test") -> "Measure":
+        """The accuracy if a round has one, and otherwise the loss."""
+        if "accuracy" in metrics.get(split, {}):
+            return cls("accuracy", "highest", split)
+        return cls("loss", "lowest", split)
+
+    def of(self, point: Point) -> float | None:
+        value = point.metrics.get(self.split, {}).get(self.name)
+        return value if value is not None and math.isfinite(value) else None
+
+    def score(self, value: float) -> float:
+        """Higher is better."""
+        return value if self.direction == "highest" else -value
+
+    def __str__(self) -> str:
+        return f"{self.split} {self.name}"
+
+
+def has_started(run_dir: Path) -> bool:
+    try:
+        with open_run(run_dir) as store:
+            return store.last(events.RunStarted) is not None
+    except InvalidInput:  # The engine says what is wrong, if a run cannot start there.
+        return False
+
+
+def paged(store: EventStore, kind: type[E], after: int = 0) -> Iterator[E]:
+    """Events of one kind, without holding a long log in memory."""
+    while page := store.events(kind, after=after, limit=_PAGE):
+        yield from page
+        after = page[-1].seq
+
+
+def history(store: EventStore) -> list[Point]:
+    sent: Counter[int] = Counter()
+    for update in paged(store, events.UpdateAccepted):
+        sent[update.round] += update.bytes
+    points, total = [], 0
+    for done in paged(store, events.RoundCompleted):
+        total += sent[done.round]
+        points.append(
+            Point(round=done.round, seconds=done.elapsed, bytes=total, metrics=done.metrics)
+        )
+    return points
+
+
+def ending(store: EventStore) -> events.RunFinished | None:
+    """How the newest start ended; None if it is still going, or was killed."""
+    started, finished = store.last(events.RunStarted), store.last(events.RunFinished)
+    return finished if started and finished and finished.seq > started.seq else None
+
+
+class Best(Struct, frozen=True):
+    round: int
+    metric: str
+    value: float
+    path: str
+
+
+def best_checkpoint(store: EventStore, run_dir: Path) -> Best | None:
+    """The kept round that tested best; the earliest wins a tie."""
+    by_accuracy = store.find_round("accuracy", "highest") is not None
+    measure = Measure("accuracy", "highest") if by_accuracy else Measure("loss", "lowest")
+    values = {round: store.find_metric(measure.name, round) for round in store.checkpoints()}
+    usable = {round: v for round, v in values.items() if v is not None and math.isfinite(v)}
+    if not usable:
+        return None
+    round = max(usable, key=lambda round: measure.score(usable[round]))
+    saved = store.events(events.CheckpointSaved, round=round)[-1]
+    return Best(round, str(measure), usable[round], str(run_dir / (saved.path or "")))
+
+
+def latest_metrics(store: EventStore) -> Metrics:
+    """The last round's metrics, with the newest test's if that round had none."""
+    last = store.last(events.RoundCompleted)
+    metrics = dict(last.metrics) if last else {}
+    if "test" not in metrics and (tested := max(store.series("loss"), default=None)):
+        metrics["test"] = store.events(events.RoundCompleted, round=tested)[-1].metrics["test"]
+    return metrics

@@ -1,0 +1,83 @@
+"""Predicting on new rows from an exported model."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from fedcore.data import Preprocessing
+from fedcore.errors import InvalidInput, NewerFormat
+from fedcore.harness.assembly import seeded_model
+from fedcore.harness.exporting import FORMAT
+from fedcore.harness.pieces import Piece, describe, names_code
+
+_BATCH = 256
+
+
+class Predictor:
+    """An exported model with its preprocessing and label names.
+
+    A built-in model is rebuilt from the file. A file never runs code, so pass any other as
+    `model`: the module itself, or the `module:function` that made it.
+    """
+
+    def __init__(self, path: str | Path, model: nn.Module | Piece | None = None) -> None:
+        metadata = _metadata(Path(path))
+        self.preprocessing = Preprocessing.from_json(metadata["preprocessing"])
+        if not isinstance(model, nn.Module):
+            outputs = len(self.preprocessing.labels) or 1
+            piece = _piece(json.loads(metadata["model"]), model)
+            model = seeded_model(piece, Path(), self.preprocessing.input_shape, outputs)
+        try:
+            model.load_state_dict(load_file(path))
+        except RuntimeError as error:
+            raise InvalidInput(f"{path} was not trained with this model. {error}") from None
+        self.model = model.eval()
+
+    def predict(self, rows: Any) -> list[Any]:
+        """A label's name, or a number, for each row: a dict by column, a list, or an image."""
+        return self._decoded(self.preprocessing.encode(rows))
+
+    def predict_file(self, path: str | Path) -> list[Any]:
+        """The same for each row of a file, which need not have the label's column."""
+        return self._decoded(self.preprocessing.encode_file(path))
+
+    @torch.no_grad()
+    def _decoded(self, inputs: Tensor) -> list[Any]:
+        outputs = torch.cat([self.model(batch) for batch in inputs.split(_BATCH)])
+        return list(self.preprocessing.decode(outputs))
+
+
+def _metadata(path: Path) -> dict[str, str]:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata: dict[str, str] = file.metadata() or {}
+    except (OSError, SafetensorError) as error:
+        raise InvalidInput(
+            f"{path} is not an exported model ({error}). Make one with: fedcore export RUN_DIR"
+        ) from None
+    if metadata.get("fedcore_export", str(FORMAT)) != str(FORMAT):
+        raise NewerFormat(f"{path} has format {metadata['fedcore_export']}. Upgrade fedcore.")
+    if not metadata.keys() >= {"model", "preprocessing"}:
+        raise InvalidInput(
+            f"{path} holds weights alone, since no experiment made its run. "
+            "Load them with safetensors.torch.load_file."
+        )
+    return metadata
+
+
+def _piece(recorded: Piece, given: Piece | None) -> Piece:
+    if isinstance(given, str) and isinstance(recorded, dict):
+        recorded = {**recorded, "name": ""}
+        if not names_code(recorded):
+            return {**recorded, "name": given}
+    if given is None and names_code(recorded):
+        raise InvalidInput(
+            f"The model {describe(recorded)} is not built in, and a file may not run code. "
+            "Name it yourself, with --model module:function."
+        )
+    return given or recorded

@@ -1,0 +1,98 @@
+"""What a run folder remembers of the experiment that made it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from fedcore import events, open_run
+from fedcore.data import FederatedData
+from fedcore.errors import NewerFormat, RunDamaged, RunMismatch
+from fedcore.harness.dataset import fingerprint
+from fedcore.harness.experiment import HIDDEN, Experiment, flattened
+from fedcore.harness.history import has_started
+from fedcore.harness.pieces import describe, names_code
+
+FORMAT = 1
+EXPERIMENT = "experiment.json"
+PREPROCESSING = "preprocessing.json"
+
+_FREE = (
+    *("name", "folder", "data", "sweep", "rounds", "stopping", "checkpointing", "test_every"),
+    *("workers", "executor", "device", "platform", "subscribers", "client_timeout"),
+    *("round_deadline", "storage"),
+)
+"""The keys that may change when a run goes on. The data's fingerprint stands in for `data`."""
+
+
+class Provenance(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    experiment: dict[str, Any]
+    data: str
+    """The fingerprint of the clients' rows."""
+
+    @classmethod
+    def of(cls, experiment: Experiment, data: FederatedData) -> "Provenance":
+        table = experiment.public() | {"folder": str(Path(experiment.folder).absolute())}
+        table.pop("sweep", None)
+        return cls(experiment=table, data=fingerprint(data))
+
+    @classmethod
+    def among(cls, assets: Mapping[str, bytes]) -> "Provenance | None":
+        if EXPERIMENT not in assets:
+            return None
+        try:
+            if (found := msgspec.json.decode(assets[EXPERIMENT], type=_Version).format) > FORMAT:
+                raise NewerFormat(f"{EXPERIMENT} has format {found}. Upgrade fedcore to read it.")
+            return msgspec.json.decode(assets[EXPERIMENT], type=cls)
+        except msgspec.MsgspecError as error:
+            raise RunDamaged(f"The run's {EXPERIMENT} is damaged: {error}") from None
+
+    @classmethod
+    def of_run(cls, run_dir: Path) -> "Provenance | None":
+        """None if the folder holds no run, or one that no experiment made."""
+        if not has_started(run_dir):
+            return None
+        with open_run(run_dir) as store:
+            return cls.among(store.assets())
+
+    def assets(self, data: FederatedData) -> dict[str, bytes]:
+        return {
+            EXPERIMENT: msgspec.json.format(msgspec.json.encode(self)),
+            PREPROCESSING: data.preprocessing.to_json().encode(),
+        }
+
+    def binding(self) -> dict[str, Any]:
+        """The settings that shape the weights of every round, by dotted key."""
+        table = {key: value for key, value in self.experiment.items() if key not in _FREE}
+        return flattened(table)
+
+    def check_continues(self, run_dir: Path) -> None:
+        """Refuse to go on with a run that was begun with other settings or other data."""
+        if (earlier := self.of_run(run_dir)) is None:
+            return
+        then, now = earlier.binding(), self.binding()
+        fix = "Go on with what it had, or choose another run folder."
+        for key in sorted(then.keys() | now.keys()):
+            if then.get(key) != now.get(key):
+                was, wanted = (describe(side.get(key, "the default")) for side in (then, now))
+                raise RunMismatch(f"{run_dir} was begun with {key} = {was}, not {wanted}. {fix}")
+        if earlier.data != self.data:
+            then_data = earlier.experiment.get("data") or "the embedded digits"
+            raise RunMismatch(f"{run_dir} was begun with other data or clients: {then_data}. {fix}")
+
+
+def remembered(run_dir: Path) -> Experiment | None:
+    """A run's experiment, unless it lacks a secret, or names code, which no folder may run."""
+    earlier = Provenance.of_run(run_dir)
+    if earlier is None or names_code(earlier.experiment) or HIDDEN in str(earlier.experiment):
+        return None
+    with open_run(run_dir) as store:
+        rounds = store.events(events.RunStarted)[-1].rounds  # It may have been extended since.
+    return Experiment.of({**earlier.experiment, "rounds": rounds})
+
+
+class _Version(Struct):
+    format: int

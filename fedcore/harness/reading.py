@@ -1,0 +1,53 @@
+"""Reading TOML as editors save it."""
+
+import codecs
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from fedcore.errors import InvalidInput
+
+MAX_BYTES = 1 << 20
+
+_HINTS = {
+    r"[\u2018\u2019\u201c\u201d]": 'Use straight quotes ("), not curly ones.',
+    r"\xa0": "Replace its non-breaking spaces with plain ones.",
+    r'"[^"]*\\': "Put a path with backslashes in single quotes, or write it with /.",
+    r"=\s*\d+,\d": "Write a number with a decimal point, and with no commas.",
+    r"=\s*-?\.\d": "Write a 0 before the decimal point.",
+    r"=\s*(True|False|TRUE|FALSE)\b": "Write true and false in lower case.",
+    r"=\s*(?!true|false)[A-Za-z./~$]": "Put text in quotes.",
+    r"^\s*[\w.]+\s*:": "Write key = value, not key: value.",
+}
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InvalidInput(f"The experiment file cannot be read: {error.strerror}.") from None
+    if len(raw) > MAX_BYTES:
+        raise InvalidInput("This is over 1 MiB, so not an experiment file. Give data with --data.")
+    lines = re.split(r"\r\n?|\n", _decoded(raw))
+    try:
+        return tomllib.loads("\n".join(lines))
+    except RecursionError:
+        raise InvalidInput("Its lists or tables are nested too deeply.") from None
+    except tomllib.TOMLDecodeError as error:
+        at = re.search(r"at line (\d+)", str(error))
+        line = lines[int(at[1]) - 1 if at else -1].strip(" \t")
+        hint = next((hint for form, hint in _HINTS.items() if re.search(form, line)), "")
+        if path.suffix.lower() != ".toml":
+            hint = "If this file is data, give it with --data."
+        raise InvalidInput(f"This is not valid TOML: {error}: {line[:80]!r}. {hint}") from None
+
+
+def _decoded(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16", errors="replace")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")  # What older Windows editors save.

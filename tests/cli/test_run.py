@@ -1,0 +1,170 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+from fedcore import events, open_run
+from fedcore.cli.display import display
+from tests.cli.conftest import QUICK
+
+
+def test_trains_on_the_embedded_digits_and_says_where_the_best_checkpoint_is(fedcore):
+    done = fedcore("run", "--workers", 0, "--rounds", 8)
+    assert (done.status, done.err) == (0, "")
+    assert "\x1b" not in done.out
+    assert sum(line.startswith("round ") for line in done.out.splitlines()) == 8
+    assert Path(done.out.split("Best checkpoint: ")[1].split()[0]).is_file()
+    (folder,) = Path("runs").iterdir()
+    with open_run(folder) as store:
+        assert store.find_metric("accuracy", 8) > 0.6
+
+
+def test_json_is_one_object_and_depends_on_the_seed_alone(run):
+    first, again, other = (run("--rounds", 2, "--json", "--seed", s).json for s in (1, 1, 2))
+    assert (first["rounds"], first["clients"], first["examples"]) == (2, 4, 1797)
+    assert first["metrics"].keys() == {"loss", "accuracy"}
+    assert first["weights_sha256"] == again["weights_sha256"] != other["weights_sha256"]
+    assert first["run_dir"] != again["run_dir"]
+
+
+def test_the_last_test_stands_when_testing_is_sparse(run):
+    assert run("--rounds", 3, "--set", "test_every=2", "--json").json["metrics"]["accuracy"] > 0
+
+
+def test_a_run_folder_remembers_its_settings_and_is_extended(fedcore, run):
+    whole = run("--rounds", 4, "--lr", 0.3, "--json").json
+    run("--rounds", 2, "--lr", 0.3, "--run-dir", "kept")
+    extended = fedcore("run", "--run-dir", "kept", "--rounds", 4, "--json")
+    assert extended.json["weights_sha256"] == whole["weights_sha256"]
+    assert "Resuming after round 2" in extended.err
+    assert "round 1/" not in extended.err
+    assert fedcore("run", "--run-dir", "kept", "--json").json["rounds"] == 4
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (["--lr", "0.2"], "task.lr = the default, not 0.2"),
+        (["--clients", "5"], "other data or clients"),
+        (["--seed", "3"], "seed"),
+        (["--strategy", "Median"], "Median"),
+    ],
+)
+def test_resuming_with_other_settings_is_refused(run, change, named):
+    run("--rounds", 1, "--run-dir", "kept")
+    refused = run("--rounds", 2, "--run-dir", "kept", *change)
+    assert refused.status == 2
+    assert named in refused.err
+
+
+def test_a_run_folder_never_runs_the_code_that_it_names(fedcore, run):
+    run("--rounds", 1, "--run-dir", "kept", "--model", "fedcore.training:linear")
+    refused = fedcore("run", "--run-dir", "kept", "--rounds", 2)
+    assert refused.status == 2
+    assert run("--rounds", 2, "--run-dir", "kept", "--model", "fedcore.training:linear").status == 0
+
+
+@pytest.mark.parametrize(
+    ("argv", "named"),
+    [
+        (["--rounds", "0"], "at least 1"),
+        (["--rounds", "many"], "--rounds"),
+        (["--cohort", "5"], "from 1 to the number of clients, 4"),
+        (["--clients", "5000"], "more clients"),
+        (["--model", "mpl"], "mlp"),
+        (["--lr", "nan"], "lr must be a finite number"),
+        (["--data", "nowhere"], "nowhere"),
+        (["--set", "rounds"], "KEY=VALUE"),
+        (["absent.toml"], "absent.toml"),
+    ],
+)
+def test_bad_input_exits_2_and_leaves_nothing(run, argv, named):
+    refused = run("--json", *argv)
+    assert (refused.status, refused.out) == (2, "")
+    assert named in refused.err
+    assert not list(Path().glob("runs/*"))
+
+
+def test_a_folder_of_other_things_is_left_alone(run, tmp_path):
+    (tmp_path / "thesis.txt").write_text("mine")
+    assert run("--run-dir", tmp_path).status == 2
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]
+
+
+def test_a_broken_trainer_exits_1_with_its_traceback(run):
+    Path("broken_loss.py").write_text("def loss(outputs, targets):\n    return 1 / 0\n")
+    failed = run("--set", "task.loss=broken_loss:loss")
+    assert failed.status == 1
+    assert "broken_loss.py" in failed.err
+    assert "ZeroDivisionError" in failed.err
+
+
+def test_signals_stop_a_real_process_resumably(run, tmp_path):
+    statuses = []
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        workers = ["--workers", "1"] if stop == signal.SIGTERM else []
+        argv = [*QUICK, *workers, "--rounds", "100000", "--run-dir", "kept"]
+        with subprocess.Popen(
+            [sys.executable, "-m", "fedcore", "run", *argv],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        ) as process:
+            next(line for line in process.stdout if line.startswith("round "))
+            os.killpg(process.pid, stop)  # As a terminal and a scheduler do: to the workers too.
+            _, err = process.communicate()
+        statuses.append(process.returncode)
+        assert "--run-dir kept" in err
+        assert "Traceback" not in err
+    assert statuses == [130] * 3
+    with open_run("kept") as store:
+        assert [end.reason for end in store.events(events.RunFinished)] == ["stopped"] * 3
+        assert not store.events(events.ClientFailed)
+        rounds = store.last(events.RoundCompleted).round + 1
+    resumed = run("--rounds", rounds, "--run-dir", "kept", "--json").json
+    assert resumed["weights_sha256"] == run("--rounds", rounds, "--json").json["weights_sha256"]
+
+
+def test_a_terminal_gets_a_bar_and_live_metrics(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    screen, terminal = pty.openpty()
+    with os.fdopen(terminal, "w", encoding="utf-8") as file:
+        with display(file) as show:
+            show(events.ClientFailed("[red]\x1b[2J", "Traceback\nBoom", seq=1, round=1))
+            for number, accuracy in enumerate([0.25, float("nan"), 0.75], 1):
+                show(events.RoundCompleted({"test": {"accuracy": accuracy}}, seq=2, round=number))
+        file.write("the end\n")
+        file.flush()
+        shown = b""
+        while b"the end" not in shown:
+            shown += os.read(screen, 1 << 16)
+    os.close(screen)
+    for part in ("━", "test accuracy", "0.7500", "▁█", r"client [red]\x1b[2J failed: Boom"):
+        assert part in shown.decode()
+
+
+def test_the_profile_has_every_round_and_turn_without_overlap(run):
+    trace = json.loads(Path(run("--rounds", 3, "--profile", "--json").json["trace"]).read_text())
+    names = {
+        (record["pid"], record["tid"]): record["args"]["name"]
+        for record in trace["traceEvents"]
+        if record["name"] == "thread_name"
+    }
+    tracks = {name: [] for name in names.values()}
+    for record in trace["traceEvents"]:
+        if record["ph"] == "X":
+            tracks[names[record["pid"], record["tid"]]].append(record)
+    assert [span["name"] for span in tracks["rounds"]] == ["round 1", "round 2", "round 3"]
+    assert len(tracks["worker 0"]) == 3 * 4
+    for spans in tracks.values():
+        assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(spans))
+    for inner in tracks["worker 0"] + tracks["phases"]:
+        outer = tracks["rounds"][inner["args"]["round"] - 1]
+        assert inner["ts"] + inner["dur"] <= outer["ts"] + outer["dur"] + 1000
