@@ -1,0 +1,86 @@
+"""The executor for a script that a launcher starts once for each rank."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, cast
+
+import torch
+import torch.distributed as dist
+from msgspec import Struct, field, structs
+
+from fedcore.checks import number
+from fedcore.errors import InvalidInput
+from fedcore.executors import Processes
+from fedcore.ports.executor import Ending, Executor, Session, Setup, Venue
+from fedcore.ports.task import Task
+from fedcore_adapters.distributed.follower import Follower
+from fedcore_adapters.distributed.leader import Leader
+from fedcore_adapters.distributed.meeting import Meeting
+from fedcore_adapters.distributed.notes import Hello
+from fedcore_adapters.distributed.solo import Solo
+
+
+class DistributedExecutor(Struct, frozen=True, kw_only=True):
+    """Spreads each round over the platform's ranks. Rank 0 owns the log and the run folder.
+
+    Without a launcher it is `local` alone, so the script also runs on a laptop.
+    """
+
+    local: Executor = field(default_factory=lambda: Processes(workers=1))
+    """What each rank runs its share on."""
+    backend: Literal["gloo", "nccl"] = "gloo"
+    """What carries weights and sums."""
+    timeout: float = 300.0
+    """Seconds to wait for a rank to arrive, and of silence after which it counts as dead."""
+
+    def __post_init__(self) -> None:
+        number("timeout", self.timeout, above=0)
+        if self.backend not in ("gloo", "nccl"):
+            raise InvalidInput(f'backend must be "gloo" or "nccl", not {self.backend!r}.')
+        if self.backend == "nccl" and not (dist.is_nccl_available() and torch.cuda.is_available()):
+            raise InvalidInput('NCCL needs a GPU and a CUDA build of torch. Use backend="gloo".')
+
+    def leads(self, venue: Venue) -> bool:
+        return venue.rank == 0
+
+    @contextmanager
+    def open(self, setup: Setup, venue: Venue) -> Iterator[Session]:
+        ranks = len(venue.addresses or ())
+        if ranks < 2:
+            with self.local.open(setup, venue) as local:
+                yield local
+            return
+        meeting = self._meeting(setup, venue)
+        with self.local.open(_for_this_rank(setup), venue) as local:
+            leader = Leader(local, setup)
+            try:
+                for rank in range(1, ranks):
+                    leader.admit(meeting.link(rank))
+                leader.greet(venue)
+                yield leader
+            except BaseException as error:
+                leader.close(error)
+                raise
+            leader.close(None)
+
+    def follow(self, setup: Setup, venue: Venue) -> Ending:
+        meeting = self._meeting(setup, venue)
+        with self.local.open(_for_this_rank(setup), venue) as local:
+            return Follower(local, meeting.link(0)).serve(Hello.of(setup, venue, local.capacity))
+
+    def _meeting(self, setup: Setup, venue: Venue) -> Meeting:
+        gpu = _own_gpu(setup.device if setup.device.startswith("cuda") else "cuda")
+        return Meeting(venue, gpu if self.backend == "nccl" else None, self.timeout)
+
+
+def _for_this_rank(setup: Setup) -> Setup:
+    return structs.replace(setup, task=cast(Task, Solo(setup.task)), device=_own_gpu(setup.device))
+
+
+def _own_gpu(device: str) -> str:
+    """A plain "cuda" becomes this rank's GPU. Slurm and Kubernetes may show a rank only one."""
+    if device != "cuda" or not torch.cuda.is_available():
+        return device
+    place = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
+    return f"cuda:{place % torch.cuda.device_count()}"

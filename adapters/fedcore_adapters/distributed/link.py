@@ -1,0 +1,125 @@
+"""A two-way line between the leader and one follower, on process groups of their own.
+
+Notes always go over gloo, which tells at once when the other end dies. Weights and sums ("bulk")
+go over gloo or NCCL, and move only when a note from the leader says so. That keeps each rank to
+one bulk transfer at a time, in an order that both ends know, which NCCL needs.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedcore.errors import RunFailed
+from fedcore.weights import raw_bytes
+from fedcore.work import messages
+
+_FORMAT = 1
+_HEARTBEAT, _GOODBYE = 0, -1
+"""A note's head is the format and the note's length, or one of these in place of a length."""
+
+
+def as_bytes(message: Any) -> Tensor:
+    return torch.frombuffer(bytearray(messages.encode(message)), dtype=torch.uint8)
+
+
+def from_bytes(data: Tensor, kind: Any) -> Any:
+    return messages.decode(raw_bytes(data), kind)
+
+
+class Channel:
+    """One tag of a process group that has two members."""
+
+    def __init__(self, group: Any, tag: int, peer: int, device: str = "cpu") -> None:
+        """`peer` is the other end's rank in the whole job."""
+        self.peer = peer
+        self._group = group
+        self._tag = tag
+        self._device = device
+
+    def send(self, data: Tensor) -> None:
+        self._move(self._group.send, data.to(self._device))
+
+    def receive(self, size: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+        data = torch.empty(size, dtype=dtype, device=self._device)
+        self._move(self._group.recv, data)
+        return data.cpu()
+
+    def _move(self, operation: Callable[..., Any], data: Tensor) -> None:
+        try:
+            operation([data], 1 - self._group.rank(), self._tag).wait()
+        except RuntimeError as error:
+            raise lost(self.peer, f"died or cannot be reached ({error})") from error
+
+
+def lost(rank: int, how: str) -> RunFailed:
+    return RunFailed(
+        f"Rank {rank} {how}. Launch the job again: with a run_dir, it resumes after the last "
+        "completed round."
+    )
+
+
+class Link:
+    def __init__(self, notes: Channel, bulk: Channel, timeout: float) -> None:
+        self.peer = notes.peer
+        self.bulk = bulk
+        self._notes = notes
+        self._sending = threading.Lock()
+        self._parting = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._pause = timeout / 4
+
+    def listen(self, kind: Any, hear: Callable[[Any], None]) -> None:
+        """Pass each note to `hear`, on another thread, and last an error that says why no more."""
+        for target, args in ((self._listen, (kind, hear)), (self._beat, ())):
+            thread = threading.Thread(target=target, args=args, name="fedcore-link", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def tell(self, note: Any) -> None:
+        data = as_bytes(note)
+        self._send(len(data), data)
+
+    def close(self) -> None:
+        """Wait for the other end's goodbye: a thread left inside gloo would abort the exit."""
+        if self._threads:
+            self._part()
+        for thread in self._threads:
+            thread.join()
+
+    def _send(self, size: int, data: Tensor | None = None) -> None:
+        with self._sending:
+            if self._parting.is_set():
+                raise lost(self.peer, "left the run")
+            if size == _GOODBYE:
+                self._parting.set()
+            self._notes.send(torch.tensor([_FORMAT, size], device="cpu"))
+            if data is not None:
+                self._notes.send(data)
+
+    def _listen(self, kind: Any, hear: Callable[[Any], None]) -> None:
+        try:
+            while True:
+                version, size = self._notes.receive(2, torch.int64).tolist()
+                if version != _FORMAT:
+                    raise lost(self.peer, "runs another release of fedcore; install the same one")
+                if size == _GOODBYE:
+                    raise lost(self.peer, "left the run")
+                if size != _HEARTBEAT:
+                    hear(from_bytes(self._notes.receive(size), kind))
+        except Exception as error:
+            hear(error)
+            self._part()
+
+    def _beat(self) -> None:
+        """A machine that loses power closes no socket, so silence has to mean death."""
+        with suppress(RunFailed):
+            while not self._parting.wait(self._pause):
+                self._send(_HEARTBEAT)
+
+    def _part(self) -> None:
+        with suppress(RunFailed):
+            self._send(_GOODBYE)

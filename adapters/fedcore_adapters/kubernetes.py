@@ -1,0 +1,53 @@
+"""A pod, alone or as one rank of an indexed Job. The API server is never called."""
+
+import os
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+from typing import ClassVar
+
+from fedcore.errors import InvalidInput
+from fedcore_adapters.cluster import ClusterPlatform, address, count, under_torchrun, variable
+
+__all__ = ["KubernetesPlatform"]
+
+
+class KubernetesPlatform(ClusterPlatform):
+    """Kubernetes tells a pod its index, but not its Job's size or its headless Service.
+
+    The manifest gives those as `FEDCORE_RANKS` and `FEDCORE_SERVICE`. Without the first, each
+    index is a run of its own, as in a sweep.
+    """
+
+    facts: ClassVar[Mapping[str, str]] = {
+        "kubernetes_job": "JOB_NAME",
+        "kubernetes_index": "JOB_COMPLETION_INDEX",
+        "kubernetes_pod": "POD_NAME",
+        "kubernetes_namespace": "POD_NAMESPACE",
+        "kubernetes_node": "NODE_NAME",
+    }
+    termination_log = Path("/dev/termination-log")
+
+    @classmethod
+    def detected(cls) -> bool:
+        in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
+        return in_pod and not under_torchrun() and "SLURM_JOB_ID" not in os.environ
+
+    def ranks(self) -> tuple[int, list[str]]:
+        if (size := count("FEDCORE_RANKS", 1)) < 2:
+            return 0, []
+        if "JOB_COMPLETION_INDEX" not in os.environ:
+            raise InvalidInput(
+                "FEDCORE_RANKS is set, but this pod has no index. Give its Job "
+                "`completionMode: Indexed`."
+            )
+        rank = count("JOB_COMPLETION_INDEX")
+        # An indexed Job's pods have the host names JOB-0, JOB-1 and so on.
+        job = variable("JOB_NAME", socket.gethostname().partition(".")[0].removesuffix(f"-{rank}"))
+        service = variable("FEDCORE_SERVICE", job)
+        return rank, [address(f"{job}-{index}.{service}") for index in range(size)]
+
+    def status_file(self) -> Path | None:
+        """`kubectl describe pod` shows this file once the container has ended."""
+        writable = os.access(self.termination_log, os.W_OK)
+        return self.termination_log if writable else super().status_file()

@@ -1,0 +1,54 @@
+"""The process's one connection to Ray: the host's if it has one, or else ours while runs need it."""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import ray
+
+from fedcore.errors import RunFailed
+
+
+class Connection:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._keeper: ThreadPoolExecutor | None = None
+
+    @contextmanager
+    def using(self, address: str | None) -> Iterator[None]:
+        with self._lock:
+            if not ray.is_initialized():
+                self._keeper = _connect(address)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users and self._keeper is not None:
+                    with self._keeper as keeper:
+                        self._keeper = None
+                        keeper.submit(ray.shutdown).result()
+
+
+def _connect(address: str | None) -> ThreadPoolExecutor:
+    """Connect from a thread of its own, and return that thread.
+
+    A local Ray dies with the thread that started it, which may be a run that ends before another
+    does. And on the main thread, Ray would replace the host's SIGTERM handler.
+    """
+    keeper = ThreadPoolExecutor(1, thread_name_prefix="fedcore-ray")
+    try:
+        keeper.submit(ray.init, address, include_dashboard=False, configure_logging=False).result()
+    except Exception as error:
+        keeper.shutdown()
+        raise RunFailed(
+            f"Cannot connect to Ray{f' at {address}' if address else ''}: {error} "
+            "Check the cluster with `ray status`."
+        ) from error
+    return keeper
+
+
+CONNECTION = Connection()

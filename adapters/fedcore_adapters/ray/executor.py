@@ -1,0 +1,59 @@
+"""The Ray executor's settings. Ray is imported only when a run starts: that changes logging."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from msgspec import Struct, structs
+
+from fedcore.checks import number, whole_number
+from fedcore.errors import InvalidInput, MissingExtra
+from fedcore.ports.executor import Session, Setup, Venue
+from fedcore.work.runner import require_data
+
+
+class RayExecutor(Struct, frozen=True, kw_only=True):
+    """Runs clients on `workers` Ray actors, each of which holds one copy of the model."""
+
+    workers: int
+    cpus: float | None = None
+    """Reserved for each worker. The default is the federation's `threads`."""
+    gpus: float | None = None
+    """Reserved for each worker; 0.25 puts four on a GPU. The default is 1 on a CUDA device."""
+    resources: Mapping[str, float] = {}
+    """Ray's custom resources, for each worker."""
+    address: str | None = None
+    """The cluster, as for `ray.init`. A connection that the host has made comes first."""
+    patience: float = 300.0
+    """The run fails after this many seconds without any worker."""
+
+    def __post_init__(self) -> None:
+        if find_spec("ray") is None:
+            raise MissingExtra.of("RayExecutor", "ray")
+        whole_number("workers", self.workers, at_least=1)
+        number("patience", self.patience, above=0)
+        for name, amount in {"cpus": self.cpus, "gpus": self.gpus, **self.resources}.items():
+            if amount is not None and number(name, amount, at_least=0) > 1 and amount % 1:
+                raise InvalidInput(f"Ray takes {name} above 1 only in whole numbers, not {amount}.")
+
+    @contextmanager
+    def open(self, setup: Setup, venue: Venue) -> Iterator[Session]:
+        from fedcore_adapters.ray.connection import CONNECTION
+        from fedcore_adapters.ray.session import RaySession
+
+        require_data(setup, "RayExecutor")
+        on_gpu = torch.device(setup.device).type == "cuda"
+        if on_gpu:  # Ray shows each actor its own GPU alone, whatever that one's number is.
+            setup = structs.replace(setup, device="cuda")
+        demand: dict[str, Any] = {
+            "num_cpus": setup.threads if self.cpus is None else self.cpus,
+            "num_gpus": int(on_gpu) if self.gpus is None else self.gpus,
+            "resources": dict(self.resources),
+        }
+        with (
+            CONNECTION.using(self.address),
+            closing(RaySession(setup, self.workers, demand, self.patience)) as session,
+        ):
+            yield session

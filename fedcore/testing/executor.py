@@ -1,0 +1,228 @@
+"""The executors' suite: wherever a job runs, its result is the one that this process computes."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any, Literal
+
+import torch
+from msgspec import structs
+
+from fedcore.clients import ClientId
+from fedcore.modules import layout_of, weights_of
+from fedcore.ports.executor import (
+    Collective,
+    Ending,
+    Executor,
+    Farewell,
+    Session,
+    Setup,
+    Terms,
+    Venue,
+)
+from fedcore.ports.jobs import Assignment, Broadcast, Finished, Job, Progress, Result
+from fedcore.ports.platform import Platform
+from fedcore.ports.stage import Stage, Update, Visit
+from fedcore.testing import sample
+from fedcore.testing.promises import require, require_same
+from fedcore.work.runner import Runner
+from fedcore.work.seeding import borrowed_globals
+
+_TIMEOUT = 3.0
+_FAULTY = ("raises", "poisons", "dies", "hangs")
+
+
+class _Echo(Stage, frozen=True):
+    """Makes the result depend on everything that a job carries."""
+
+    def answer(self, message: bytes, client: ClientId, memory: dict[str, Any]) -> bytes:
+        memory["heard"] = len(message)
+        return message[::-1]
+
+    def send(self, update: Update, visit: Visit) -> Update:
+        given = len(visit.note) + visit.staleness + visit.memory.get("heard", 0)
+        for tensor in update.delta.values():
+            tensor += visit.announced["shift"] + given
+        return update
+
+
+def check_executor(
+    executor: Executor,
+    *,
+    isolates: bool = True,
+    platform: Platform | None = None,
+    patience: float = 300.0,
+) -> None:
+    """Drive two sessions of an executor that simulates clients.
+
+    Pass `isolates=False` if it cannot survive a client that ends its process or hangs. For one
+    that spans ranks, call this on every rank, with the `platform` that knows them. No step may
+    take longer than `patience` seconds.
+    """
+    rank, addresses = platform.get_distributed_addresses() if platform else (0, None)
+    clients = sample.clients(*sample.HONEST, *_FAULTY)
+    venue = Venue(roster=sorted(clients), cohort=len(clients), rank=rank, addresses=addresses)
+    model = sample.model()
+    terms = Terms(seed=3, rounds=9, layout=layout_of(model), stages=(_Echo(),))
+    summing = Setup(
+        terms=terms, task=sample.task(), model=model, clients=clients, test_data=sample.rows(20)
+    )
+    collecting = structs.replace(
+        summing,
+        terms=structs.replace(terms, collect=True),
+        client_timeout=_TIMEOUT if isolates else None,
+    )
+    first: list[Callable[[_Trial], None]] = [_training, _testing, _asking, _abandoning, _waking]
+    second: list[Callable[[_Trial], None]] = [_training]
+    if isolates:
+        first.append(lambda trial: _surviving(trial, "dies"))
+        second.append(lambda trial: _surviving(trial, "hangs"))
+    _run_session(executor, summing, venue, first, patience)
+    _run_session(executor, collecting, venue, second, patience)
+
+
+def _run_session(
+    executor: Executor,
+    setup: Setup,
+    venue: Venue,
+    steps: Sequence[Callable[["_Trial"], None]],
+    patience: float,
+) -> None:
+    weights = weights_of(setup.model, setup.terms.layout)
+    ending = Ending({name: tensor + 1 for name, tensor in weights.items()}, 9, "completed")
+    if isinstance(executor, Collective) and not executor.leads(venue):
+        require_same(executor.follow(setup, venue), ending, "follow must return the run's ending.")
+        return
+    with executor.open(setup, venue) as session:
+        require(session.capacity >= 1, "A session's capacity must be at least 1.")
+        require(isinstance(session.starting, bool), "A session's starting must be a bool.")
+        trial = _Trial(session, setup, patience)
+        for step in steps:
+            step(trial)
+        if isinstance(session, Farewell):
+            session.conclude(ending)
+    session.wake()
+    require_same(weights_of(setup.model, setup.terms.layout), weights, "The model must not change.")
+
+
+class _Trial:
+    def __init__(self, session: Session, setup: Setup, patience: float) -> None:
+        self.session = session
+        self.patience = patience
+        self.progress: list[Progress] = []
+        self._setup = setup
+        self._ids = count(1)
+
+    def broadcast(self, round: int) -> Broadcast:
+        start = weights_of(self._setup.model, self._setup.terms.layout)
+        return Broadcast(
+            round=round,
+            weights={name: tensor * round for name, tensor in start.items()},
+            staleness=round % 2,
+            announced={0: {"shift": torch.tensor(round / 8)}},
+            config={"lr": 0.01 * round},
+        )
+
+    def job(
+        self, kind: Literal["train", "test", "ask"], broadcast: Broadcast, *who: Assignment | str
+    ) -> Job:
+        if kind != "train":
+            broadcast = structs.replace(broadcast, config={})
+        assignments = tuple(Assignment(each) if isinstance(each, str) else each for each in who)
+        return Job(id=next(self._ids), kind=kind, broadcast=broadcast, assignments=assignments)
+
+    def compare(self, jobs: Sequence[Job], expected: Sequence[Job] = ()) -> list[Result]:
+        """Run the jobs there, and `expected` (or the same) here. The results must be equal."""
+        for job in jobs:
+            self.session.submit(job)
+        self._wait_for({job.id for job in jobs})
+        results = []
+        for job, twin in zip(jobs, expected or jobs, strict=True):
+            with borrowed_globals(self._setup.threads, torch.device("cpu")):
+                results.append(Runner(self._setup).perform(twin))
+            clients = [assignment.client for assignment in job.assignments]
+            require_same(
+                _lasting(self.session.take(job.id)),
+                _lasting(results[-1]),
+                f"The {job.kind} job of {clients} must give what Runner.perform gives.",
+            )
+        return results
+
+    def _wait_for(self, running: set[int]) -> None:
+        deadline = time.monotonic() + self.patience
+        while running:
+            require(time.monotonic() < deadline, f"Every job must finish, but {running} did not.")
+            for news in self.session.poll(0.5):
+                require(
+                    news.job in running,
+                    f"{news} is about a job that was abandoned, or had already finished.",
+                )
+                if isinstance(news, Finished):
+                    running.remove(news.job)
+                else:
+                    self.progress.append(news)
+
+
+def _lasting(result: Result) -> Result:
+    """Without what depends on the time and the place."""
+    outcomes = (
+        structs.replace(each, started=0.0, seconds=0.0, worker=0, problem=each.problem and "some")
+        for each in result.outcomes
+    )
+    return structs.replace(result, outcomes=tuple(outcomes))
+
+
+def _training(trial: _Trial) -> None:
+    """More jobs than workers, from two sets of weights at once, as under FedBuff."""
+    shared = [trial.broadcast(1), trial.broadcast(2)]
+    blocks: list[list[Any]] = [["a", "b", "c"], ["d", "raises", "poisons", "e"], ["poisons"]]
+    blocks += [[Assignment("f", notes={0: b"note"}), Assignment("g", excuse="excused")]]
+    blocks *= trial.session.capacity
+    jobs = [trial.job("train", shared[n % 2], *block) for n, block in enumerate(blocks)]
+    state = trial.compare(jobs)[0].outcomes[0].state
+    again = trial.job("train", structs.replace(shared[1], round=3), Assignment("a", state))
+    trial.compare([again])
+    require_same(
+        [news for news in trial.progress if news.job == again.id],
+        [Progress(again.id, "a", "train", "visits", 2.0)],
+        "Each call of Context.log must be reported once, before its job finishes.",
+    )
+
+
+def _testing(trial: _Trial) -> None:
+    shared = trial.broadcast(4)
+    trial.compare(
+        [trial.job("test", shared, "a", "h"), trial.job("test", shared, Assignment(None))]
+    )
+
+
+def _asking(trial: _Trial) -> None:
+    question = Assignment("a", notes={0: b"question"})
+    (result,) = trial.compare([trial.job("ask", Broadcast(round=5, weights={}), question)])
+    primed = Assignment("a", memory=result.outcomes[0].memory)
+    trial.compare([trial.job("train", trial.broadcast(5), primed)])
+
+
+def _abandoning(trial: _Trial) -> None:
+    shared = trial.broadcast(6)
+    for _ in range(3 * trial.session.capacity):
+        trial.session.submit(trial.job("train", shared, *sample.HONEST))
+    trial.session.poll(0)
+    trial.session.abandon()
+    trial.compare([trial.job("train", shared, "b") for _ in range(2 * trial.session.capacity)])
+
+
+def _waking(trial: _Trial) -> None:
+    trial.session.poll(0)
+    threading.Timer(0.1, trial.session.wake).start()
+    started = time.monotonic()
+    require(not trial.session.poll(trial.patience), "An idle session must have no news.")
+    require(time.monotonic() - started < trial.patience, "wake must end a poll.")
+
+
+def _surviving(trial: _Trial, culprit: str) -> None:
+    """The culprit fails, and the others of its block count as if it had not been there."""
+    shared = trial.broadcast(7)
+    jobs = [trial.job("train", shared, "a", culprit, "b"), trial.job("train", shared, "c")]
+    trial.compare(jobs, [jobs[0].excusing(1, culprit), jobs[1]])

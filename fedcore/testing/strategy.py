@@ -1,0 +1,104 @@
+"""The suite for strategies and stages: the same bytes on any worker, and after any restart."""
+
+import copy
+import pickle
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from msgspec import Struct, structs
+
+from fedcore.engine import Federation, RunResult
+from fedcore.events import ClientFailed, RoundCompleted, UpdateRejected
+from fedcore.executors import InProcess
+from fedcore.ports.executor import Session, Setup, Venue
+from fedcore.ports.jobs import Job
+from fedcore.ports.plan import Strategy
+from fedcore.ports.stage import Stage
+from fedcore.ports.store import EventStore
+from fedcore.strategies import FedAvg
+from fedcore.testing import sample
+from fedcore.testing.promises import require, require_same
+from fedcore.weights import Weights, weights_sha256
+from fedcore.work import pickling
+
+_ROUNDS = 5
+_FAULTY = ("raises", "poisons")
+
+
+def check_strategy(strategy: Strategy | Stage, **settings: Any) -> None:
+    """Federate a small model with a strategy or one stage. `settings` go to `Federation`.
+
+    To check a stage in another place, pass it there: `check_strategy(FedAvg(), compression=...)`.
+    """
+    settings["strategy"] = FedAvg() | strategy if isinstance(strategy, Stage) else strategy
+    unused = copy.deepcopy(settings)
+    first = _run(settings, executor=_Watchful())
+    _check_outcomes(first)
+    require_same(
+        _run(settings, executor=InProcess()).weights,
+        first.weights,
+        "A second run, with one instance for clients and server, must give the same weights. "
+        "Keep what changes in Server.state or Visit.state, and draw on seeded generators only.",
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        for last in (1, 3, _ROUNDS):
+            parts = {**copy.deepcopy(unused), "stopping": _After(last)}
+            resumed = _run(parts, executor=_Watchful(), run_dir=folder)
+            resumed.store.close()
+    require_same(
+        resumed.weights,
+        first.weights,
+        "A run that is resumed with new instances must give the same weights. "
+        "Only Server.state and Visit.state outlive a restart.",
+    )
+
+
+def _run(settings: dict[str, Any], **overrides: Any) -> RunResult:
+    clients = sample.clients(*sample.HONEST, *_FAULTY)
+    arguments: dict[str, Any] = {"cohort": len(clients) - 1, "seed": 5, **settings, **overrides}
+    return Federation(sample.task(), sample.model(), clients, _ROUNDS, **arguments).run()
+
+
+def _check_outcomes(result: RunResult) -> None:
+    for event in (*result.store.events(ClientFailed), *result.store.events(UpdateRejected)):
+        require(event.client in _FAULTY, f"A sound client's update must count, but: {event}")
+    require(
+        any(event.skipped is None for event in result.store.events(RoundCompleted)),
+        "Two faulty clients of ten must not make every round keep the old model.",
+    )
+    require(
+        all(tensor.isfinite().all() for tensor in result.weights.values()),
+        "The weights must stay finite, though one client trains to NaN.",
+    )
+
+
+class _After(Struct, frozen=True):
+    last: int
+
+    def stopping(self, round: int, store: EventStore) -> str | None:
+        return "paused" if round >= self.last else None
+
+
+class _Watchful:
+    """Gives clients copies of the stages, as a worker has, and guards the weights they share."""
+
+    @contextmanager
+    def open(self, setup: Setup, venue: Venue) -> Iterator[Session]:
+        stages = pickle.loads(pickling.dumps("A stage", setup.terms.stages))
+        setup = structs.replace(setup, terms=structs.replace(setup.terms, stages=stages))
+        sent: list[tuple[Weights, str]] = []
+        with InProcess().open(setup, venue) as session:
+            submit = session.submit
+
+            def noting(job: Job) -> None:
+                sent.append((job.broadcast.weights, weights_sha256(job.broadcast.weights)))
+                submit(job)
+
+            session.submit = noting  # type: ignore[method-assign]
+            yield session
+        require(
+            all(weights_sha256(weights) == digest for weights, digest in sent),
+            "The global weights are read only, but a hook changed them in place.",
+        )
