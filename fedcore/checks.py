@@ -7,9 +7,11 @@ from typing import Any
 from fedcore.errors import InvalidInput
 
 
-def whole_number(name: str, value: Any, *, at_least: int) -> int:
+def whole_number(name: str, value: Any, *, at_least: int, below: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < at_least:
         raise InvalidInput(f"{name} must be a whole number of at least {at_least}, not {value!r}.")
+    if below is not None and int(value) >= below:
+        raise InvalidInput(f"{name} must be below {below}, not {value!r}.")
     return int(value)
 
 

@@ -1,5 +1,6 @@
 """Clients: their names and their data."""
 
+import bisect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, overload
@@ -58,6 +59,12 @@ class Roster(Sequence[ClientId]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        if not isinstance(name, type(self[0])):
+            return False
+        place = bisect.bisect_left(self, name)
+        return place < len(self) and self[place] == name
 
     @overload
     def __getitem__(self, index: int) -> ClientId: ...

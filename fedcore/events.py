@@ -60,6 +60,7 @@ class RunStarted(Event, frozen=True):
     """The settings that a resumed run must share, by dotted name."""
     context: dict[str, Any] = {}
     """What the platform says of the job and the machine."""
+    framework: str = "pytorch"
 
 
 class RoundStarted(_OfAttempt, frozen=True):

@@ -102,3 +102,8 @@ def direction_of(name: str, direction: str | None) -> Direction:
 def check_split(split: str) -> None:
     if split not in ("train", "val", "test"):
         raise InvalidInput(f'There is no split {split!r}. Use "train", "val" or "test".')
+
+
+def as_cost(value: float, name: str, direction: str | None) -> float:
+    """The value with the sign that makes lower better."""
+    return value if direction_of(name, direction) == "lowest" else -value

@@ -45,7 +45,9 @@ def layout_of(model: nn.Module, stays_local: Callable[[str], bool] = lambda name
     aliases: dict[str, str] = {}
     first_names: dict[Any, str] = {}
     frozen, any_frozen = xxhash.xxh3_128(), False
-    adapted = hasattr(unwrap(model), "peft_config")
+    adapted = any(
+        "peft_config" in vars(each) or "_peft_config" in vars(each) for each in model.modules()
+    )
     for name, tensor in named_tensors(model):
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise InvalidInput(

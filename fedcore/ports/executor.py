@@ -23,6 +23,8 @@ class Terms(Struct, frozen=True, kw_only=True):
     stages: tuple[Stage, ...] = ()
     collect: bool = False
     """Updates are returned one by one, for an aggregator, rather than summed."""
+    raw_updates: bool = False
+    """Updates are returned one by one as they would be sent, for a site to upload."""
     client_metrics: bool = True
     measure_bytes: bool = False
     max_examples: int = 10**9
@@ -61,6 +63,10 @@ class Session(Protocol):
     @property
     def capacity(self) -> int:
         """How many jobs can run at once. The engine submits a few times as many ahead."""
+
+    @property
+    def starting(self) -> bool:
+        """Whether workers are still starting up, which a round's deadline does not count."""
 
     def submit(self, job: Job) -> None:
         """Queue a job, without waiting for it."""

@@ -68,6 +68,8 @@ class Outcome(Struct, frozen=True, kw_only=True):
     """The client's new state, or None if it is unchanged."""
     memory: bytes | None = None
     reply: bytes = b""
+    testable: bool = False
+    """The client that trained also has "val" or "test" data."""
     started: float = 0.0
     seconds: float = 0.0
     worker: int = 0

@@ -33,7 +33,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     """What may change from round to round."""
 
     config: dict[str, Any]
-    cohort: int | None
+    cohort: int
     server_lr: float
 
 

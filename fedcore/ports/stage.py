@@ -95,6 +95,8 @@ class Server:
     weights: Weights
     """The global weights before this round. Read only."""
     population: int
+    extras: Specs = field(default_factory=dict)
+    """What all the other stages declare as extras."""
     store: EventStore
     state: dict[str, Any]
     """This stage's own tensors and plain values, saved with each round."""
@@ -116,7 +118,8 @@ class Stage(Struct, frozen=True, kw_only=True):
     """
 
     seals: ClassVar[bool] = False
-    """`send` moves the whole update into `extras`, and `combine` rebuilds the summed delta."""
+    """`send` moves the whole update into `extras`, and `combine` rebuilds the sum. No other
+    stage's `receive` is then called."""
 
     def settings(self) -> dict[str, Any]:
         """What is logged of this stage, and must be the same when a run is resumed."""
@@ -129,6 +132,10 @@ class Stage(Struct, frozen=True, kw_only=True):
     def extras(self, layout: Layout) -> Specs:
         """The tensors that every update must have in `extras` once it is received."""
         return {}
+
+    def sealed(self, layout: Layout, others: Specs) -> Specs:
+        """For a stage that `seals`: all that a sent update holds, given the others' extras."""
+        return self.extras(layout)
 
     def start(self, server: Server) -> None:
         """Called on every start and resume, before any round. It may refuse by raising."""
@@ -175,3 +182,7 @@ class Stage(Struct, frozen=True, kw_only=True):
 
 def overrides(stage: Stage, hook: str) -> bool:
     return getattr(type(stage), hook) is not getattr(Stage, hook)
+
+
+def extras_of(stages: Sequence[Stage], layout: Layout, *, but: Stage | None = None) -> Specs:
+    return {n: spec for s in stages if s is not but for n, spec in s.extras(layout).items()}

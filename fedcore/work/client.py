@@ -117,6 +117,7 @@ class Client:
             client=client,
             metrics={"train": numbers(result.loss, result.metrics)} if terms.client_metrics else {},
             examples={"train": examples},
+            testable=data.val is not None or data.test is not None,
             size=uploads.size_as_sent(update, terms, broadcast.weights),
             state=_closed(state, assignment.state),
             memory=_closed(memory, assignment.memory),

@@ -10,7 +10,7 @@ from torch import Tensor
 from fedcore.errors import InvalidUpdate
 from fedcore.ports.executor import Terms
 from fedcore.ports.jobs import Broadcast
-from fedcore.ports.stage import Receipt, Update, overrides
+from fedcore.ports.stage import Receipt, Update, extras_of, overrides
 from fedcore.weights import Specs, TensorSpec
 from fedcore.work.examples import checked_count
 from fedcore.work.uploads import sends_deltas, subtract
@@ -18,16 +18,19 @@ from fedcore.work.uploads import sends_deltas, subtract
 
 class Intake:
     def __init__(self, terms: Terms) -> None:
-        layout, sealed = terms.layout, any(stage.seals for stage in terms.stages)
+        layout = terms.layout
+        seal = next((stage for stage in terms.stages if stage.seals), None)
+        extras = extras_of(terms.stages, layout, but=seal)
         self._terms = terms
         self._trained = None if sends_deltas(terms) else layout.averaged()
-        self._deltas = {} if sealed else layout.deltas()
+        self._deltas = layout.deltas() if seal is None else {}
         self._counters = layout.having("counter")
-        self._receivers = [(i, s) for i, s in enumerate(terms.stages) if overrides(s, "receive")]
-        self._extras: Specs = {}
-        for stage in terms.stages:
-            # A seal's own extras stand for everything that came before it.
-            self._extras = {**({} if stage.seals else self._extras), **stage.extras(layout)}
+        self._extras = extras if seal is None else seal.sealed(layout, extras)
+        self._receivers = [
+            (place, stage)
+            for place, stage in enumerate(terms.stages)
+            if overrides(stage, "receive") and (seal is None or stage is seal)
+        ]
 
     def accept(self, update: Update, broadcast: Broadcast) -> Update:
         """The update, ready to sum, or else `InvalidUpdate`. Its tensors are changed in place."""

@@ -6,7 +6,7 @@ import torch
 from msgspec import structs
 from torch import nn
 
-from fedcore.errors import InvalidUpdate
+from fedcore.errors import InvalidInput, InvalidUpdate
 from fedcore.ports.executor import Setup
 from fedcore.ports.jobs import Assignment, Broadcast, Job, Outcome, Result
 from fedcore.ports.stage import Update
@@ -51,7 +51,7 @@ class Runner:
 
     def _train(self, assignment: Assignment, broadcast: Broadcast) -> tuple[Outcome, Update | None]:
         outcome, update = self._client.train(assignment, broadcast)
-        if update is not None:
+        if update is not None and not self._terms.raw_updates:
             try:
                 update = self._intake.accept(update, broadcast)
             except InvalidUpdate as error:
@@ -68,3 +68,12 @@ def on_device(broadcast: Broadcast, device: torch.device) -> Broadcast:
 
     announced = {place: moved(tensors) for place, tensors in broadcast.announced.items()}
     return structs.replace(broadcast, weights=moved(broadcast.weights), announced=announced)
+
+
+def require_data(setup: Setup, executor: str) -> None:
+    """For a simulating executor, which cannot work from the clients' names alone."""
+    if setup.clients is None:
+        raise InvalidInput(
+            f"{executor} needs the clients' data, but clients= holds only their names. Pass a "
+            "mapping of name to ClientData, or an executor that reaches real sites."
+        )

@@ -61,8 +61,9 @@ class Block:
     """Builds a job's result from its clients' outcomes, which must be added in order."""
 
     def __init__(self, terms: Terms, into: Weights | None = None) -> None:
-        self._collect = terms.collect
-        self._sealed = any(stage.seals for stage in terms.stages)
+        self._collect = terms.collect or terms.raw_updates
+        # Even a weightless sealed update carries masks that must cancel the others'.
+        self._keep_weightless = terms.raw_updates or any(stage.seals for stage in terms.stages)
         self._sum = Sum(into)
         self._outcomes: list[Outcome] = []
         self._updates: list[Update] = []
@@ -70,8 +71,7 @@ class Block:
     def add(self, outcome: Outcome, update: Update | None = None) -> None:
         """`update` is what `Intake.accept` returned, if the client trained and was accepted."""
         self._outcomes.append(outcome)
-        # Even a weightless sealed update carries masks that must cancel the others'.
-        if update is None or not (update.weight or self._sealed):
+        if update is None or not (update.weight or self._keep_weightless):
             return
         if self._collect:
             kept = {

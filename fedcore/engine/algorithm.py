@@ -1,0 +1,179 @@
+"""The server's half of the plan: the global weights, the stages' states, and their hooks."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fedcore import seeds
+from fedcore.clients import ClientId
+from fedcore.engine.recipe import Recipe
+from fedcore.errors import InvalidInput, InvalidUpdate, RoundAborted
+from fedcore.events import Event
+from fedcore.ports.plan import Lineup
+from fedcore.ports.policy import Draw
+from fedcore.ports.stage import Server, Total, Update, extras_of
+from fedcore.ports.store import EventStore
+from fedcore.samplers import Uniform
+from fedcore.stores.journal import Snapshot
+from fedcore.weights import Weights
+from fedcore.work.intake import check_specs
+
+Ask = Callable[[int, Mapping[ClientId, bytes]], dict[ClientId, bytes]]
+
+_PACING, _AGGREGATOR = -1, -2
+"""These two keep state as a stage does, at places that no stage has."""
+
+
+class Algorithm:
+    """Weights are never changed in place: each round makes new tensors, so holding on is safe."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        store: EventStore,
+        record: Callable[[Event], None],
+        round: int,
+        snapshot: Snapshot,
+    ) -> None:
+        self._recipe = recipe
+        self._store = store
+        self._record = record
+        self._stages = list(enumerate(recipe.plan.stages))
+        self._layout = recipe.setup.terms.layout
+        self._round = round
+        self._ask: Ask = lambda place, messages: {}
+        saved = snapshot.server
+        self._states: dict[int, dict[str, Any]] = saved.get("states", {})
+        self._older: dict[int, Weights] = saved.get("older", {})
+        self.published = self._whole(snapshot.weights, saved.get("weights", {}), override=False)
+        """The weights to test, with the starting values of local tensors."""
+        self.weights = self._whole(snapshot.weights, saved.get("weights", {}), override=True)
+        self.metrics: dict[str, float] = {}
+        for place, stage in self._stages:
+            stage.start(self._server(place))
+
+    def begin(self, round: int, ask: Ask) -> None:
+        self._round, self._ask, self.metrics = round, ask, {}
+
+    def lineup(self, size: int) -> Lineup:
+        pacing = self._recipe.plan.strategy.pacing
+        if pacing is None:
+            return Lineup(self._sample(size, 0))
+        return pacing.lineup(size, self._sample, self._server(_PACING))
+
+    def starting_point(self, staleness: int) -> Weights:
+        return self._older[self._round - 1 - staleness] if staleness else self.weights
+
+    def retain(self, rounds: frozenset[int]) -> None:
+        """Keep those of the older weights, and of the ones now about to be replaced, by round."""
+        known = {**self._older, self._round - 1: self.weights}
+        self._older = {round: weights for round, weights in known.items() if round in rounds}
+
+    def announce(self) -> dict[int, Weights]:
+        found = {place: stage.announce(self._server(place)) for place, stage in self._stages}
+        return {place: tensors for place, tensors in found.items() if tensors}
+
+    def brief(self, cohort: Sequence[ClientId]) -> dict[ClientId, dict[int, bytes]]:
+        """The clients that every stage admits, with their notes."""
+        notes: dict[ClientId, dict[int, bytes]] = {client: {} for client in cohort}
+        for place, stage in self._stages:
+            if (written := stage.brief(list(notes), self._server(place))) is not None:
+                notes = {c: {**own, place: written[c]} for c, own in notes.items() if c in written}
+        return notes
+
+    def advance(self, total: Total | None, updates: Sequence[Update], server_lr: float) -> None:
+        """Move the weights by the round's updates, or raise `RoundAborted`."""
+        if total is None:
+            zeros = {name: spec.zeros() for name, spec in self._layout.deltas().items()}
+            extras = extras_of(self._recipe.plan.stages, self._layout)
+            blank = {name: spec.zeros() for name, spec in extras.items()}
+            total = Total(delta=zeros, weight=0, clients=(), extras=blank)
+        for place, stage in reversed(self._stages):
+            total = stage.combine(total, self._server(place))
+        if (aggregator := self._recipe.plan.strategy.aggregator) is not None and updates:
+            delta = aggregator.aggregate(updates, self._server(_AGGREGATOR))
+        elif total.weight > 0:
+            delta = {name: tensor.div_(total.weight) for name, tensor in total.delta.items()}
+        else:
+            raise RoundAborted("no update had any weight")
+        for place, stage in self._stages:
+            delta = stage.step(delta, total, self._server(place))
+        self.weights = {**self.weights, **total.counters, **self._moved(delta, server_lr)}
+
+    def publish(self) -> None:
+        self.published = self.weights
+        for place, stage in self._stages:
+            self.published = stage.publish(self.published, self._server(place))
+
+    def snapshot(self) -> Snapshot:
+        shared = self._layout.shared(self.published)
+        server = {
+            "states": {place: state for place, state in self._states.items() if state},
+            "older": self._older,
+            "weights": {n: t for n, t in self.weights.items() if shared.get(n) is not t},
+        }
+        return Snapshot(shared, {key: value for key, value in server.items() if value})
+
+    def _whole(self, shared: Weights, own: Weights, *, override: bool) -> Weights:
+        both = {**shared, **own} if override else {**own, **shared}
+        return {name: both[name] for name in self._layout.tensors}
+
+    def _moved(self, delta: Weights, server_lr: float) -> Weights:
+        try:
+            check_specs(delta, self._layout.deltas())
+        except InvalidUpdate as error:
+            raise InvalidInput(
+                f"The strategy made a delta that does not fit the model: {error}."
+            ) from None
+        moved = {}
+        for name, spec in self._layout.averaged().items():
+            rate = server_lr if spec.role == "parameter" else 1
+            start = self.weights[name].to(delta[name].dtype)
+            moved[name] = torch.add(start, delta[name], alpha=rate).to(spec.torch_dtype)
+            if not _is_finite(moved[name]):
+                raise RoundAborted(f"the step would have made tensor {name!r} non-finite")
+        return moved
+
+    def _sample(self, count: int, draw: int) -> Sequence[ClientId]:
+        roster, seed = self._recipe.roster, self._recipe.setup.terms.seed
+        sampler = self._recipe.plan.sampler or Uniform()
+        cohort = list(
+            sampler.sample(
+                Draw(
+                    clients=roster,
+                    size=min(count, len(roster)),
+                    round=self._round,
+                    seed=seeds.derive(seed, "draw", draw) if draw else seed,
+                    store=self._store,
+                )
+            )
+        )
+        if len(set(cohort)) < len(cohort):
+            raise InvalidInput(f"{type(sampler).__name__} chose a client twice. It must not.")
+        return cohort
+
+    def _server(self, place: int) -> Server:
+        plan = self._recipe.plan
+        return Server(
+            round=self._round,
+            seed=self._recipe.setup.terms.seed,
+            layout=self._layout,
+            weights=self.weights,
+            population=plan.population,
+            extras=extras_of(
+                plan.stages, self._layout, but=plan.stages[place] if place >= 0 else None
+            ),
+            store=self._store,
+            state=self._states.setdefault(place, {}),
+            log=lambda name, value: self.metrics.update({name: float(value)}),
+            record=self._record,
+            ask=lambda messages: self._ask(place, messages),
+        )
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """A sum is the cheapest look; only one that is not finite needs a closer one."""
+    wide = tensor.float() if tensor.dtype.itemsize == 1 else tensor
+    return math.isfinite(abs(wide.sum().item())) or bool(wide.isfinite().all())

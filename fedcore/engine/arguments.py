@@ -1,0 +1,146 @@
+"""Checking `Federation`'s arguments, so that a mistake fails at once and names its fix."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from importlib.metadata import entry_points
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from fedcore import checks
+from fedcore.clients import ClientId, Roster
+from fedcore.errors import InvalidInput, UnsoundMix
+from fedcore.ports.executor import Setup
+from fedcore.ports.plan import Plan
+from fedcore.ports.platform import Mirror
+from fedcore.ports.task import Task
+from fedcore.stores.kinds import by_name
+from fedcore.subscribers import Subscription
+from fedcore.work.client import as_client_data
+
+T = TypeVar("T")
+
+
+def one(name: str, value: T, method: str, example: str) -> T:
+    if isinstance(value, type):
+        raise InvalidInput(
+            f"{name}= takes an instance, not a class. Call it: {value.__name__}(...)."
+        )
+    if not hasattr(value, method):
+        raise InvalidInput(f"{name}= cannot be a {type(value).__name__}. Pass, say, {example}.")
+    return value
+
+
+def several(name: str, given: Any, method: str, example: str) -> tuple[Any, ...]:
+    """For a setting that takes nothing, one thing or a list."""
+    values = () if given is None else given if isinstance(given, list | tuple) else [given]
+    return tuple(one(name, value, method, example) for value in values)
+
+
+def config_by_round(
+    config: Any, task: Task, model: nn.Module
+) -> Callable[[int], Mapping[str, Any]]:
+    accepted: set[frozenset[str]] = set()
+    fixed = dict(config) if isinstance(config, Mapping) else {} if config is None else config
+
+    def of_round(round: int) -> Mapping[str, Any]:
+        values = fixed(round) if callable(fixed) else fixed
+        if not isinstance(values, Mapping):
+            raise InvalidInput(
+                "config must be a dict, or a function from the round to a dict, "
+                f"but it gave a {type(values).__name__}."
+            )
+        if frozenset(values) not in accepted:
+            task.check(model, values)
+            accepted.add(frozenset(values))
+        return values
+
+    of_round(1)
+    return of_round
+
+
+def checked_clients(clients: Any) -> Iterable[Any]:
+    if isinstance(clients, str) or not isinstance(clients, Iterable):
+        raise InvalidInput("clients must be a mapping of each client's name to its ClientData.")
+    if isinstance(clients, dict):
+        for name, data in clients.items():
+            if as_client_data(name, data).train is None:
+                raise InvalidInput(
+                    f"Client {name!r} has no training data. Pass ClientData(train=...)."
+                )
+    return clients if isinstance(clients, Collection) else list(clients)
+
+
+def checked_cohort(cohort: int | None, quorum: int, population: int) -> int | None:
+    size = population if cohort is None else checks.whole_number("cohort", cohort, at_least=1)
+    if size > population:
+        raise InvalidInput(f"cohort={size} is more than the {population} clients. Lower it.")
+    if checks.whole_number("quorum", quorum, at_least=1) > size:
+        raise InvalidInput(f"quorum={quorum} can never be met by a cohort of {size}. Lower it.")
+    return None if cohort is None else size
+
+
+def refuse_unsound(plan: Plan) -> None:
+    if plan.real_time and plan.strategy.pacing is not None:
+        raise UnsoundMix(
+            "over_select and round_deadline act in real time, but this strategy runs on a "
+            "simulated clock. Remove them, or use a strategy without one."
+        )
+
+
+def checked_device(device: str | torch.device | None, model: nn.Module) -> str:
+    if device is None:
+        own = next((tensor.device for tensor in model.parameters()), torch.device("cpu"))
+        return str(own)
+    try:
+        chosen = torch.device(device)
+        count = torch.get_device_module(chosen).device_count()
+    except (RuntimeError, TypeError) as error:
+        raise InvalidInput(
+            f'device={device!r} is unknown. Use "cpu" or "cuda". ({error})'
+        ) from None
+    if (chosen.index or 0) >= count:
+        raise InvalidInput(
+            f'device={device!r} is not available: torch sees {count} of that kind. Use "cpu".'
+        )
+    return str(chosen)
+
+
+def clients_to_test(
+    named: Iterable[ClientId] | None, setup: Setup, roster: Roster
+) -> Sequence[ClientId] | None:
+    if not (setup.task.tests and setup.terms.client_metrics):
+        return ()
+    if named is not None:
+        chosen = sorted(set(named), key=str)
+        if strangers := [name for name in chosen if name not in roster]:
+            raise InvalidInput(f"test_clients names {strangers[0]!r}, which is not a client.")
+        return chosen
+    if isinstance(setup.clients, dict):
+        splits = ((name, setup.clients[name]) for name in roster)
+        return [name for name, data in splits if data.val is not None or data.test is not None]
+    # Sites are asked. A lazy mapping is not, since that would load every client.
+    return roster if setup.clients is None else None
+
+
+def subscriptions(subscribers: Any) -> tuple[Subscription, ...]:
+    found = []
+    for each in [subscribers] if callable(subscribers) else subscribers or ():
+        if not callable(each):
+            raise InvalidInput(
+                f"The subscriber {each!r} is not callable. Pass a function of an event."
+            )
+        own = getattr(each, "subscription", each)  # A subscriber may bring its own options.
+        found.append(own if isinstance(own, Subscription) else Subscription(each))
+        by_name(found[-1].kinds)
+    return tuple(found)
+
+
+def mirror(storage: Mirror | str | None, run_dir: object) -> Mirror | None:
+    if storage is not None and run_dir is None:
+        raise InvalidInput("storage= mirrors a run folder. Pass run_dir= too.")
+    if not isinstance(storage, str):
+        return storage and one("storage", storage, "push", '"s3://bucket/run"')
+    (entry,) = entry_points(group="fedcore.storage", name="fsspec")
+    made: Mirror = entry.load()(storage)
+    return made

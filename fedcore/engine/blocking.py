@@ -1,0 +1,55 @@
+"""Running to the end without an event loop of the caller's."""
+
+import threading
+from concurrent.futures import Future
+
+import anyio
+
+from fedcore.engine.recipe import Recipe
+from fedcore.engine.run import RunResult, started
+
+_GLANCE = 0.05
+
+
+def run(recipe: Recipe) -> RunResult:
+    """The loop gets a thread of its own, since the caller's may have one running already, and
+    since asyncio would take over Ctrl-C on the main thread."""
+    result: Future[RunResult] = Future()
+    interrupted, over = threading.Event(), threading.Event()
+
+    async def main() -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(cancel_on_interrupt, tasks.cancel_scope)
+            try:
+                async with started(recipe) as handle:
+                    outcome = await handle.result()
+                result.set_result(outcome)
+            except anyio.get_cancelled_exc_class():
+                raise
+            except BaseException as error:
+                result.set_exception(error)
+            tasks.cancel_scope.cancel()
+
+    async def cancel_on_interrupt(scope: anyio.CancelScope) -> None:
+        while not interrupted.is_set():
+            await anyio.sleep(_GLANCE)
+        scope.cancel()
+
+    def host() -> None:
+        try:
+            anyio.run(main)
+        except BaseException as error:
+            if not result.done():
+                result.set_exception(error)
+        finally:
+            over.set()
+
+    threading.Thread(target=host, name="fedcore-loop", daemon=True).start()
+    try:
+        while not over.wait(_GLANCE):  # A signal's handler may not run during a wait without end.
+            pass
+    except BaseException:
+        interrupted.set()
+        over.wait()
+        raise
+    return result.result()

@@ -1,0 +1,191 @@
+"""A run as the host sees it: a handle in its event loop, and at the end a result."""
+
+import math
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing
+from typing import TypeVar, overload
+
+import anyio
+from anyio.abc import TaskGroup, TaskStatus
+from msgspec import Struct, structs
+from torch import nn
+
+from fedcore.bus import Bell, Bus, Stream
+from fedcore.engine.delivery import Delivery
+from fedcore.engine.driver import Driver, Opened
+from fedcore.engine.recipe import Recipe
+from fedcore.errors import InvalidInput
+from fedcore.events import Event, RoundCompleted
+from fedcore.metrics import Metrics
+from fedcore.stores import Store, kinds
+from fedcore.weights import Weights, weights_sha256
+
+E = TypeVar("E", bound=Event)
+
+_GRACE = 0.25
+"""Seconds to wait for subscribers where a slow one must not hold the host up."""
+
+
+class RunResult(Struct, frozen=True, kw_only=True, eq=False):
+    model: nn.Module
+    """A whole copy of the model, with the final weights."""
+    weights: Weights
+    """The federated tensors alone, on the CPU."""
+    rounds: int
+    """How many are completed, those of earlier starts included."""
+    reason: str
+    store: Store
+
+    @property
+    def metrics(self) -> Metrics:
+        """The last round's."""
+        last = self.store.last(RoundCompleted)
+        return last.metrics if last else {}
+
+    @property
+    def weights_sha256(self) -> str:
+        return weights_sha256(self.weights)
+
+    def __repr__(self) -> str:
+        return f"RunResult(rounds={self.rounds}, reason={self.reason!r}, metrics={self.metrics})"
+
+
+class Run:
+    """What `async with federation.start()` gives."""
+
+    def __init__(self, driver: Driver, bus: Bus, opened: Opened) -> None:
+        self.store = opened.books.store
+        self._driver = driver
+        self._bus = bus
+        self._opened = opened
+        self._deliveries: list[Delivery] = []
+        self._result: RunResult | None = None
+        self._asked = False
+
+    @overload
+    def events(
+        self, kind: type[E], /, *, after: int | None = None, live: bool = False
+    ) -> Stream[E]: ...
+    @overload
+    def events(
+        self, *kinds: type[Event], after: int | None = None, live: bool = False
+    ) -> Stream[Event]: ...
+    def events(
+        self, *kinds: type[Event], after: int | None = None, live: bool = False
+    ) -> Stream[Event]:
+        """The events of these kinds (or all), from the run's first or those above the seq `after`.
+
+        A `live` stream begins with this start of the run, and skips ahead when it falls far
+        behind. It counts what it skipped in `lost`, and yields `EventsLost` if that kind is wanted.
+        """
+        start = after if after is not None else self._opened.first_seq if live else 0
+        return Stream(self._bus, self.store, kinds, start, live)
+
+    def publish(self, event: Event) -> None:
+        """Add an event of your own to the log and its streams. Any thread may call this."""
+        kinds.check_publishable(event)
+        if self._driver.closed:
+            raise InvalidInput("The run is closed. Publish inside its 'async with' block.")
+        self._append(event)
+
+    async def stop(self, *, finish_round: bool = False) -> None:
+        """End the run now, or after the round under way. It can be resumed."""
+        self._driver.stop(finish_round=finish_round)
+        await _until(self._bus, lambda: self._driver.outcome is not None)
+
+    async def result(self) -> RunResult:
+        """Wait for the run to end. If it failed, this raises its error."""
+        await _until(self._bus, lambda: self._driver.outcome is not None)
+        outcome, self._asked = self._driver.outcome, True
+        assert outcome is not None
+        await self._caught_up(self._bus.head, _GRACE)
+        if isinstance(outcome, BaseException):
+            raise outcome
+        ending, model = outcome
+        self._result = self._result or RunResult(
+            model=model, store=self.store, **structs.asdict(ending)
+        )
+        return self._result
+
+    def _append(self, event: Event) -> None:
+        self._opened.books.log.append(structs.replace(event, round=self._driver.round))
+
+    def _subscribe(self, tasks: TaskGroup) -> None:
+        for each in self._opened.subscriptions:
+            after = 0 if each.replay else self._opened.first_seq
+            stream = self.events(*each.kinds, after=after, live=each.live)
+            self._deliveries.append(delivery := Delivery(each.callback, stream, self._append))
+            tasks.start_soon(delivery.run)
+        tasks.start_soon(self._tell_when_heard)
+
+    async def _tell_when_heard(self) -> None:
+        await _until(self._bus, lambda: self._driver.rounds_over)
+        await self._caught_up(self._bus.head, math.inf)
+        self._driver.heard.set()
+
+    async def _caught_up(self, seq: int, seconds: float) -> None:
+        with anyio.move_on_after(seconds):
+            while not all(delivery.has_reached(seq) for delivery in self._deliveries):
+                await anyio.sleep(0.002)
+
+
+@asynccontextmanager
+async def started(recipe: Recipe) -> AsyncIterator[Run]:
+    """Whatever ends the block, the workers are gone and the folder unlocked when it returns."""
+    failure: Exception | None = None
+    with closing(Bell()) as bell:
+        bus = Bus(bell)
+        # The run's own tasks must outlast a cancellation of the host's, in order to clean up.
+        shelter = anyio.CancelScope(shield=True)
+        async with anyio.create_task_group() as tasks:
+            helpers: TaskGroup = await _sheltered(tasks, shelter, bell)
+            driver, run = Driver(recipe, bus), None
+            try:
+                await _until(bus, lambda: driver.opened is not None or driver.outcome is not None)
+                if driver.opened is None:
+                    assert isinstance(driver.outcome, BaseException)
+                    raise driver.outcome
+                run = Run(driver, bus, driver.opened)
+                run._subscribe(helpers)
+                yield run
+                await run.stop()
+                await run._caught_up(bus.head, math.inf)
+                if not run._asked:  # A failure must not pass unnoticed.
+                    await run.result()
+            except Exception as error:
+                failure = error  # Raised below, where no task group wraps it in an exception group.
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await _shut_down(driver, bus, run)
+                shelter.cancel()
+    if failure is not None:
+        raise failure
+
+
+async def _shut_down(driver: Driver, bus: Bus, run: Run | None) -> None:
+    try:
+        driver.stop()
+        await _until(bus, lambda: driver.outcome is not None)
+        if run is not None:
+            await run._caught_up(bus.head, _GRACE)
+    finally:
+        driver.release()
+    await _until(bus, lambda: driver.closed)
+
+
+async def _sheltered(tasks: TaskGroup, shelter: anyio.CancelScope, bell: Bell) -> TaskGroup:
+    """A task group that only `shelter` cancels, in which the bell is listened to."""
+
+    async def host(task_status: TaskStatus[TaskGroup]) -> None:
+        with shelter:
+            async with anyio.create_task_group() as inner:
+                task_status.started(inner)
+                await bell.listen()
+
+    inner: TaskGroup = await tasks.start(host)
+    return inner
+
+
+async def _until(bus: Bus, condition: Callable[[], bool]) -> None:
+    while not condition():
+        await bus.bell.wait()

@@ -1,0 +1,43 @@
+"""The script that a worker process starts from. It never imports the host's `__main__`."""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+import threading
+import time
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _end_with(host: int) -> None:
+    """Die when the host does, even if it is killed while user code hangs here."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    else:
+        threading.Thread(target=_watch, args=(host,), daemon=True).start()
+    if os.getppid() != host:
+        os._exit(1)
+
+
+def _watch(host: int) -> None:
+    while os.getppid() == host:
+        time.sleep(0.2)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    parent, *descriptors = map(int, sys.argv[1:])
+    _end_with(parent)
+    # A scheduler sends these to all of a job's processes. The host decides what they mean: a
+    # worker that died of one would make its client look faulty. Unlike SIG_IGN, a handler is not
+    # passed on to programs that the trainer starts.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    sys.path[:] = json.loads(os.environ.pop("FEDCORE_WORKER_PATH"))
+
+    from fedcore.executors.worker import serve
+
+    serve(*descriptors)

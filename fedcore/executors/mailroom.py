@@ -1,0 +1,86 @@
+"""Turning jobs into orders for workers, and their reports back into results, via shared memory."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from msgspec import structs
+
+from fedcore.executors.protocol import Done, Order
+from fedcore.executors.shared_memory import Region, Shelf
+from fedcore.ports.executor import Terms
+from fedcore.ports.jobs import Broadcast, Job, Result
+from fedcore.weights import Weights
+from fedcore.work import pickling
+
+
+@dataclass(slots=True)
+class Ticket:
+    """A job, from when it is submitted until its result is taken or dropped."""
+
+    job: Job
+    weights: Region | None = None
+    total: Region | None = None
+    report: Done | None = None
+    reruns: int = 0
+    """How often its worker died with none of its clients to blame."""
+    drop_at: float | None = None
+    """It was abandoned, and its worker is ended at this time if it is still busy with it."""
+
+
+class Mailroom:
+    def __init__(self, file: int, terms: Terms) -> None:
+        self._weights = Shelf(file, terms.layout.tensors)
+        self._totals = Shelf(file, terms.layout.deltas())
+        self._summing = not (terms.collect or terms.raw_updates)
+        self._posted: dict[Region, Weights] = {}
+        self._readers: Counter[Region] = Counter()
+        self._pickled: tuple[Broadcast | None, bytes] = None, b""
+
+    def order(self, ticket: Ticket, known: Broadcast | None) -> Order:
+        """`known` is the broadcast of the worker's last order."""
+        job = ticket.job
+        if ticket.weights is None and job.broadcast.weights:
+            ticket.weights = self._post(job.broadcast.weights)
+        if ticket.total is None and job.kind == "train" and self._summing:
+            ticket.total = self._totals.acquire()
+        news = None if job.broadcast is known else self._pickle(job.broadcast)
+        return Order(job.id, job.kind, job.assignments, news, ticket.weights, ticket.total)
+
+    def result(self, ticket: Ticket) -> Result:
+        """Its summed delta is valid until the ticket is released and its region used again."""
+        assert ticket.report is not None
+        result = ticket.report.result
+        if ticket.report.summed and ticket.total and result.total:
+            total = structs.replace(result.total, delta=self._totals.tensors(ticket.total))
+            return structs.replace(result, total=total)
+        return result
+
+    def release(self, ticket: Ticket) -> None:
+        if ticket.weights is not None:
+            self._readers[ticket.weights] -= 1
+        if ticket.total is not None:
+            self._totals.release(ticket.total)
+
+    def clear(self) -> None:
+        self._weights.clear()
+        self._totals.clear()
+
+    def _post(self, weights: Weights) -> Region:
+        region = next((each for each, held in self._posted.items() if held is weights), None)
+        if region is None:
+            for unread in [each for each in self._posted if not self._readers[each]]:
+                del self._posted[unread]
+                self._weights.release(unread)
+            self._posted[region := self._weights.acquire()] = weights
+            for name, tensor in self._weights.tensors(region).items():
+                tensor.copy_(weights[name])
+        self._readers[region] += 1
+        return region
+
+    def _pickle(self, broadcast: Broadcast) -> bytes:
+        if self._pickled[0] is not broadcast:
+            self._pickled = (
+                broadcast,
+                pickling.dumps("config", structs.replace(broadcast, weights={})),
+            )
+        return self._pickled[1]

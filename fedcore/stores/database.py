@@ -1,0 +1,121 @@
+"""The SQLite database behind the log: its tables, and one connection that threads share."""
+
+import os
+import sqlite3
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fedcore.errors import RunDamaged
+
+# `events` is only ever appended to. The other tables say what follows from it, and change in the
+# same transactions.
+_SCHEMA = """
+BEGIN;
+CREATE TABLE IF NOT EXISTS events (
+    seq INTEGER PRIMARY KEY, round INTEGER NOT NULL, kind TEXT NOT NULL, body BLOB NOT NULL);
+CREATE INDEX IF NOT EXISTS events_by_kind ON events (kind);
+CREATE INDEX IF NOT EXISTS events_by_round ON events (round);
+CREATE TABLE IF NOT EXISTS voided (seq INTEGER PRIMARY KEY);
+CREATE TABLE IF NOT EXISTS metrics (
+    split TEXT, name TEXT, round INTEGER, value REAL, PRIMARY KEY (split, name, round)
+) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS metrics_by_value ON metrics (split, name, value, round);
+CREATE TABLE IF NOT EXISTS files (
+    path TEXT PRIMARY KEY, role TEXT NOT NULL, round INTEGER NOT NULL,
+    bytes INTEGER NOT NULL, digest TEXT NOT NULL);
+CREATE INDEX IF NOT EXISTS files_by_role ON files (role, round);
+CREATE TABLE IF NOT EXISTS client_states (
+    client NOT NULL, round INTEGER NOT NULL, part INTEGER NOT NULL,
+    digest TEXT NOT NULL, body BLOB NOT NULL, PRIMARY KEY (client, round, part));
+CREATE INDEX IF NOT EXISTS client_states_by_round ON client_states (round);
+CREATE TABLE IF NOT EXISTS assets (name TEXT PRIMARY KEY, digest TEXT NOT NULL, body BLOB NOT NULL);
+COMMIT;
+"""
+
+Statement = tuple[str, Sequence[Any]]
+
+
+class Database:
+    def __init__(self, path: Path | None, *, writable: bool = False) -> None:
+        """Without a path it is in memory. A reader connects on its first query."""
+        self.lock = threading.RLock()
+        self._path = path
+        self._connection: sqlite3.Connection | None = None
+        if writable:
+            with self._damage_named():
+                connection = self._connect(str(path or ":memory:"))
+                connection.execute("PRAGMA journal_mode = WAL")
+                connection.execute("PRAGMA synchronous = FULL")
+                connection.executescript(_SCHEMA)
+
+    def rows(self, query: str, *arguments: Any) -> list[Any]:
+        with self.lock, self._damage_named():
+            return (self._connection or self._connect_reader()).execute(query, arguments).fetchall()
+
+    def value(self, query: str, *arguments: Any) -> Any:
+        rows = self.rows(query, *arguments)
+        return rows[0][0] if rows else None
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """All of it is durable on leaving, or none of it happened."""
+        with self.lock, self._damage_named():
+            assert self._connection is not None
+            self._connection.execute("BEGIN IMMEDIATE")
+            with self._connection:
+                yield self._connection
+
+    def close(self) -> None:
+        """Let go of the file. A later query opens it again, for reading."""
+        with self.lock:
+            if self._path is not None and self._connection is not None:
+                self._close()
+                self._connection = None
+
+    def _connect_reader(self) -> sqlite3.Connection:
+        assert self._path is not None
+        # Where SQLite cannot make its side files, it can still read a log that was closed.
+        sealed = (
+            not os.access(self._path.parent, os.W_OK) and not Path(f"{self._path}-wal").exists()
+        )
+        if not self._path.exists():
+            return self._connect_empty()
+        connection = self._connect(self._path.as_uri() + ("?immutable=1" if sealed else "?mode=ro"))
+        if connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'events'").fetchone():
+            return connection
+        self.close()
+        return self._connect_empty()
+
+    @staticmethod
+    def _connect_empty() -> sqlite3.Connection:
+        """A stand-in, for one query, for the log of a run that has only just begun."""
+        connection = sqlite3.connect(":memory:")
+        connection.executescript(_SCHEMA)
+        return connection
+
+    def _connect(self, target: str) -> sqlite3.Connection:
+        self._connection = sqlite3.connect(
+            target,
+            uri=target.startswith("file:"),
+            timeout=30,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+        self._close = weakref.finalize(self, self._connection.close)
+        return self._connection
+
+    @contextmanager
+    def _damage_named(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise
+            raise RunDamaged(
+                f"{self._path} is damaged ({error}). Restore it from a copy."
+            ) from None

@@ -1,0 +1,86 @@
+"""Files that survive a power cut. Every write of a run folder but the log's goes through here."""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+import xxhash
+from msgspec import Struct
+
+
+class Written(Struct, frozen=True):
+    bytes: int
+    digest: str
+
+
+class _Digesting:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.hash = xxhash.xxh3_128()
+
+    def write(self, data: Any) -> int:
+        self.hash.update(data)
+        return self._file.write(data)
+
+
+def write(path: Path, fill: Callable[[BinaryIO], object]) -> Written:
+    """Make a new file. It is durable once its folder is synced too."""
+    try:
+        with path.open("wb") as file:
+            fill(cast(BinaryIO, digesting := _Digesting(file)))
+            file.flush()
+            os.fsync(file.fileno())
+            return Written(file.tell(), digesting.hash.hexdigest())
+    except OSError:
+        path.unlink(missing_ok=True)  # On a full disk, the log needs this room to say so.
+        raise
+
+
+def replace(path: Path, data: bytes) -> None:
+    """Give the file this content durably, and either wholly or not at all."""
+    partial = path.with_name(path.name + ".partial")
+    write(partial, lambda file: file.write(data))
+    partial.replace(path)
+    sync_folder(path.parent)
+
+
+def duplicate(source: Path, target: Path) -> None:
+    """A second name for a file that never changes, or a copy where there can be none."""
+    try:
+        os.link(source, target)
+    except OSError:
+        with source.open("rb") as original:
+            write(target, lambda file: shutil.copyfileobj(original, file))
+    sync_folder(target.parent)
+
+
+def make_folder(path: Path) -> None:
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def problem_with(path: Path, expected: Written) -> str | None:
+    """What is wrong with the file, if it is not as it was written."""
+    digest = xxhash.xxh3_128()
+    try:
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+    except FileNotFoundError:
+        return f"{path} is missing"
+    except OSError as error:
+        return f"{path} cannot be read: {error.strerror}"
+    return None if digest.hexdigest() == expected.digest else f"{path} does not match its digest"

@@ -1,0 +1,98 @@
+"""The run folder: telling one from any other folder, and keeping it to one writer."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+from msgspec import MsgspecError, Struct, json
+
+from fedcore.errors import InvalidInput, NewerFormat, RunDamaged, RunLocked
+from fedcore.stores import disk
+
+FORMAT = 1
+MARKER = "fedcore-run.json"
+LOCK = "fedcore-run.lock"
+LOG = "log.sqlite"
+
+# What an empty folder may hold: the remains of a first start that was cut short, and what file
+# systems and file managers put there.
+_HARMLESS = {LOCK, MARKER + ".partial", "lost+found", ".DS_Store", "Thumbs.db"}
+
+
+class _Version(Struct, frozen=True):
+    format: int
+
+
+class _Marker(_Version, frozen=True):
+    id: str
+
+
+def run_id(folder: Path) -> str | None:
+    """The id of the run in the folder, or None if it holds no run."""
+    try:
+        text = (folder / MARKER).read_bytes()
+        if (version := json.decode(text, type=_Version).format) > FORMAT:
+            raise NewerFormat(
+                f"{folder} has run folder format {version}, and this release reads up to format "
+                f"{FORMAT}. Upgrade fedcore to open it."
+            )
+        return uuid.UUID(json.decode(text, type=_Marker).id).hex
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except NewerFormat:
+        raise
+    except (MsgspecError, ValueError) as error:
+        raise RunDamaged(
+            f"{folder / MARKER} is damaged ({error}). Restore it from a copy."
+        ) from None
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder as its only writer. It is made if need be, but never taken from others."""
+    if folder.exists() and not folder.is_dir():
+        raise InvalidInput(f"run_dir {folder} is a file. Name a new or empty folder.")
+    if folder.is_dir() and run_id(folder) is None:
+        names = {entry.name for entry in folder.iterdir()}
+        if MARKER not in names and (strangers := sorted(names - _HARMLESS)):
+            raise InvalidInput(
+                f"{folder} is not a run folder, and is not empty: it holds {strangers[0]!r}. "
+                "Name a new or empty folder."
+            )
+    lock = filelock.FileLock(folder / LOCK, thread_local=False)
+    try:
+        disk.make_folder(folder)
+        lock.acquire(timeout=0.3)  # Long enough to outwait `has_writer`.
+    except filelock.Timeout:
+        raise RunLocked(
+            f"Another run is writing to {folder}, and holds its lock. "
+            "Wait for it or stop it, or name another run_dir."
+        ) from None
+    except (PermissionError, FileExistsError, NotADirectoryError) as error:
+        raise InvalidInput(f"run_dir {folder} cannot be written: {error}. Name another.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def claim(folder: Path) -> str:
+    """The id of the locked folder's run, which is begun if there is none."""
+    if (known := run_id(folder)) is not None:
+        return known
+    marker = _Marker(FORMAT, uuid.uuid4().hex)
+    disk.replace(folder / MARKER, json.encode(marker) + b"\n")
+    return marker.id
+
+
+def has_writer(folder: Path) -> bool:
+    if not (folder / LOCK).exists() or not os.access(folder, os.W_OK):
+        return False
+    try:
+        with filelock.FileLock(folder / LOCK, timeout=0):
+            return False
+    except filelock.Timeout:
+        return True

@@ -1,0 +1,107 @@
+"""Writing the log. Events wait in memory briefly, and no one hears of one until it is durable."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+
+from msgspec.structs import force_setattr
+
+from fedcore.events import AttemptAbandoned, Event
+from fedcore.stores import kinds
+from fedcore.stores.database import Database, Statement
+
+_LINGER = 0.03
+"""Seconds that an event may wait, so that many share one transaction."""
+_BATCH = 5000
+"""Events in one background transaction, so that queries get their turn in between."""
+_PROVISIONAL = [name for name, kind in kinds.BUILT_IN.items() if kind.provisional]
+
+
+class Log:
+    def __init__(self, database: Database, announce: Callable[[list[Event]], None]) -> None:
+        """`announce` gets each batch once it is durable, in order, on whichever thread wrote it."""
+        self.head: int = database.value("SELECT MAX(seq) FROM events") or 0
+        self._database = database
+        self._announce = announce
+        self._waiting: deque[Event] = deque()
+        self._stirred = threading.Event()
+        self._closing = threading.Event()
+        self._writer = threading.Thread(target=self._write_behind, name="fedcore-log", daemon=True)
+        self._writer.start()
+
+    def append(self, event: Event) -> None:
+        """Take an event that no one else holds. Any thread may call this, and it never waits."""
+        force_setattr(event, "time", time.time())
+        self._waiting.append(event)
+        if not self._stirred.is_set():
+            self._stirred.set()
+
+    def commit(self, *events: Event, also: Sequence[Statement] = ()) -> None:
+        """Make the waiting events durable, with these and `also`, in one transaction."""
+        for event in events:
+            force_setattr(event, "time", event.time or time.time())
+        with self._database.lock:
+            self._write(len(self._waiting), events, also)
+
+    def paused(self) -> AbstractContextManager[object]:
+        """Nothing is written to the log's files while this is held."""
+        return self._database.lock
+
+    def abandon_after(self, round: int) -> None:
+        """Void the work of later rounds, if there is any."""
+        later = (
+            "SELECT seq FROM events INDEXED BY events_by_round WHERE round > ? "
+            f"AND kind IN ({', '.join('?' * len(_PROVISIONAL))}) AND seq NOT IN voided"
+        )
+        arguments = (round, *_PROVISIONAL)
+        if self._database.rows(f"{later} LIMIT 1", *arguments):
+            self.commit(
+                AttemptAbandoned(round=round),
+                also=[
+                    (f"INSERT INTO voided {later}", arguments),
+                    ("DELETE FROM metrics WHERE round > ?", (round,)),
+                    ("DELETE FROM client_states WHERE round > ?", (round,)),
+                    ("UPDATE files SET role = 'set aside' WHERE round > ?", (round,)),
+                ],
+            )
+
+    def close(self) -> None:
+        self._closing.set()
+        self._stirred.set()
+        self._writer.join()
+
+    def _write(self, count: int, events: Sequence[Event], also: Sequence[Statement]) -> None:
+        waited = [self._waiting.popleft() for _ in range(count)]
+        batch = [*waited, *events]
+        if not batch and not also:
+            return
+        try:
+            rows = []
+            for seq, event in enumerate(batch, self.head + 1):
+                force_setattr(event, "seq", seq)
+                rows.append((seq, event.round, type(event).__name__, kinds.encode(event)))
+            with self._database.transaction() as connection:
+                for statement, arguments in also:
+                    connection.execute(statement, arguments)
+                connection.executemany("INSERT INTO events VALUES (?, ?, ?, ?)", rows)
+        except BaseException:
+            self._waiting.extendleft(reversed(waited))
+            raise
+        self.head += len(batch)
+        if batch:
+            self._announce(batch)
+
+    def _write_behind(self) -> None:
+        last = False
+        while not last:
+            self._stirred.wait()
+            last = self._closing.wait(_LINGER)
+            self._stirred.clear()
+            last = last or self._closing.is_set()
+            # The events stay waiting, so the run's next commit meets the same error and raises it.
+            with suppress(Exception):
+                while self._waiting:
+                    with self._database.lock:
+                        self._write(min(len(self._waiting), _BATCH), (), ())

@@ -1,0 +1,222 @@
+"""Queries over a run's log. Those that policies use take the same time however long it is."""
+
+import math
+import os
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, Self, TypeVar, overload
+
+import xxhash
+
+from fedcore import codec
+from fedcore.errors import InvalidInput, RunDamaged
+from fedcore.events import AttemptAbandoned, Event
+from fedcore.metrics import Direction, Split, check_split, direction_of
+from fedcore.stores import disk, folder, kinds
+from fedcore.stores.database import Database
+from fedcore.weights import Weights
+
+E = TypeVar("E", bound=Event)
+S = TypeVar("S")
+
+_STANDING = "seq NOT IN voided"
+
+
+class Store:
+    """The `EventStore` of one run. Any thread may query it, during the run and after."""
+
+    def __init__(self, database: Database, path: Path | None) -> None:
+        self.path = path
+        """The run folder, or None for a run in memory."""
+        self._database = database
+        self._held: dict[str, Weights] = {}
+        self._folds: dict[Hashable, tuple[int, Any]] = {}
+        self._folds_since: int | None = None
+
+    @overload
+    def events(
+        self,
+        kind: type[E],
+        /,
+        *,
+        after: int = 0,
+        round: int | None = None,
+        limit: int | None = None,
+    ) -> list[E]: ...
+    @overload
+    def events(
+        self,
+        *kinds: type[Event],
+        after: int = 0,
+        round: int | None = None,
+        limit: int | None = None,
+    ) -> list[Event]: ...
+    def events(
+        self, *wanted: Any, after: int = 0, round: int | None = None, limit: int | None = None
+    ) -> list[Any]:
+        """Events of these kinds (or all) with a `seq` above `after`, in order."""
+        classes = kinds.by_name(wanted or [Event])
+        # A round has few events and a kind may have millions, so "+" rules out the kinds' index.
+        where, arguments = _of_kinds("kind" if round is None else "+kind", classes)
+        if round is not None:
+            where, arguments = f"round = ? AND {where}", [round, *arguments]
+        rows = self._database.rows(
+            f"SELECT seq, kind, body FROM events WHERE {where} AND seq > ? AND {_STANDING} "
+            "ORDER BY seq LIMIT ?",
+            *arguments,
+            after,
+            -1 if limit is None else limit,
+        )
+        return [kinds.decode(seq, name, body, classes.get(name)) for seq, name, body in rows]
+
+    def count(self, *wanted: type[Event], after: int = 0, through: int = 2**63 - 1) -> int:
+        where, arguments = _of_kinds("kind", kinds.by_name(wanted or [Event]))
+        query = (
+            f"SELECT COUNT(*) FROM events WHERE {where} AND seq > ? AND seq <= ? AND {_STANDING}"
+        )
+        return int(self._database.value(query, *arguments, after, through))
+
+    def last(self, kind: type[E]) -> E | None:
+        query = (
+            f"SELECT seq, body FROM events WHERE kind = ? AND {_STANDING} ORDER BY seq DESC LIMIT 1"
+        )
+        for seq, body in self._database.rows(query, kind.__name__):
+            event = kinds.decode(seq, kind.__name__, body, kind)
+            return event if isinstance(event, kind) else None
+        return None
+
+    def find_metric(self, name: str, round: int, split: Split = "test") -> float | None:
+        check_split(split)
+        query = "SELECT value FROM metrics WHERE split = ? AND name = ? AND round = ?"
+        rows = self._database.rows(query, split, name, round)
+        return _number(rows[0][0]) if rows else None
+
+    def find_round(
+        self, name: str, direction: Direction | None = None, split: Split = "test"
+    ) -> int | None:
+        check_split(split)
+        best = "MIN" if direction_of(name, direction) == "lowest" else "MAX"
+        found: int | None = self._database.value(
+            "SELECT MIN(round) FROM metrics INDEXED BY metrics_by_value "
+            "WHERE split = ? AND name = ? AND value = "
+            f"(SELECT {best}(value) FROM metrics WHERE split = ? AND name = ?)",
+            *(split, name) * 2,
+        )
+        return found
+
+    def series(self, name: str, split: Split = "test", *, after: int = 0) -> dict[int, float]:
+        check_split(split)
+        query = (
+            "SELECT round, value FROM metrics WHERE split = ? AND name = ? AND round > ? "
+            "ORDER BY round"
+        )
+        return {at: _number(value) for at, value in self._database.rows(query, split, name, after)}
+
+    def fold(
+        self, key: Hashable, name: str, split: Split, start: S, step: Callable[[S, int, float], S]
+    ) -> S:
+        abandoned = self.last(AttemptAbandoned)
+        if (since := abandoned and abandoned.seq) != self._folds_since:
+            self._folds, self._folds_since = {}, since
+        state: S
+        reached, state = self._folds.get((key, name, split), (0, start))
+        for round, value in self.series(name, split, after=reached).items():
+            reached, state = round, step(state, round, value)
+        self._folds[key, name, split] = reached, state
+        return state
+
+    def checkpoints(self) -> list[int]:
+        return self._rounds("checkpoint")
+
+    def checkpoint_path(self, round: int) -> Path | None:
+        """Where the round's checkpoint is, if it is kept in a file."""
+        file = self._file("checkpoint", round)
+        return None if file is None or self.path is None else self.path / file[0]
+
+    def load(self, round: int) -> Weights:
+        weights = self._read("checkpoint", round)
+        if weights is None:
+            raise InvalidInput(
+                f"There is no checkpoint of round {round}. The rounds kept are "
+                f"{self.checkpoints()}; choose others with checkpointing=."
+            )
+        return weights
+
+    def latest(self) -> tuple[int, Weights]:
+        """The last completed round and its weights, whatever the checkpointing strategy keeps."""
+        for round in self._rounds("weights")[-1:]:
+            if (weights := self._read("weights", round)) is not None:
+                return round, weights
+        raise InvalidInput("The run has saved no weights yet. Let it start first.")
+
+    def assets(self) -> dict[str, bytes]:
+        """The small files that were kept with the run, by name."""
+        rows = self._database.rows("SELECT name, digest, body FROM assets ORDER BY name")
+        return {name: checked(f"The asset {name!r}", digest, body) for name, digest, body in rows}
+
+    def has_writer(self) -> bool:
+        """Whether some process is running in the folder now."""
+        return self.path is not None and folder.has_writer(self.path)
+
+    def close(self) -> None:
+        """Let go of the log's file until the next query."""
+        self._database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _rounds(self, role: str) -> list[int]:
+        query = "SELECT round FROM files WHERE role = ? ORDER BY round"
+        return [round for (round,) in self._database.rows(query, role)]
+
+    def _file(self, role: str, round: int) -> tuple[str, disk.Written] | None:
+        query = "SELECT path, bytes, digest FROM files WHERE role = ? AND round = ?"
+        for path, size, digest in self._database.rows(query, role, round):
+            return path, disk.Written(size, digest)
+        return None
+
+    def _read(self, role: str, round: int) -> Weights | None:
+        if (file := self._file(role, round)) is None:
+            return None
+        name, written = file
+        if self.path is None:
+            held = self._held.get(name)
+            return held and {key: tensor.clone() for key, tensor in held.items()}
+        try:
+            problem = disk.problem_with(self.path / name, written)
+            if problem is None:
+                with (self.path / name).open("rb") as stream:
+                    return codec.read(stream, max_bytes=None)
+        except FileNotFoundError:
+            problem = f"{self.path / name} is missing"
+        if self._file(role, round) is None:  # The run deleted it meanwhile.
+            return None
+        raise RunDamaged(f"{problem}. Restore it from a copy, or use another round.")
+
+
+def open_run(path: str | os.PathLike[str]) -> Store:
+    """Read a run folder. The run may be finished, broken off, or under way in another process."""
+    place = Path(path).expanduser().resolve()
+    if folder.run_id(place) is None:
+        why = f"it has no {folder.MARKER}" if place.exists() else "it does not exist"
+        raise InvalidInput(f"{path} is not a run folder: {why}. Name a federation's run_dir.")
+    return Store(Database(place / folder.LOG), place)
+
+
+def checked(what: str, digest: str, body: bytes) -> bytes:
+    if xxhash.xxh3_128_hexdigest(body) != digest:
+        raise RunDamaged(f"{what} does not match its digest. Restore the run folder from a copy.")
+    return body
+
+
+def _of_kinds(column: str, classes: dict[str, type[Event]]) -> tuple[str, list[Any]]:
+    if Event.__name__ in classes:
+        return "TRUE", []
+    return f"{column} IN ({', '.join('?' * len(classes))})", list(classes)
+
+
+def _number(value: float | None) -> float:
+    return math.nan if value is None else value  # SQLite stores NaN as NULL.

@@ -1,0 +1,112 @@
+"""Live statistics over the last few seconds or rounds."""
+
+import itertools
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from fedcore import checks
+from fedcore.errors import InvalidInput
+from fedcore.events import Event, MetricRecorded, RoundCompleted
+from fedcore.metrics import Split, check_split
+
+__all__ = ["MetricWindow", "Window"]
+
+
+class Window:
+    """A value over the last `span` of a clock. It holds from when it is set until it is set again.
+
+    Statistics are NaN until there is a value. One thread may set it while others read.
+    """
+
+    def __init__(self, span: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self._span = checks.number("The window's span", span, above=0)
+        self._clock = clock
+        self._samples: deque[tuple[float, float]] = deque()
+        self._lock = threading.Lock()
+
+    def set(self, value: float, at: float | None = None) -> None:
+        """Take a value, now or `at` a time no earlier than the last one's. NaN is ignored."""
+        if not math.isnan(value):
+            with self._lock:
+                self._samples.append((self._clock() if at is None else at, value))
+                self._expire(self._samples[-1][0])
+
+    def history(self) -> list[tuple[float, float]]:
+        """(time, value) pairs, from the value that held when the window opened to the one now."""
+        now, samples = self._current()
+        if not samples:
+            return []
+        return [(max(at, now - self._span), value) for at, value in samples] + [
+            (now, samples[-1][1])
+        ]
+
+    def mean(self) -> float:
+        """Each value counts for as long as it held. Before the first, the value is taken as it."""
+        history = self.history()
+        if not history:
+            return math.nan
+        points = [(history[-1][0] - self._span, history[0][1]), *history]
+        held = [
+            value * (end - at) for (at, value), (end, _) in itertools.pairwise(points) if end > at
+        ]
+        return sum(held) / self._span
+
+    def minimum(self) -> float:
+        return min((value for _, value in self.history()), default=math.nan)
+
+    def maximum(self) -> float:
+        return max((value for _, value in self.history()), default=math.nan)
+
+    def rate(self) -> float:
+        """The sum of the values set within the window, for each unit of its span."""
+        now, samples = self._current()
+        return sum(value for at, value in samples if at > now - self._span) / self._span
+
+    def _current(self) -> tuple[float, list[tuple[float, float]]]:
+        with self._lock:
+            self._expire(now := self._clock())
+            return now, list(self._samples)
+
+    def _expire(self, now: float) -> None:
+        # The newest expired sample stays: it is what held when the window opened.
+        while len(self._samples) > 1 and self._samples[1][0] < now - self._span:
+            self._samples.popleft()
+
+
+class MetricWindow(Window):
+    """A subscriber that follows a metric over the last `seconds` or `rounds`.
+
+    Over seconds, it takes every value that is recorded, progress too. Over rounds, it takes each
+    round's merged value, and the mean is that of the last `rounds` rounds.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        split: Split = "train",
+        *,
+        seconds: float | None = None,
+        rounds: int | None = None,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        check_split(split)
+        span = seconds if rounds is None else rounds
+        if span is None or None not in (seconds, rounds):
+            raise InvalidInput("MetricWindow takes exactly one of seconds= and rounds=.")
+        self._metric = split, name
+        self._by_round = rounds is not None
+        self._round = 0
+        super().__init__(span, (lambda: self._round) if self._by_round else clock)
+
+    def __call__(self, event: Event) -> None:
+        split, name = self._metric
+        if self._by_round and isinstance(event, RoundCompleted):
+            # Round r covers the clock from r - 1 to r. The nudge keeps it off the window's edge.
+            start = math.nextafter(event.round - 1, math.inf)
+            self.set(event.metrics.get(split, {}).get(name, math.nan), at=start)
+            self._round = event.round
+        elif isinstance(event, MetricRecorded) and not self._by_round:
+            self.set(event.value if (event.split, event.name) == self._metric else math.nan)
