@@ -78,9 +78,6 @@ class Clip(Protected, frozen=True, kw_only=True):
         return self._bounded(update, float(visit.announced["clip"]), claim=None)
 
     def receive(self, update: Update, receipt: Receipt) -> Update:
-        # A sealed update cannot be read, and the engine rejects any other that has no vote.
-        if VOTE not in update.extras:
-            return update
         # Again, because lossy decoding can lengthen an update, and a site may be faulty.
         claim = float(update.extras[VOTE])
         return self._bounded(update, float(receipt.announced["clip"]), claim)
@@ -88,7 +85,7 @@ class Clip(Protected, frozen=True, kw_only=True):
     def combine(self, total: Total, server: Server) -> Total:
         update_weight, vote_weight = self._weights
         reach = [self._bound(server) / update_weight, 1 / vote_weight]
-        extras = {VOTE: total.extras.get(VOTE, _exact(0)), REACH: _exact(reach)}
+        extras = {VOTE: total.extras[VOTE], REACH: _exact(reach)}
         return structs.replace(total, extras=extras)
 
     def step(self, delta: Weights, total: Total, server: Server) -> Weights:

@@ -1,0 +1,23 @@
+"""Privacy: `python -m bench privacy [audit | accuracy | secure] [options]`."""
+
+import argparse
+import json
+
+from bench.machine import RESULTS, hardware
+from bench.privacy import accuracy, audit, secure
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench privacy")
+    parts = parser.add_subparsers(dest="part", required=True)
+    for name, module in {"audit": audit, "accuracy": accuracy, "secure": secure}.items():
+        part = parts.add_parser(name, help=(module.__doc__ or "").partition("\n")[0])
+        module.add_options(part)
+        part.set_defaults(measure=module.measure)
+    options = parser.parse_args(argv)
+    print(hardware())
+    rows, passed = options.measure(options)
+    RESULTS.mkdir(exist_ok=True)
+    report = {"hardware": hardware(), "passed": passed, "rows": rows}
+    (RESULTS / f"privacy-{options.part}.json").write_text(json.dumps(report, indent=1))
+    return 0 if passed else 1
