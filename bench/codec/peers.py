@@ -1,4 +1,4 @@
-"""Other codecs, on one thread. Those that take a base get the XOR with it, as ZipNN's delta does."""
+"""Other codecs, on one thread. For an update they get the XOR with its base, as in ZipNN."""
 
 import warnings
 from collections.abc import Callable

@@ -13,7 +13,7 @@ Tensors = dict[str, Tensor]
 
 
 class Codec(msgspec.Struct, frozen=True):
-    """Only `encode` and `decode` are timed. `prepare` and `finish` adapt a peer's input and output."""
+    """`prepare` and `finish` adapt a peer's input and output, and are not timed."""
 
     encode: Callable[[Any], list[Any]]
     decode: Callable[[list[Any]], Any]
@@ -33,8 +33,8 @@ def measure(codecs: Mapping[str, Codec], workload: Workload, repeats: int) -> di
         for name, codec in codecs.items():
             turns[name].append(_turn(name, codec, workload, verify=repeat == 0))
     return {
-        name: Figures(all[0].size, max(f.encode for f in all), max(f.decode for f in all))
-        for name, all in turns.items()
+        name: Figures(own[0].size, max(f.encode for f in own), max(f.decode for f in own))
+        for name, own in turns.items()
     }
 
 

@@ -29,7 +29,7 @@ _WINDOW_SHARE = 0.997
 
 
 def shrink(planes: Bytes, space: Workspace) -> list[list[memoryview]]:
-    """The parts of each plane's stored form, which is shorter than the plane or the plane itself."""
+    """The parts of each plane's stored form: the plane itself, or something shorter."""
     length = planes.shape[1]
     if length < _SHORTEST_CODED:
         return [[plane.data] for plane in planes]
@@ -52,11 +52,12 @@ def _shrink(plane: Bytes, start: int | None, space: Workspace) -> list[memoryvie
         parts = [_FRAME, space.compressor.compress(plane.data)]
     else:
         parts = _pack_nibbles(plane, start, space)
-    return list(map(memoryview, parts)) if sum(map(len, parts)) < len(plane) else [plane.data]
+    shorter = sum(map(len, parts)) < len(plane)
+    return [memoryview(part) for part in parts] if shorter else [plane.data]
 
 
 def expand(stored: memoryview, out: Bytes, space: Workspace) -> Bytes:
-    """The plane, as long as `out`, which is used only if there is no cheaper place for it."""
+    """The plane. It is as long as `out`, and lies there if it has no cheaper place."""
     if len(stored) == len(out):
         return np.frombuffer(stored, np.uint8)
     if stored[:1] == _FRAME:
@@ -67,7 +68,8 @@ def expand(stored: memoryview, out: Bytes, space: Workspace) -> Bytes:
     frames, half = stored[_NIBBLE_FIELDS.size :], (len(out) + 1) // 2
     low, high = _decompress(frames[:length], half, space), _decompress(frames[length:], half, space)
     _exchange(low, high, out[:half], out[half:], space)
-    return np.add(out, start, out=out)
+    out += start
+    return out
 
 
 def _window(counts: np.ndarray[tuple[int, ...], np.dtype[np.intp]], total: int) -> int | None:

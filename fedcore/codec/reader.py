@@ -42,7 +42,7 @@ def decode(
     records = list(reader.records(source))
     if source.remaining:
         raise damaged(f"{source.remaining:,} bytes follow their end")
-    return reader.tensors(records, torch.device(device), threads)
+    return reader.tensors(records, _available(device), threads)
 
 
 def read(
@@ -57,7 +57,7 @@ def read(
     """`decode`, streamed from a binary file, which is left just after the message."""
     source = FileSource(file)
     reader = _Reader(read_header(source), base, names, max_bytes)
-    return reader.tensors(reader.records(source), torch.device(device), threads)
+    return reader.tensors(reader.records(source), _available(device), threads)
 
 
 class _Reader:
@@ -111,6 +111,14 @@ class _Reader:
                     )
                 bases[position] = tensor
         return bases
+
+
+def _available(name: torch.device | str) -> torch.device:
+    try:
+        device = torch.device(name)
+        return device if device.type == "cpu" else torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:  # torch raises any of these
+        raise CodecError(f"Cannot decode to {name!r}: {error}. Choose another device.") from None
 
 
 def _choose(entries: list[Entry], names: Iterable[str] | None) -> dict[str, int]:

@@ -1,0 +1,32 @@
+"""Updates as 16-bit floats."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from fedcore.compression.lossy import take
+from fedcore.compression.rounding import Rounding
+from fedcore.errors import InvalidInput
+from fedcore.weights import Weights
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class Half(Rounding, frozen=True):
+    """Round to the nearest 16-bit float. Values past its range are sent as its largest."""
+
+    dtype: Literal["bfloat16", "float16"] = "bfloat16"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.dtype, str) or self.dtype not in _DTYPES:
+            raise InvalidInput(f'dtype must be "bfloat16" or "float16", not {self.dtype!r}.')
+
+    def pack(self, name: str, values: Tensor, generator: torch.Generator) -> Weights:
+        dtype = _DTYPES[self.dtype]
+        largest = torch.finfo(dtype).max
+        return {f"half:{name}": values.clamp(-largest, largest).to(dtype)}
+
+    def unpack(self, name: str, sent: Weights, length: int) -> Tensor:
+        return take(sent, f"half:{name}", length, _DTYPES[self.dtype])
