@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from fedcore.cli.display import display
 from fedcore.cli.options import add_experiment_flags, parser_for, with_flags
+from fedcore.cli.streams import output_to_stderr
 from fedcore.cli.text import json_line, last_line, printable
 from fedcore.harness import Experiment, bench
 from fedcore.harness.arguments import located
@@ -29,7 +30,7 @@ def main(argv: list[str]) -> int:
             experiment = experiment.changed({axis: []})
     out = arguments.out or Path("runs", f"{Path(experiment.name).name}-bench")
 
-    with redirect_stdout(sys.stderr), ExitStack() as shown, located(str(arguments.experiment)):
+    with output_to_stderr(), ExitStack() as shown, located(str(arguments.experiment)):
 
         def watcher(title: str) -> list[Callable[[Any], Any]]:
             shown.close()

@@ -7,10 +7,11 @@ from pathlib import Path
 from fedcore import events, open_run
 from fedcore.cli.options import parser_for
 from fedcore.cli.text import json_line
-from fedcore.harness.history import ending
+from fedcore.harness.history import ending, has_started
 
 _PAGE = 10_000
 _POLL_SECONDS = 0.1
+_START_SECONDS = 10
 
 
 def main(argv: list[str]) -> int:
@@ -23,6 +24,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--after", type=int, default=0, metavar="SEQ", help="only later events")
     arguments = parser.parse_args(argv)
     after = arguments.after
+    if arguments.follow:
+        _await_start(arguments.run_dir)
     with open_run(arguments.run_dir) as store:
         while True:
             # Asked before reading, so that the events of the run's last moment are not missed.
@@ -40,3 +43,10 @@ def main(argv: list[str]) -> int:
             print("fedcore: The run's process ended before the run did.", file=sys.stderr)
             return 1
     return 0
+
+
+def _await_start(run_dir: Path) -> None:
+    """A run that was launched together with its follower may still be loading its data."""
+    deadline = time.monotonic() + _START_SECONDS
+    while not has_started(run_dir) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)

@@ -4,7 +4,7 @@ import argparse
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import nullcontext, suppress
 from itertools import count
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from fedcore.cli.display import display
 from fedcore.cli.options import add_run_flags, experiment_of, parser_for
 from fedcore.cli.outcome import Outcome
 from fedcore.cli.signals import on_stop
+from fedcore.cli.streams import output_to_stderr
 from fedcore.data import FederatedData
 from fedcore.errors import AllClientsFailed, InvalidInput, RunDamaged, RunFailed
 from fedcore.harness import Experiment, federation, write_trace
@@ -45,7 +46,7 @@ def conduct(
 ) -> int:
     """Train what the flags of `add_run_flags` describe, and show its progress and its outcome."""
     experiment, place = experiment_of(arguments), str(arguments.experiment or "")
-    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+    with output_to_stderr() if arguments.json else nullcontext():
         with located(place):
             data = load_data(experiment)
         clients = len(data.clients if sites is None else sites)

@@ -50,38 +50,38 @@ def call(
     function: Callable[..., T],
     table: Mapping[str, Any],
     offered: Mapping[str, Any] = {},
+    *,
     beside: Iterable[str] = (),
+    spelled: Mapping[str, str] = {},
 ) -> T:
     """Call `function` with the table's settings, and with those `offered` that it asks for.
 
     `beside` are keys that the caller has taken out of the table, which a typo may have meant.
+    `spelled` gives the keys of parameters that cannot go by their own names.
     """
     try:
-        parameters = dict(inspect.signature(function).parameters)
+        signature = inspect.signature(function)
     except ValueError:  # Not written in Python, so it must speak for itself.
         return function(**table)
-    named = {name: p for name, p in parameters.items() if p.kind is not p.VAR_KEYWORD}
-    if len(named) == len(parameters):
-        for key in table:
-            if key not in named:
-                raise InvalidInput(f"There is no key {key!r}. {suggestion(key, [*named, *beside])}")
-    hints = _hints(function)
-    values = {name: value for name, value in offered.items() if name in named}
-    for key, value in table.items():
-        many = key in named and named[key].kind is inspect.Parameter.VAR_POSITIONAL
-        hint = hints.get(key, Any)
-        values[key] = (
-            [_converted(key, item, hint) for item in listed(value)]
-            if many
-            else _converted(key, value, hint)
-        )
-    for name, parameter in named.items():
-        optional = parameter.default is not parameter.empty
-        if name not in values and not optional and parameter.kind is not parameter.VAR_POSITIONAL:
-            raise InvalidInput(f"The key {name!r} is missing. It has no default, so add it.")
-    bound = inspect.signature(function).bind_partial()
-    bound.arguments.update({name: values[name] for name in named if name in values})
-    return function(*bound.args, **bound.kwargs, **{k: values[k] for k in values if k not in named})
+    everything = signature.parameters.values()
+    by_key = {spelled.get(p.name, p.name): p for p in everything if p.kind is not p.VAR_KEYWORD}
+    others = {key: value for key, value in table.items() if key not in by_key}
+    if others and len(by_key) == len(everything):
+        key = next(iter(others))
+        raise InvalidInput(f"There is no key {key!r}. {suggestion(key, [*by_key, *beside])}")
+    hints, bound = _hints(function), signature.bind_partial()
+    for key, parameter in by_key.items():
+        name, many = parameter.name, parameter.kind is parameter.VAR_POSITIONAL
+        hint = hints.get(name, Any)
+        if key in table and many:
+            bound.arguments[name] = [_converted(key, item, hint) for item in listed(table[key])]
+        elif key in table:
+            bound.arguments[name] = _converted(key, table[key], hint)
+        elif key in offered:
+            bound.arguments[name] = offered[key]
+        elif parameter.default is parameter.empty and not many:
+            raise InvalidInput(f"The key {key!r} is missing. It has no default, so add it.")
+    return function(*bound.args, **bound.kwargs, **others)
 
 
 def listed(value: Any) -> list[Any]:
@@ -92,7 +92,7 @@ def listed(value: Any) -> list[Any]:
 def _hints(function: Callable[..., Any]) -> dict[str, Any]:
     annotated = function
     if isinstance(function, type) and not issubclass(function, msgspec.Struct):
-        annotated = function.__init__  # type: ignore[misc]
+        annotated = function.__init__
     try:
         return typing.get_type_hints(annotated)
     except (NameError, TypeError):  # Annotations that only a type checker can resolve.

@@ -28,7 +28,7 @@ from fedcore.training import LocalSGD
 # Squared error has no bound on its gradient, and diverges at a classifier's rate.
 _REGRESSION = {"loss": mse_loss, "lr": 0.01, "max_grad_norm": 10.0}
 _AS_THEY_ARE = (
-    *("rounds", "cohort", "seed", "config", "test_every", "merge", "quorum", "client_timeout"),
+    *("rounds", "cohort", "seed", "test_every", "merge", "quorum", "client_timeout"),
     *("over_select", "round_deadline", "max_examples", "measure_bytes", "threads", "device"),
     "storage",
 )
@@ -62,7 +62,7 @@ def federation(
     provenance = Provenance.of(experiment, data)
     if run_dir is not None:
         provenance.check_continues(Path(run_dir))
-    task = task_of(experiment, data)
+    task, schedules = task_of(experiment, data), pieces("schedules")
     with located("checkpointing"):
         checkpointing = reduce(operator.or_, pieces("checkpointing") or _retention(task, data))
     return Federation(
@@ -75,7 +75,8 @@ def federation(
         strategy=_combined(pieces("strategy")),
         sampler=next(iter(pieces("sampler")), None),
         stopping=pieces("stopping"),
-        schedules=pieces("schedules"),
+        schedules=schedules,
+        config=_config(experiment, task, schedules),
         compression=pieces("compression"),
         privacy=pieces("privacy"),
         checkpointing=checkpointing,
@@ -114,6 +115,17 @@ def task_of(experiment: Experiment, data: FederatedData) -> Any:
             return call(functions, table)
     piece = table if isinstance(table, str) else {"name": LocalSGD.__name__, **table}
     return build("task", piece, folder, **({} if data.classification else _REGRESSION))
+
+
+def _config(experiment: Experiment, task: Any, schedules: list[Any]) -> dict[str, Any]:
+    if not isinstance(task, LocalSGD):
+        return experiment.config
+    for key in experiment.config:
+        if isinstance(experiment.task, dict) and key in experiment.task:
+            raise InvalidInput(f"{key} is set under both [task] and [config]. Keep one.")
+    # A schedule adjusts a value of `config`, so it starts there as the task has it.
+    scheduled = (getattr(schedule, "setting", "") for schedule in schedules)
+    return {key: getattr(task, key) for key in scheduled if hasattr(task, key)} | experiment.config
 
 
 def _combined(parts: list[Any]) -> Any:

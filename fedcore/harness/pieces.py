@@ -59,7 +59,9 @@ def build(kind: str, piece: Piece, folder: Path, **offered: Any) -> Any:
         if not callable(maker) or (takes_events and not settings):
             return call(lambda: maker, settings)  # It is ready as it is, and takes no settings.
         settings = {key: _with_code(value, folder) for key, value in settings.items()}
-        made = call(maker, settings, offered, beside=["name"])
+        # The key `name` is taken, and what a policy calls so is the metric that it watches.
+        spelled = {"name": "metric"} if kind in ("stopping", "schedules", "checkpointing") else {}
+        made = call(maker, settings, offered, beside=["name"], spelled=spelled)
         if (method := _KINDS[kind].method) and not hasattr(made, method):
             raise InvalidInput(f"It gives a {type(made).__name__}, which has no {method} method.")
         return made

@@ -95,7 +95,7 @@ def _band(
     x = np.unique(np.concatenate([curve[0] for curve in curves]))
     start = max(curve[0][0] for curve in curves)
     x = x[x >= start]
-    values = np.array([np.interp(x, *curve, right=np.nan) for curve in curves])
+    values = np.array([np.interp(x, at, value, right=np.nan) for at, value in curves])
     present = np.isfinite(values).sum(0)
     std = np.nanstd(values, 0) * np.sqrt(present / np.maximum(present - 1, 1))
     return x, np.nanmean(values, 0), std

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from fedcore import events, open_run
 from fedcore.data import FederatedData
@@ -13,7 +13,8 @@ from fedcore.errors import NewerFormat, RunDamaged, RunMismatch
 from fedcore.harness.dataset import fingerprint
 from fedcore.harness.experiment import HIDDEN, Experiment, flattened
 from fedcore.harness.history import has_started
-from fedcore.harness.pieces import describe, names_code
+from fedcore.harness.pieces import names_code
+from fedcore.training import LocalSGD
 
 FORMAT = 1
 EXPERIMENT = "experiment.json"
@@ -37,6 +38,13 @@ class Provenance(Struct, frozen=True, kw_only=True):
     def of(cls, experiment: Experiment, data: FederatedData) -> "Provenance":
         table = experiment.public() | {"folder": str(Path(experiment.folder).absolute())}
         table.pop("sweep", None)
+        if (
+            data.classification
+            and isinstance(task := table.get("task"), dict)
+            and "name" not in task
+        ):
+            usual = structs.asdict(LocalSGD())  # Spelling a default out changes nothing.
+            table["task"] = {k: v for k, v in task.items() if k not in usual or v != usual[k]}
         return cls(experiment=table, data=fingerprint(data))
 
     @classmethod
@@ -66,7 +74,9 @@ class Provenance(Struct, frozen=True, kw_only=True):
 
     def binding(self) -> dict[str, Any]:
         """The settings that shape the weights of every round, by dotted key."""
-        table = {key: value for key, value in self.experiment.items() if key not in _FREE}
+        table = {
+            key: value for key, value in self.experiment.items() if key not in _FREE and value != {}
+        }
         return flattened(table)
 
     def check_continues(self, run_dir: Path) -> None:
@@ -77,7 +87,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
         fix = "Go on with what it had, or choose another run folder."
         for key in sorted(then.keys() | now.keys()):
             if then.get(key) != now.get(key):
-                was, wanted = (describe(side.get(key, "the default")) for side in (then, now))
+                was, wanted = (side.get(key, "the default") for side in (then, now))
                 raise RunMismatch(f"{run_dir} was begun with {key} = {was}, not {wanted}. {fix}")
         if earlier.data != self.data:
             then_data = earlier.experiment.get("data") or "the embedded digits"

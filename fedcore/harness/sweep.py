@@ -100,10 +100,12 @@ def cells(experiment: Experiment) -> list[Cell]:
     if empty := [key for key, values in grid.items() if not values]:
         raise InvalidInput(f"sweep.grid: {empty[0]} has no values. List at least one.")
     for seed, (case, point), strategy in product(
-        sweep.seeds or [None], _settings(sweep.cases, grid), sweep.strategies or [None]
+        sweep.seeds or [experiment.seed],
+        _settings(sweep.cases, grid),
+        sweep.strategies or [experiment.strategy],
     ):
         setting = ", ".join(filter(None, [case, *(f"{k}={describe(v)}" for k, v in point.items())]))
-        chosen = {key: v for key, v in (("seed", seed), ("strategy", strategy)) if v is not None}
+        chosen = {"seed": seed, "strategy": strategy}
         with located(f"sweep: {setting}" if setting else "sweep"):
             changed = experiment.changed(chosen).changed(sweep.cases.get(case, {}))
             named = describe(changed.strategy)

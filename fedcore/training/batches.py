@@ -116,7 +116,7 @@ def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, Mapping):
         return {key: _moved(item, device) for key, item in value.items()}
     if isinstance(value, PackedSequence):
-        return value.to(device)
+        return value.to(device=device)
     if isinstance(value, tuple | list):
         items = [_moved(item, device) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

@@ -5,7 +5,7 @@ of such a model's step. This calls the very kernels that autograd would, so the 
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -32,11 +32,11 @@ class DenseClassifier:
         """None unless the model and the loss are exactly that, with nothing hooked into them."""
         if type(model) is not nn.Sequential or not _is_cross_entropy(loss):
             return None
-        modules = list(model)
+        modules: list[Any] = list(model)
         flattens = bool(modules) and type(modules[0]) is nn.Flatten
         if flattens and (modules[0].start_dim, modules[0].end_dim) != (1, -1):
             return None
-        layers: list[Any] = modules[flattens::2]
+        layers = modules[flattens::2]
         kinds = [nn.Linear, nn.ReLU] * len(layers)
         if not layers or [type(module) for module in modules[flattens:]] != kinds[:-1]:
             return None
@@ -66,7 +66,6 @@ class DenseClassifier:
             inputs.append(linear(inputs[-1], weight, bias).relu_())
         scores = linear(inputs[-1], *self._layers[-1]).log_softmax(1)
         against = (scores, y, None, _MEAN, IGNORED)
-        loss: Tensor
         loss, counted = _aten.nll_loss_forward.default(*against)
         grad = _aten.nll_loss_backward.default(self._one, *against, counted)
         grad = torch._log_softmax_backward_data(grad, scores, 1, scores.dtype)
@@ -75,7 +74,7 @@ class DenseClassifier:
             weight.grad, bias.grad = grad.t().mm(below), grad.sum(0)
             if inputs:
                 grad = _aten.threshold_backward.default(grad.mm(weight), below, 0)
-        return loss
+        return cast(Tensor, loss)
 
 
 def _is_cross_entropy(loss: Any) -> bool:

@@ -1,7 +1,7 @@
 """The usual local training loop and its tester, as a ready task."""
 
 import difflib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from itertools import count, islice
 from typing import Any
 
@@ -138,7 +138,7 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
         ):
             scored = self._score(model, batch)
             loss.add(scored.loss, scored.rows)
-            if len(hits := _hits(scored.outputs, scored.targets)):
+            if (hits := _hits(scored.outputs, scored.targets)) is not None and len(hits):
                 accuracy.add(int(hits.sum()) / len(hits), len(hits))
             for name, metric in self.metrics.items():
                 further[name].add(metric(scored.outputs, scored.targets), scored.rows)
@@ -236,12 +236,12 @@ def _rows_of_tensors(data: Any) -> int | None:
     return len(data[0]) if type(data) is tuple and data and isinstance(data[0], Tensor) else None
 
 
-def _hits(outputs: Any, targets: Any) -> Tensor | Sequence[bool]:
+def _hits(outputs: Any, targets: Any) -> Tensor | None:
     """Whether each prediction is right, if there is one class number for each row of scores."""
     if not isinstance(outputs, Tensor) or not isinstance(targets, Tensor):
-        return ()
+        return None
     if targets.is_floating_point() or outputs.ndim != targets.ndim + 1:
-        return ()
+        return None
     if outputs.shape[:1] + outputs.shape[2:] != targets.shape:
-        return ()
+        return None
     return (outputs.argmax(1) == targets)[targets >= 0]

@@ -40,17 +40,15 @@ def test_events_are_the_log_as_json_lines(fedcore):
     assert [json.loads(line)["round"] for line in chosen] == [1, 2, 3]
 
 
-def test_following_lasts_until_the_run_ends(fedcore):
-    began = threading.Event()
+def test_following_lasts_until_the_run_ends(fedcore, monkeypatch):
+    monkeypatch.setattr("fedcore.cli.events._START_SECONDS", 600)
 
     def slow(outputs, targets):
-        began.set()
         time.sleep(0.05)
         return cross_entropy(outputs, targets)
 
     thread = threading.Thread(target=federation(loss=slow).run)
     thread.start()
-    began.wait()
     followed = fedcore("events", "kept", "--follow")
     thread.join()
     assert followed == fedcore("events", "kept")

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from fedcore import events, open_run
+from fedcore.cli import main
 from fedcore.cli.display import display
 from tests.cli.conftest import QUICK
 
@@ -168,3 +169,32 @@ def test_the_profile_has_every_round_and_turn_without_overlap(run):
     for inner in tracks["worker 0"] + tracks["phases"]:
         outer = tracks["rounds"][inner["args"]["round"] - 1]
         assert inner["ts"] + inner["dur"] <= outer["ts"] + outer["dur"] + 1000
+
+
+def test_spelling_out_a_default_is_no_change(run):
+    run("--rounds", 1, "--run-dir", "kept")
+    assert run("--rounds", 2, "--run-dir", "kept", "--lr", 0.1, "--seed", 0).status == 0
+
+
+def test_what_a_worker_prints_stays_out_of_the_json(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    Path("chatty.py").write_text(
+        "def loss(x, y):\n    print('hi', flush=True)\n    return x.mean()"
+    )
+    argv = ["run", *QUICK, "--rounds", "1", "--workers", "1", "--set", "task.loss=chatty:loss"]
+    assert main([*argv, "--json"]) == 0
+    out, err = capfd.readouterr()
+    assert json.loads(out)["rounds"] == 1
+    assert "hi\n" in err
+
+
+def test_a_privacy_key_is_not_written_down(run):
+    secret = "correct horse battery staple, twice over"
+    privacy = (
+        f'privacy={{name="CentralDP", noise_multiplier=1, delta=1e-5, clip=1, key="{secret}"}}'
+    )
+    result = run("--rounds", 1, "--set", privacy, "--run-dir", "kept", "--json").json
+    assert result["privacy"]["epsilon"] > 0
+    files = [path for path in Path("kept").rglob("*") if path.is_file()]
+    assert not any(secret.encode() in path.read_bytes() for path in files)

@@ -53,6 +53,8 @@ def test_a_file_reads_alike_however_it_was_saved(read, encoding, newline):
         ("[task]\nepoch = 2", "task LocalSGD: There is no key 'epoch'. Did you mean 'epochs'?"),
         ("[task]\nrounds = 2", "'rounds' belongs at the top"),
         ("[task]\nmomentum = 1", "momentum must be a finite number at least 0 and below 1"),
+        ("task.lr = 1\nconfig.lr = 2", "both [task] and [config]"),
+        ('checkpointing = "KeepBest"', "The key 'metric' is missing"),
         ("[config]\nlrr = 1", "Did you mean 'lr'?"),
         ('strategy = "FedAverage"', "Did you mean 'FedAvg'?"),
         ('strategy = "FedProx"', "strategy FedProx: The key 'mu' is missing"),
@@ -160,3 +162,37 @@ def test_paths_start_at_the_file_and_may_be_patterns(read, tmp_path):
     data = load_data(read('[data]\nsource = "*.csv"\nlabel = "y"\ntest_on_clients = true'))
     assert (len(data.clients), data.examples, data.test) == (2, 40, None)
     assert all(len(client.test) for client in data.clients.values())
+
+
+def test_policies_samplers_and_compression_act_as_their_python_twins(read):
+    experiment = read(
+        """
+rounds = 9
+cohort = 3
+workers = 0
+model = "linear"
+sampler = "by-loss"
+compression = { name = "TopK", fraction = 0.1 }
+stopping = { name = "TargetMetric", metric = "loss", target = 100 }
+checkpointing = [{ name = "KeepLastN", n = 2 }, { name = "KeepBest", metric = "loss" }]
+"""
+    )
+    result = federation(experiment).run()
+    assert (result.rounds, result.store.checkpoints()) == (1, [1])
+    sizes = [update.bytes for update in result.store.events(events.UpdateAccepted)]
+    assert len(sizes) == 3
+    assert max(sizes) < 650 * 4 / 2
+
+
+def test_a_schedule_starts_from_the_tasks_own_rate(read):
+    experiment = read(
+        """
+rounds = 3
+cohort = 1
+workers = 0
+task.lr = 0.4
+schedules = { name = "Plateau", setting = "lr", patience = 0, threshold = 100 }
+"""
+    )
+    changes = federation(experiment).run().store.events(events.SettingChanged)
+    assert (changes[-1].name, changes[-1].value) == ("lr", 0.2)
