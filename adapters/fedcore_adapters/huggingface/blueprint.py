@@ -15,24 +15,30 @@ from torch import Tensor, nn
 
 from fedcore import codec
 from fedcore.modules import layout_of, named_tensors, unwrap
-from fedcore.weights import Weights
+from fedcore.weights import Layout, Weights
 from fedcore_adapters.huggingface.intercepts import Method, intercepted
 from fedcore_adapters.huggingface.manifest import FROZEN, MANIFEST, Manifest
 
 _WEIGHTS = "model.safetensors"
 
 
-def assets(model: nn.Module) -> Mapping[str, bytes]:
+def assets(model: nn.Module, layout: Layout | None = None) -> Mapping[str, bytes]:
     model = unwrap(model)
     with tempfile.TemporaryDirectory(prefix="fedcore-export-") as temporary:
-        blueprint = _Blueprint(model, root := Path(temporary))
-        blueprint.add(model, root)
+        blueprint = _Blueprint(model, layout or layout_of(model), root := Path(temporary))
+        try:
+            blueprint.add(model, root)
+        except Exception as error:  # A model that cannot be saved can still be trained.
+            blueprint.obstacle = f"its library could not save it ({error!r})"
         paths = sorted(path for path in root.rglob("*") if path.is_file())
         files = {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}
     names = {path: f"huggingface-{number}" for number, path in enumerate(files)}
     whole = _is_a(model, "PreTrainedModel") and not _adapters(model)
     manifest = Manifest(
-        files=names, tensors=blueprint.tensors, source=str(model.name_or_path) if whole else ""
+        files=names,
+        tensors=blueprint.tensors,
+        source=str(model.name_or_path) if whole else "",
+        obstacle=blueprint.obstacle,
     )
     return {
         MANIFEST: msgspec.json.encode(manifest),
@@ -42,11 +48,12 @@ def assets(model: nn.Module) -> Mapping[str, bytes]:
 
 
 class _Blueprint:
-    def __init__(self, model: nn.Module, root: Path) -> None:
+    def __init__(self, model: nn.Module, layout: Layout, root: Path) -> None:
         self.tensors: dict[str, dict[str, str]] = {}
         self.frozen: Weights = {}
+        self.obstacle = ""
         self._root = root
-        trained = layout_of(model).tensors
+        trained = layout.having("parameter", "buffer", "counter")
         self._trained = {_place(t): name for name, t in named_tensors(model) if name in trained}
 
     def add(self, part: Any, folder: Path) -> None:
@@ -103,18 +110,12 @@ class _Blueprint:
             if _place(tensor) in self._trained and _place(tensor) not in saved and not an_adapters:
                 tensors[name] = tensor
         if "prompt_embeddings" in tensors:
-            self._name_prompt(tensors, model.prompt_encoder[adapter])
+            # PEFT saves a prompt encoder's output, which for a plain table is the table itself.
+            tensors["prompt_embeddings"], *network = model.prompt_encoder[adapter].parameters()
+            if network:
+                self.obstacle = "PEFT must run its prompt encoder to save it"
         prefix = "" if wrapped else "base_model.model."
         self._note(folder / f"adapter_{_WEIGHTS}", {prefix + n: t for n, t in tensors.items()})
-
-    def _name_prompt(self, tensors: Weights, encoder: nn.Module) -> None:
-        """PEFT saves a prompt encoder's output, which for a plain table is the table itself."""
-        parameters = list(encoder.parameters())
-        if len(parameters) == 1:
-            tensors["prompt_embeddings"] = parameters[0]
-        else:
-            del tensors["prompt_embeddings"]
-            tensors.update({f"prompt_encoder.{n}": t for n, t in encoder.named_parameters()})
 
     def _add_pipeline(self, model: Any, folder: Path) -> None:
         """Let a sentence-transformers model save itself, and step in wherever weights would go."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from fedcore import codec
-from fedcore.errors import RunDamaged
+from fedcore.errors import InvalidInput, RunDamaged
 from fedcore.weights import Weights
 from fedcore_adapters.huggingface.manifest import FROZEN, MANIFEST, Manifest
 
@@ -33,6 +33,11 @@ def export(weights: Weights, assets: Mapping[str, bytes], destination: Path) -> 
     from safetensors.torch import save_file
 
     manifest = Manifest.among(assets)
+    if manifest.obstacle:
+        raise InvalidInput(
+            f"This model cannot be exported from its run alone: {manifest.obstacle}. "
+            "Call save_pretrained on the result's model."
+        )
     try:
         known = {**codec.decode(assets[FROZEN], max_bytes=None), **weights}
         files = {_inside(destination, path): assets[name] for path, name in manifest.files.items()}

@@ -20,12 +20,13 @@ class _Switch:
     """Stands in for a method as long as any thread has a replacement for it."""
 
     def __init__(self, owner: type, name: str) -> None:
-        self.original: Method = vars(owner)[name]
+        self.original = vars(owner)[name]
+        plain: Method = getattr(owner, name)  # The original may be a descriptor, as tqdm's is.
         self.replacements: dict[int, list[Method]] = {}
 
-        @functools.wraps(self.original)
+        @functools.wraps(plain)
         def switch(*args: Any, **kwargs: Any) -> Any:
-            method = self.original
+            method = plain
             for replacement in self.replacements.get(threading.get_ident(), ()):
                 method = functools.partial(replacement, method)
             return method(*args, **kwargs)

@@ -20,6 +20,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """Each safetensors file, by its path: the library's name of each tensor, to the model's."""
     source: str = ""
     """Where a whole model was loaded from, which is where its tokenizer is."""
+    obstacle: str = ""
+    """Why the model cannot be exported, if it cannot."""
 
     @classmethod
     def among(cls, assets: Mapping[str, bytes]) -> "Manifest":
