@@ -72,7 +72,7 @@ class _WithDecay(Strategy):
     _rule: ClassVar[Rule]
 
     def __init__(
-        self, *, server_lr: float = 0.03, beta1: float = 0.9, beta2: float = 0.99, tau: float = 0.01
+        self, *, server_lr: float = 0.05, beta1: float = 0.5, beta2: float = 0.99, tau: float = 0.01
     ) -> None:
         stage = Adaptive(rule=self._rule, beta1=beta1, beta2=beta2, tau=tau)
         super().__init__(stage, server_lr=server_lr)
@@ -93,6 +93,6 @@ class FedYogi(_WithDecay):
 class FedAdagrad(Strategy):
     """Adagrad on the server: each coordinate's rate only ever falls."""
 
-    def __init__(self, *, server_lr: float = 0.1, beta1: float = 0.0, tau: float = 0.03) -> None:
+    def __init__(self, *, server_lr: float = 0.2, beta1: float = 0.0, tau: float = 0.05) -> None:
         stage = Adaptive(rule="adagrad", beta1=beta1, beta2=0.0, tau=tau)
         super().__init__(stage, server_lr=server_lr)
