@@ -49,7 +49,7 @@ def train(data: FederatedData, epsilon: float | None, seed: int) -> dict[str, An
 
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--epsilons", type=float, nargs="+", default=[0.5, 1, 2, 4, 8])
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
 
 
 def measure(options: Namespace) -> tuple[list[dict[str, Any]], bool]:

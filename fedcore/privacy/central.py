@@ -1,7 +1,7 @@
 """Central differential privacy at the level of a client (McMahan et al., 2018)."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 from msgspec import Struct, structs
 
@@ -103,7 +103,6 @@ class SecretPoisson(Struct, frozen=True):
 
     rate: float
     keyring: Keyring
-    reads_store: ClassVar[bool] = False
 
     def sample(self, draw: Draw) -> list[ClientId]:
         if self.rate == 1:

@@ -1,6 +1,5 @@
 """What central and local differential privacy share: their settings, and the tensors they touch."""
 
-from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct, structs
@@ -51,10 +50,9 @@ class GaussianMechanism(Struct, frozen=True, kw_only=True, forbid_unknown_fields
             raise InvalidInput(f"client_metrics must be a bool, not {self.client_metrics!r}.")
         Keyring(self.key)
 
-    def __rich_repr__(self) -> Iterator[tuple[str, Any]]:
-        for name, value in structs.asdict(self).items():
-            if value is not None:
-                yield name, ... if name == "key" else value
+    def __rich_repr__(self) -> list[tuple[str, Any]]:
+        given = ((name, v) for name, v in structs.asdict(self).items() if v is not None)
+        return [(name, "<secret>" if name == "key" else value) for name, value in given]
 
     def __repr__(self) -> str:
         shown = ", ".join(f"{name}={value!r}" for name, value in self.__rich_repr__())

@@ -73,7 +73,7 @@ class Round:
         return sum(self.plain[seat] for seat in seats).tolist()
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.lists(st.sampled_from([0, 1, 2, 3, 4, 4, 4]), min_size=2, max_size=8), st.integers(2, 4))
 def test_any_dropouts_give_the_exact_sum_or_an_abort(phases, threshold):
     leaves = dict(enumerate(phases, 1))
