@@ -11,14 +11,14 @@ from torch import nn
 from fedcore.context import Context
 from fedcore.errors import InvalidInput
 from fedcore.ports.task import Framework
-from fedcore.weights import Weights
+from fedcore.weights import Layout, Weights
 
 
 class _PlainTorch:
     def calling(self, model: nn.Module, context: Context) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def assets(self, model: nn.Module) -> Mapping[str, bytes]:
+    def assets(self, model: nn.Module, layout: Layout) -> Mapping[str, bytes]:
         return {}
 
     def export(self, weights: Weights, assets: Mapping[str, bytes], destination: Path) -> None:

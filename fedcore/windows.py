@@ -62,8 +62,11 @@ class Window:
 
     def rate(self) -> float:
         """The sum of the values set within the window, for each unit of its span."""
+        return sum(value for _, value in self._within()) / self._span
+
+    def _within(self) -> list[tuple[float, float]]:
         now, samples = self._current()
-        return sum(value for at, value in samples if at > now - self._span) / self._span
+        return [(at, value) for at, value in samples if at > now - self._span]
 
     def _current(self) -> tuple[float, list[tuple[float, float]]]:
         with self._lock:
@@ -80,7 +83,7 @@ class MetricWindow(Window):
     """A subscriber that follows a metric over the last `seconds` or `rounds`.
 
     Over seconds, it takes every value that is recorded, progress too. Over rounds, it takes each
-    round's merged value, and the mean is that of the last `rounds` rounds.
+    round's merged value, and a round without one holds nothing.
     """
 
     def __init__(
@@ -104,9 +107,16 @@ class MetricWindow(Window):
     def __call__(self, event: Event) -> None:
         split, name = self._metric
         if self._by_round and isinstance(event, RoundCompleted):
-            # Round r covers the clock from r - 1 to r. The nudge keeps it off the window's edge.
-            start = math.nextafter(event.round - 1, math.inf)
-            self.set(event.metrics.get(split, {}).get(name, math.nan), at=start)
             self._round = event.round
+            self.set(event.metrics.get(split, {}).get(name, math.nan))
         elif isinstance(event, MetricRecorded) and not self._by_round:
             self.set(event.value if (event.split, event.name) == self._metric else math.nan)
+
+    def history(self) -> list[tuple[float, float]]:
+        return self._within() if self._by_round else super().history()
+
+    def mean(self) -> float:
+        if not self._by_round:
+            return super().mean()
+        values = [value for _, value in self._within()]
+        return sum(values) / len(values) if values else math.nan

@@ -2,10 +2,14 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Tests run side by side, and OpenMP's waiting threads would spin on each other's cores.
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

@@ -72,7 +72,7 @@ def recover(recipe: Recipe, around: Surroundings, books: Books) -> tuple[int, Sn
         problems = " ".join(each.problem for each in damage)
         raise RunDamaged(f"No saved state in {recipe.folder} is whole. {problems}")
 
-    library = framework_named(setup.task.framework).assets(setup.model)
+    library = framework_named(setup.task.framework).assets(setup.model, setup.terms.layout)
     log.commit(opening, also=journal.keep_assets({**library, **recipe.assets}))
     journal.sweep()
     # The starting weights are saved too: the script that resumes may build another random model.

@@ -26,9 +26,9 @@ class Surroundings:
         self._recipe = recipe
         self._platform = platform = recipe.platform
         RUN_FOLDER.set(recipe.folder)
-        self.rank, self.addresses = self._guarded(self._ranks, (0, None))
-        self.context: dict[str, Any] = self._guarded(self._context, {})
-        defaults = self._guarded(lambda: subscriptions(platform.get_default_callbacks()), ())
+        self.rank, self.addresses = self._guarded(self._ranks) or (0, None)
+        self.context: dict[str, Any] = self._guarded(self._context) or {}
+        defaults = self._guarded(lambda: subscriptions(platform.get_default_callbacks())) or ()
         self.subscriptions = (Subscription(self.consume_metrics, [RoundCompleted]), *defaults)
 
     def executor(self) -> Executor:
@@ -51,7 +51,7 @@ class Surroundings:
             (made,) = self._platform.create_checkpoint_directories(["checkpoints"])
             return Path(made).resolve()
 
-        place = self._guarded(ask, run_folder / "checkpoints")
+        place = self._guarded(ask) or run_folder / "checkpoints"
         return place if place.is_relative_to(run_folder) else place / run_id  # Others may use it.
 
     def consume_metrics(self, event: RoundCompleted) -> None:
@@ -70,11 +70,11 @@ class Surroundings:
         plain: dict[str, Any] = msgpack.decode(msgpack.encode(given, enc_hook=str))
         return plain
 
-    def _guarded(self, call: Callable[[], T], otherwise: T) -> T:
+    def _guarded(self, call: Callable[[], T]) -> T | None:
         try:
             return call()
         except Exception:
             self.failures.append(
                 SubscriberFailed(type(self._platform).__name__, traceback.format_exc())
             )
-            return otherwise
+            return None

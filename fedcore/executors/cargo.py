@@ -43,13 +43,13 @@ class Packer:
     def _storage(self, value: Any) -> Any:
         if not isinstance(value, TypedStorage | UntypedStorage):
             return None
-        typed = isinstance(value, TypedStorage)
+        dtype = value.dtype if isinstance(value, TypedStorage) else None
         storage = value._untyped_storage if isinstance(value, TypedStorage) else value
         if storage._cdata not in self._storages:  # Holding it keeps its address from being reused.
             data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
             self._storages[storage._cdata] = storage, self._put(raw_bytes(data))
         region = self._storages[storage._cdata][1]
-        return region.offset, region.size, value.dtype if typed else None, storage.device.type
+        return region.offset, region.size, dtype, storage.device.type
 
     def _put(self, data: memoryview) -> Region:
         region = Region(self._end, data.nbytes)

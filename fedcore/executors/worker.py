@@ -86,7 +86,9 @@ class _Worker(Observer):
         weights = self._weights.tensors(order.weights) if order.weights else {}
         broadcast = structs.replace(self._broadcast, weights=weights)
         job = Job(id=order.job, kind=order.kind, broadcast=broadcast, assignments=order.assignments)
-        result = self._runner.perform(job, order.total and self._totals.tensors(order.total))
+        result = self._runner.perform(
+            job, self._totals.tensors(order.total) if order.total else None
+        )
         summed = result.total is not None and bool(order.total and result.total.delta)
         if summed and result.total is not None:
             result = structs.replace(result, total=structs.replace(result.total, delta={}))

@@ -11,7 +11,7 @@ from fedcore.clients import ClientData
 from fedcore.context import Context
 from fedcore.metrics import Split
 from fedcore.results import TestResult, TrainResult
-from fedcore.weights import Weights
+from fedcore.weights import Layout, Weights
 
 
 class Task(Protocol):
@@ -46,7 +46,7 @@ class Framework(Protocol):
     def calling(self, model: nn.Module, context: Context) -> AbstractContextManager[None]:
         """Wraps each call of the trainer and the tester, in the process that makes it."""
 
-    def assets(self, model: nn.Module) -> Mapping[str, bytes]:
+    def assets(self, model: nn.Module, layout: Layout) -> Mapping[str, bytes]:
         """Small files to keep with a new run, from which `export` can rebuild the model."""
 
     def export(self, weights: Weights, assets: Mapping[str, bytes], destination: Path) -> None:

@@ -93,7 +93,7 @@ class Journal:
         if save and self._store._file("checkpoint", round) is None:
             path, written = self._duplicate(round)
             changes.append(_naming(path, "checkpoint", round, written))
-            events.append(CheckpointSaved(written.bytes, self._root and path, round=round))
+            events.append(CheckpointSaved(written.bytes, path if self._root else None, round=round))
         doomed = {each: self._store._file("checkpoint", each) for each in sorted(delete)}
         events += [CheckpointDeleted(round=each) for each, file in doomed.items() if file]
         if events:

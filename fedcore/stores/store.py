@@ -116,7 +116,7 @@ class Store:
         self, key: Hashable, name: str, split: Split, start: S, step: Callable[[S, int, float], S]
     ) -> S:
         abandoned = self.last(AttemptAbandoned)
-        if (since := abandoned and abandoned.seq) != self._folds_since:
+        if (since := abandoned.seq if abandoned else None) != self._folds_since:
             self._folds, self._folds_since = {}, since
         state: S
         reached, state = self._folds.get((key, name, split), (0, start))

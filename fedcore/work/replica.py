@@ -77,7 +77,7 @@ class Replica:
         modules = list(self.model.modules())
         self._classes = [(module, type(module)) for module in modules]
         attributes = [value for module in modules for value in vars(module).values()]
-        containers = [vars(module) for module in modules]
+        containers: list[Any] = [vars(module) for module in modules]
         containers += [value for value in attributes if isinstance(value, dict | list | set)]
         self._empty: list[Any] = [container for container in containers if not container]
         self._filled: list[Any] = [(each, each.copy()) for each in containers if each]

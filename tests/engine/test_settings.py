@@ -1,0 +1,41 @@
+import pytest
+
+from fedcore import ClientData, errors, strategies
+from tests import small
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"rounds": 0}, "rounds must be a whole number of at least 1"),
+        ({"rounds": 2.5}, "rounds must be a whole number"),
+        ({"cohort": 5}, "more than the 4 clients"),
+        ({"cohort": 2, "quorum": 3}, "can never be met"),
+        ({"clients": {}}, "no clients"),
+        ({"clients": {"a": small.rows(2)}}, r"ClientData\(train="),
+        ({"clients": {"a": ClientData()}}, "no training data"),
+        ({"clients": dict.fromkeys(["a", 1], ClientData(small.rows(2)))}, "all with integers"),
+        ({"clients": ["a", "a"]}, "listed twice"),
+        ({"task": small.train}, "FLTask.from_trainer_and_tester"),
+        ({"strategy": strategies.FedAvg}, r"Call it: FedAvg\(...\)"),
+        ({"strategy": "fedavg"}, "cannot be a str"),
+        ({"config": 3}, "config must be a dict"),
+        ({"device": "abacus"}, "is unknown"),
+        ({"device": "cuda:99"}, "is not available"),
+        ({"client_timeout": 0}, "client_timeout must be a finite number above 0"),
+        ({"subscribers": ["print"]}, "not callable"),
+        ({"merge": {"loss": "mode"}}, "no merge rule"),
+        ({"test_clients": ["c9"]}, "not a client"),
+        ({"platform": object()}, "not a platform"),
+        ({"storage": "memory://run"}, "Pass run_dir="),
+        ({"strategy": strategies.FedBuff(), "round_deadline": 1}, "simulated clock"),
+    ],
+)
+def test_a_mistake_fails_when_the_federation_is_built(settings, words):
+    with pytest.raises(errors.InvalidInput, match=words):
+        small.federation(**settings)
+
+
+def test_names_alone_need_real_sites():
+    with pytest.raises(errors.InvalidInput, match="holds only their names"):
+        small.federation(clients=["a", "b"]).run()
