@@ -8,7 +8,7 @@ from contextlib import nullcontext, suppress
 from itertools import count
 from pathlib import Path
 
-from fedcore import get_platform, open_run
+from fedcore import events, get_platform, open_run
 from fedcore.cli import text
 from fedcore.cli.display import display
 from fedcore.cli.options import add_run_flags, experiment_of, parser_for
@@ -20,7 +20,7 @@ from fedcore.errors import AllClientsFailed, InvalidInput, RunDamaged, RunFailed
 from fedcore.harness import Experiment, federation, write_trace
 from fedcore.harness.arguments import located
 from fedcore.harness.dataset import load_data
-from fedcore.harness.history import has_started
+from fedcore.harness.history import has_started, paged
 from fedcore.harness.pieces import describe
 from fedcore.ports.executor import Executor
 
@@ -32,7 +32,8 @@ def main(argv: list[str]) -> int:
     if get_platform().get_distributed_addresses()[0] == 0:
         return conduct(arguments, argv)
     with on_stop(lambda number: None):  # Every rank gets the signal, and rank 0 acts on it.
-        federation(experiment_of(arguments)).run()
+        if federation(experiment_of(arguments)).run().reason == "stopped":
+            raise KeyboardInterrupt  # A scheduler would not start a rank again that had succeeded.
     return 0
 
 
@@ -84,6 +85,12 @@ def conduct(
         print(*map(text.printable, outcome.lines()), sep="\n")
     if arguments.json:
         print(text.json_line(outcome))
+    with result.store as store:
+        if result.rounds and all(done.skipped for done in paged(store, events.RoundCompleted)):
+            raise RunFailed(
+                "No round changed the model. If the updates were not finite, lower --lr; "
+                f"`{text.command('show', run_dir)}` has the reasons."
+            )
     return 0
 
 

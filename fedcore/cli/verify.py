@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fedcore.cli.options import parser_for
 from fedcore.cli.text import counted, json_line, printable
-from fedcore.stores.verify import verify
+from fedcore.stores import verify
 
 
 def main(argv: list[str]) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.functional import mse_loss
 
-from fedcore import Federation, FLTask, executors
+from fedcore import Federation, FLTask, executors, get_platform
 from fedcore.checkpointing import KeepBest, KeepLastN
 from fedcore.data import FederatedData
 from fedcore.errors import InvalidInput
@@ -20,6 +20,7 @@ from fedcore.harness.experiment import Experiment
 from fedcore.harness.pieces import Piece, build, is_reference, resolve
 from fedcore.harness.provenance import Provenance
 from fedcore.ports.executor import Executor
+from fedcore.ports.platform import Platform
 from fedcore.ports.stage import Stage
 from fedcore.seeds import derive
 from fedcore.strategies import Strategy
@@ -52,7 +53,10 @@ def federation(
     folder, clients = Path(experiment.folder), data.clients if sites is None else sites
 
     def pieces(kind: str) -> list[Any]:
-        return [build(kind, piece, folder) for piece in listed(getattr(experiment, kind))]
+        return [build(kind, each, folder) for each in listed(getattr(experiment, kind))]
+
+    def piece(kind: str) -> Any:
+        return next(iter(pieces(kind)), None)
 
     if (experiment.cohort or 0) > len(clients):
         raise InvalidInput(
@@ -63,6 +67,7 @@ def federation(
     if run_dir is not None:
         provenance.check_continues(Path(run_dir))
     task, schedules = task_of(experiment, data), pieces("schedules")
+    platform = piece("platform") or get_platform()
     with located("checkpointing"):
         checkpointing = reduce(operator.or_, pieces("checkpointing") or _retention(task, data))
     return Federation(
@@ -73,15 +78,15 @@ def federation(
         clients=clients,
         test_data=data.test,
         strategy=_combined(pieces("strategy")),
-        sampler=next(iter(pieces("sampler")), None),
+        sampler=piece("sampler"),
         stopping=pieces("stopping"),
         schedules=schedules,
         config=_config(experiment, task, schedules),
         compression=pieces("compression"),
         privacy=pieces("privacy"),
         checkpointing=checkpointing,
-        executor=executor or next(iter(pieces("executor")), None) or _executor(experiment.workers),
-        platform=next(iter(pieces("platform")), None),
+        executor=executor or piece("executor") or _executor(experiment.workers, platform),
+        platform=platform,
         subscribers=[*pieces("subscribers"), *subscribers],
         assets=provenance.assets(data),
         run_dir=run_dir,
@@ -142,7 +147,11 @@ def _retention(task: Any, data: FederatedData) -> list[Any]:
     return [KeepLastN(1), KeepBest("accuracy", "highest") if by_accuracy else KeepBest("loss")]
 
 
-def _executor(workers: int | None) -> Any:
+def _executor(workers: int | None, platform: Platform) -> Executor | None:
     if workers is None:
         return None
-    return executors.Processes(workers=workers) if workers else executors.InProcess()
+    local = executors.Processes(workers=workers) if workers else executors.InProcess()
+    if len(platform.get_distributed_addresses()[1] or ()) < 2:
+        return local
+    across_ranks: Executor = build("executor", "distributed", Path(), local=local)
+    return across_ranks

@@ -31,6 +31,10 @@ class _Selection(Struct, frozen=True, kw_only=True):
 def load_data(experiment: Experiment) -> FederatedData:
     folder, table = Path(experiment.folder), dict(experiment.data)
     with located("data" if experiment.name else ""):
+        if "label" in table and "source" not in table:
+            raise InvalidInput(
+                "There is a label but no data. Name the files with --data or source."
+            )
         own = {key: table.pop(key) for key in _Selection.__struct_fields__ if key in table}
         selection = call(_Selection, own)
         for key in table.keys() & {"source", "test"}:

@@ -93,7 +93,9 @@ class Experiment(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """Read a TOML file."""
         path = Path(path)
         with located(str(path)):
-            table = {"name": path.stem, **read_toml(path)}
+            if not (written := read_toml(path)):
+                raise InvalidInput("It sets nothing. Was it saved? For the defaults, name no file.")
+            table = {"name": path.stem, **written}
             table["folder"] = str((path.parent / str(table.get("folder", "."))).absolute())
             return cls.of(table)
 

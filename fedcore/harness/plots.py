@@ -91,14 +91,12 @@ def _band(
             curves.append(np.array(known, dtype=float).T)
     if not curves:
         return None
-    # Seeds reach a round at different costs, and may stop early: each counts where it has values.
-    x = np.unique(np.concatenate([curve[0] for curve in curves]))
-    start = max(curve[0][0] for curve in curves)
-    x = x[x >= start]
-    values = np.array([np.interp(x, at, value, right=np.nan) for at, value in curves])
-    present = np.isfinite(values).sum(0)
-    std = np.nanstd(values, 0) * np.sqrt(present / np.maximum(present - 1, 1))
-    return x, np.nanmean(values, 0), std
+    # Seeds reach a round at different costs. The mean would jump where one of them ends, so it
+    # covers only the costs that all of them span.
+    start, end = max(at[0] for at, _ in curves), min(at[-1] for at, _ in curves)
+    x = np.unique(np.concatenate([at for at, _ in curves]).clip(start, end))
+    values = np.array([np.interp(x, at, value) for at, value in curves])
+    return x, values.mean(0), values.std(0, ddof=min(1, len(curves) - 1))
 
 
 def _name_ticks(axes: Axes, clients: Sequence[str], labels: Sequence[str]) -> None:

@@ -75,13 +75,17 @@ def bench(
     except OSError as error:
         raise InvalidInput(f"The report cannot be written in {out}: {error.strerror}.") from None
 
-    report = Report.of(experiment, [])
-    for number, cell in enumerate(planned, 1):
-        title = f"[{number}/{len(planned)}] {cell}"
-        with located(str(cell)):
-            trial = _trial(cell, data_of(cell.experiment), out, partial(watcher, title))
-        report = Report.of(experiment, [*report.runs, trial])
-        report.write(out)
+    trials: list[Trial] = []
+    report = Report.of(experiment, trials)
+    try:
+        for number, cell in enumerate(planned, 1):
+            watch = partial(watcher, f"[{number}/{len(planned)}] {cell}")
+            with located(str(cell)):
+                trials.append(_trial(cell, data_of(cell.experiment), out, watch))
+    finally:
+        if trials:  # An interrupted sweep reports what it has.
+            report = Report.of(experiment, trials)
+            report.write(out)
     if plots:
         draw_curves(report, out)
         draw_partition(partitions, out / "partition.png")

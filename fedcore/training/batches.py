@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence, pad_sequence
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from fedcore.errors import InvalidInput
@@ -115,9 +115,9 @@ def _moved(value: Any, device: torch.device) -> Any:
         return value.to(device, non_blocking=device.type == "cuda")
     if isinstance(value, Mapping):
         return {key: _moved(item, device) for key, item in value.items()}
-    if isinstance(value, PackedSequence):
-        return value.to(device=device)
+    if hasattr(value, "to"):  # Such as a `PackedSequence`, which is a tuple too.
+        return value.to(device)
     if isinstance(value, tuple | list):
         items = [_moved(item, device) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value.to(device) if hasattr(value, "to") else value
+    return value

@@ -12,6 +12,7 @@ import pytest
 from fedcore import events, open_run
 from fedcore.cli import main
 from fedcore.cli.display import display
+from tests.adapters.cluster.sandbox import sandboxed
 from tests.cli.conftest import QUICK
 
 
@@ -81,6 +82,7 @@ def test_a_run_folder_never_runs_the_code_that_it_names(fedcore, run):
         (["--model", "mpl"], "mlp"),
         (["--lr", "nan"], "lr must be a finite number"),
         (["--data", "nowhere"], "nowhere"),
+        (["--label", "y"], "a label but no data"),
         (["--set", "rounds"], "KEY=VALUE"),
         (["absent.toml"], "absent.toml"),
     ],
@@ -198,3 +200,21 @@ def test_a_privacy_key_is_not_written_down(run):
     assert result["privacy"]["epsilon"] > 0
     files = [path for path in Path("kept").rglob("*") if path.is_file()]
     assert not any(secret.encode() in path.read_bytes() for path in files)
+
+
+def test_two_ranks_share_one_run_and_rank_0_alone_speaks(run):
+    with sandboxed() as box:
+        launch = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "-m", "--"]
+        output = box.run(*launch, "fedcore", "run", *QUICK, "--rounds", 2, "--json")
+        (folder,) = (box.home / "runs").iterdir()
+        with open_run(folder) as store:
+            assert store.last(events.RunStarted).context["ranks"] == 2
+    (result,) = (json.loads(line) for line in output.splitlines() if line.startswith("{"))
+    assert result["weights_sha256"] == run("--rounds", 2, "--json").json["weights_sha256"]
+
+
+def test_a_run_that_never_changes_the_model_fails(run):
+    diverged = run("--rounds", 1, "--model", "mlp", "--lr", 1e30, "--cohort", 1)
+    assert diverged.status == 1
+    assert "was rejected" in diverged.out
+    assert "lower --lr" in diverged.err

@@ -1,4 +1,6 @@
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from fedcore.errors import InvalidInput
 from fedcore.harness import Experiment, federation
 from fedcore.harness.dataset import load_data
 from fedcore.harness.pieces import build, catalog
+from fedcore.harness.sweep import cells
 
 CLEAN = """\
 # Café
@@ -41,6 +44,7 @@ def test_a_file_reads_alike_however_it_was_saved(read, encoding, newline):
     ("text", "message"),
     [
         ("round = 3", "trial.toml: There is no key 'round'. Did you mean 'rounds'?"),
+        ("# rounds = 3", "sets nothing"),
         ("Rounds = 3", "Did you mean 'rounds'?"),
         ("lr = 0.1", "belongs under [task]"),
         ("rounds = 0", "rounds must be a whole number of at least 1, not 0"),
@@ -196,3 +200,13 @@ schedules = { name = "Plateau", setting = "lr", patience = 0, threshold = 100 }
     )
     changes = federation(experiment).run().store.events(events.SettingChanged)
     assert (changes[-1].name, changes[-1].value) == ("lr", 0.2)
+
+
+def test_the_manuals_files_are_valid(read):
+    page = (Path(__file__).parents[2] / "docs/experiments.md").read_text()
+    blocks = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
+    usable = [re.sub(r".*mine:.*", "", block) for block in blocks if "trainer" not in block]
+    assert len(usable) == 3
+    for text in usable:
+        for cell in cells(read(text))[:3]:
+            federation(cell.experiment)
