@@ -20,7 +20,7 @@ class Resumption(Struct, frozen=True, kw_only=True):
     killed_after: int
     trainable: int
     checkpoint: int
-    """The bytes of every file that holds the last round."""
+    """The bytes of every file that holds the last round, hard links counted once."""
 
 
 def killed_and_resumed(folder: Path, *flags: str) -> Resumption:
@@ -40,14 +40,13 @@ def killed_and_resumed(folder: Path, *flags: str) -> Resumption:
         raise RuntimeError(f"The example ended with {script.returncode} before it was killed.")
 
     _, resumed = main([*flags, "--workers", "0"])
-    run = folder / "intents"
-    kept = [path for part in run.iterdir() if part.is_dir() for path in part.rglob("*")]
+    last = [path.stat() for path in folder.rglob(f"round-{resumed.rounds:06}-*")]
     return Resumption(
         whole=whole.weights_sha256,
         resumed=resumed.weights_sha256,
         killed_after=killed_after,
         trainable=size_of(p for p in resumed.model.parameters() if p.requires_grad),
-        checkpoint=sum(path.stat().st_size for path in kept if path.is_file()),
+        checkpoint=sum({file.st_ino: file.st_size for file in last}.values()),
     )
 
 

@@ -14,7 +14,7 @@ import msgspec
 from torch import Tensor, nn
 
 from fedcore import codec
-from fedcore.modules import layout_of, named_tensors, unwrap
+from fedcore.modules import named_tensors, unwrap
 from fedcore.weights import Layout, Weights
 from fedcore_adapters.huggingface.intercepts import Method, intercepted
 from fedcore_adapters.huggingface.manifest import FROZEN, MANIFEST, Manifest
@@ -22,10 +22,10 @@ from fedcore_adapters.huggingface.manifest import FROZEN, MANIFEST, Manifest
 _WEIGHTS = "model.safetensors"
 
 
-def assets(model: nn.Module, layout: Layout | None = None) -> Mapping[str, bytes]:
+def assets(model: nn.Module, layout: Layout) -> Mapping[str, bytes]:
     model = unwrap(model)
     with tempfile.TemporaryDirectory(prefix="fedcore-export-") as temporary:
-        blueprint = _Blueprint(model, layout or layout_of(model), root := Path(temporary))
+        blueprint = _Blueprint(model, layout, root := Path(temporary))
         try:
             blueprint.add(model, root)
         except Exception as error:  # A model that cannot be saved can still be trained.

@@ -181,10 +181,11 @@ for absent in ("accelerate", "datasets", "peft", "sentence_transformers", "trl")
     sys.modules[absent] = None
 from fedcore import Context
 from fedcore.frameworks import framework_named
+from fedcore.modules import layout_of
 framework, model = framework_named("huggingface"), torch.nn.Linear(1, 1)
 context = Context(client=0, round=1, rounds=1, seed=0, device=model.bias.device)
 with framework.calling(model, context):
-    assert framework.assets(model)
+    assert framework.assets(model, layout_of(model))
 assert "transformers" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from fedcore import FedcoreError, TrainResult, federate
 from fedcore.cli import main
 from fedcore.errors import NewerFormat, RunDamaged
+from fedcore.modules import layout_of
 from fedcore_adapters.huggingface import FedLoRA
 from fedcore_adapters.huggingface.framework import assets, export
 from fedcore_adapters.huggingface.manifest import MANIFEST
@@ -34,6 +35,8 @@ def exported(tmp_path):
     def exported(model, *args, **settings):
         result = tiny.run(model, *args, run_dir=tmp_path / "run", **settings)
         assert main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "out")]) == 0
+        files = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
+        assert not any(b"fedcore" in path.read_bytes() for path in files)
         return result.model, tmp_path / "out"
 
     return exported
@@ -152,7 +155,7 @@ def test_a_model_that_cannot_be_exported_still_trains(tmp_path):
     model = get_peft_model(tiny.llama(), config)
     weights = tiny.run(model, run_dir=tmp_path / "run").weights
     with pytest.raises(FedcoreError, match="prompt encoder"):
-        export(weights, assets(model), tmp_path / "out")
+        export(weights, assets(model, layout_of(model)), tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -166,7 +169,7 @@ def test_a_model_that_cannot_be_exported_still_trains(tmp_path):
 )
 def test_a_bad_manifest_writes_nothing(tmp_path, change, error):
     model = tiny.llama()
-    found = dict(assets(model))
+    found = dict(assets(model, layout_of(model)))
     found[MANIFEST] = json.dumps({**json.loads(found[MANIFEST]), **change}).encode()
     with pytest.raises(error):
         export(model.state_dict(), found, tmp_path / "out")
