@@ -29,7 +29,8 @@ SEAT_HEADER = "fedcore-seat"
 MEDIA_TYPE = "application/msgpack"
 
 MAX_PROBLEM_LENGTH = 20_000
-MAX_LOG_POINTS = 200
+MAX_LOG_POINTS = 64
+"""So many fit the smallest body, whatever their names."""
 
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 Problem = Annotated[str, Meta(max_length=MAX_PROBLEM_LENGTH)]
@@ -76,7 +77,7 @@ class SiteTerms(Struct, frozen=True, kw_only=True):
     stages: tuple[Recipe | None, ...]
     client_metrics: bool
     max_examples: int
-    threads: int
+    threads: Annotated[int, Meta(ge=1, le=4096)]
     client_timeout: float | None
 
 

@@ -4,7 +4,8 @@ from tests.adapters.http.rig import Rig, simulate
 
 
 @pytest.fixture
-def rig():
+def rig(simulated):
+    """The simulation goes first, so that no site spends its timeout on torch's lazy imports."""
     with Rig() as made:
         yield made
 

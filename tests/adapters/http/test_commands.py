@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from fedcore import events, open_run
 from fedcore.cli import main
@@ -173,9 +174,11 @@ def test_both_commands_take_a_function_and_a_token_from_the_environment(
     with ThreadPoolExecutor(1) as thread:
         serving = thread.submit(main, [*serve, "--plain", "--json", "--wait", "60"])
         join = ["join", f"http://localhost:{port}", f"{__name__}:own_site", "--json"]
+        join += ["--save", "final.safetensors"]
         assert main(join) == serving.result() == 0
     expected = weights_sha256(small.simulate(["east"]).weights)
     assert capsys.readouterr().out.count(expected) == 2
+    assert weights_sha256(load_file("final.safetensors")) == expected
 
 
 @pytest.mark.parametrize(

@@ -259,3 +259,27 @@ def test_a_site_that_comes_after_the_end_is_told_so(rig):
     rig.start(coordinator, ["east", "north"], rounds=1).result()
     late = rig.join(url, "north").result()
     assert (late.reason, late.rounds, late.weights) == ("completed", 1, None)
+
+
+def test_closing_the_port_under_a_waiting_site_is_quiet(rig, caplog):
+    coordinator = rig.coordinator(heartbeat=30)
+    with serve(coordinator) as url:
+        rig.join(url, "east")
+        until(lambda: coordinator._lobby._bells)
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+def test_a_straggler_misses_the_deadline_and_takes_part_later(rig):
+    coordinator, seen = rig.coordinator(), []
+    url = rig.serve(coordinator)
+    pause = Pause(relay := rig.enter_context(Relay(url)), round=1)
+    rig.join(relay.url, "east", task=pause.task)
+    rig.join(url, "north")
+    names = ["east", "north"]
+    run = rig.start(coordinator, names, round_deadline=2, rounds=4, subscribers=[seen.append])
+    until(lambda: any(isinstance(event, events.UpdateRejected) for event in seen))
+    relay.down = False
+    result = run.result()
+    assert "deadline" in result.store.events(events.UpdateRejected, round=1)[0].reason
+    assert (1, "east") not in accepted(result)
+    assert (4, "east") in accepted(result)

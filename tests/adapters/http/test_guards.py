@@ -10,7 +10,7 @@ import anyio
 import httpx
 import pytest
 import torch
-from msgspec import msgpack
+from msgspec import msgpack, structs
 from starlette.applications import Starlette
 from starlette.responses import PlainTextResponse, StreamingResponse
 from starlette.routing import Mount
@@ -353,3 +353,21 @@ def test_a_site_imports_and_builds_nothing_but_stages(module, name, capsys):
     with pytest.raises(InvalidInput, match="does not have"):
         rebuild(Recipe(module, name, b"\x80"), [])
     assert capsys.readouterr().out == ""
+
+
+class NoMetrics:
+    def adapt(self, plan):
+        return structs.replace(plan, client_metrics=False)
+
+
+def test_metrics_that_the_plan_forbids_never_reach_the_log(rig):
+    coordinator = rig.coordinator()
+    run = rig.start(coordinator, ["east"], rounds=1, privacy=NoMetrics())
+    with Puppet(rig.serve(coordinator), "east") as east:
+        order = east.first_order()
+        east.say(f"orders/{order['id']}/log", first=0, points=[("train", "leak", 1.0)])
+        east.upload(order, update(metrics={"train": {"leak": 1.0}}))
+        east.say("leave")
+    store = run.result().store
+    assert [event.examples for event in store.events(events.UpdateAccepted)] == [1]
+    assert "leak" not in [event.name for event in store.events(events.MetricRecorded)]

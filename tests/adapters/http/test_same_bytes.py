@@ -5,7 +5,7 @@ import pytest
 import torch
 from msgspec import structs
 
-from fedcore import events, executors, privacy, strategies
+from fedcore import compression, events, executors, privacy, strategies
 from fedcore.errors import InvalidInput, InvalidTask, RunFailed
 from fedcore.ports.stage import Stage
 from fedcore.weights import weights_sha256
@@ -51,6 +51,7 @@ SETTINGS = {
     "Krum": lambda: {"strategy": strategies.Krum(faulty=0)},
     "FedBN": lambda: {"strategy": strategies.FedBN()},
     "EMA": lambda: {"strategy": strategies.FedAvg() | strategies.EMA(decay=0.5)},
+    "compressed": lambda: {"compression": [compression.TopK(0.3), compression.Quantize(4)]},
     "secure aggregation": lambda: {"privacy": privacy.SecureAggregation(threshold=3)},
 }
 
@@ -189,3 +190,11 @@ def test_one_coordinator_serves_one_run_after_another(rig, simulated):
         sites.append(rig.join(url, NAMES[0]))
         assert weights_sha256(run.result().weights) == weights_sha256(simulated.weights)
         assert [site.result().rounds for site in sites] == [3, 3, 3]
+
+
+@pytest.mark.parametrize("mechanism", [privacy.CentralDP, privacy.LocalDP])
+def test_private_runs_work_at_sites(rig, mechanism):
+    protection = mechanism(noise_multiplier=0.5, delta=1e-3, clip=1, buffers="local")
+    result, _ = run_at_sites(rig, privacy=protection, rounds=2)
+    assert not result.store.events(events.ClientFailed, events.UpdateRejected)
+    assert result.store.last(events.PrivacySpent).round == 2

@@ -10,6 +10,7 @@ from typing import Any
 
 import anyio
 from msgspec import structs
+from safetensors.torch import save_file
 
 from fedcore import executors
 from fedcore.cli.options import add_experiment_flags, experiment_of, parser_for
@@ -36,6 +37,10 @@ def main(argv: list[str]) -> int:
     token = os.environ.pop(_TOKEN_VARIABLE, None)  # The trainer's process has no need of it.
     if arguments.bundle is None and token is None:
         raise InvalidInput(f"Pass the site's --bundle, or put its token in {_TOKEN_VARIABLE}.")
+    if arguments.save is not None and (
+        arguments.save.is_dir() or not arguments.save.parent.is_dir()
+    ):
+        raise InvalidInput(f"--save {arguments.save} must name a file in a folder that exists.")
     settings = {
         **({"token": token} if arguments.bundle is None else {"bundle": arguments.bundle}),
         **{key: getattr(arguments, key) for key in ("ca", "state_dir", "proxy", "insecure")},
@@ -46,12 +51,15 @@ def main(argv: list[str]) -> int:
         part = anyio.run(_join_until_stopped, arguments.url, settings)
     if part is None:
         raise KeyboardInterrupt
+    if arguments.save is not None and part.weights is not None:
+        save_file({name: tensor.clone() for name, tensor in part.weights.items()}, arguments.save)
     digest = None if part.weights is None else weights_sha256(part.weights)
     if arguments.json:
         summary = {"client": part.client, "rounds": part.rounds, "reason": part.reason}
         print(json_line({**summary, "weights_sha256": digest}))
     else:
-        print(printable(f"The run ended after round {part.rounds} ({part.reason})."))
+        missed = "" if digest else " This site came too late for the final weights."
+        print(printable(f"The run ended after round {part.rounds} ({part.reason}).{missed}"))
     return 0
 
 
@@ -133,6 +141,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--patience", type=float, default=600.0, metavar="SECONDS", help="for an answer (600; inf)")
     add("--proxy", metavar="URL", help="(default: HTTPS_PROXY)")
     add("--insecure", action="store_true", help="allow plain HTTP beyond loopback")
+    add("--save", type=Path, metavar="FILE", help="write the final weights as safetensors")
     add("--json", action="store_true", help="print the result as one JSON object")
     add_experiment_flags(parser)
     return parser

@@ -57,8 +57,10 @@ class Attendance:
     def present(self, now: float) -> list[ClientId]:
         return [client for client in self.seats if self._is_present(client, now)]
 
-    def gathering(self) -> bool:
-        """Whether the run still waits for some site's first call."""
+    def gathering(self, now: float) -> bool:
+        """Whether the run waits for some site's first call, or for anyone to be there at all."""
+        if not any(self._is_present(client, now) for client in self.seats):
+            return True
         return self._last_heard - self._resumed <= self._timing.patience and any(
             seat.holder is None and self._admits(client) for client, seat in self.seats.items()
         )

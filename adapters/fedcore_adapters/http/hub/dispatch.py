@@ -110,7 +110,7 @@ class Dispatch:
 
     def gathering(self) -> bool:
         with self._lock:
-            return self._attendance.gathering()
+            return self._attendance.gathering(time.monotonic())
 
     def departed(self) -> dict[ClientId, str]:
         """The processes that have left, by their site."""

@@ -59,7 +59,7 @@ def check_token(token: object, whose: str) -> str:
 
 class Keyring:
     def __init__(self, tokens: Mapping[ClientId, str] | Path, watch_token: str | None) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._path = tokens if isinstance(tokens, Path) else None
         self._filed = TokenFile()
         self._read_at = time.monotonic()
@@ -112,7 +112,8 @@ class Keyring:
         if self._path is not None and time.monotonic() - self._read_at > _RELOAD_SECONDS:
             self._read_at = time.monotonic()
             try:
-                self._follow(TokenFile.read(self._path))
+                with self._lock:
+                    self._follow(TokenFile.read(self._path))
             except InvalidInput as error:
                 _log.warning("Keeping the tokens as they were: %s", error)
 

@@ -41,8 +41,9 @@ class Lobby:
     def enter(self, client: ClientId, holder: str, bell: Bell | None) -> SiteSession | End | None:
         """The open run; or the last one's end, for a site that missed it; or else wait."""
         with self._lock:
-            if self.session is not None:
-                return self.session
+            session = self.session
+            if session is not None and not (session.end and client in session.dispatch.departed()):
+                return session
             if self._end is not None and self._told.setdefault(client, holder) == holder:
                 return self._end
             if bell is not None:

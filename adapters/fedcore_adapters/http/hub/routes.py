@@ -2,8 +2,9 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import CancelledError
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
@@ -72,7 +73,7 @@ class SiteRoutes:
     async def terms(self, request: Request) -> Response:
         client, holder = _caller(request)
         poll = await self._message(request, Poll)
-        found = await self._held(poll, lambda bell: self._lobby.enter(client, holder, bell))
+        found = await self._held(request, poll, partial(self._lobby.enter, client, holder))
         if not isinstance(found, SiteSession):
             return _reply(found)
         found.dispatch.check_member(client)
@@ -100,8 +101,8 @@ class SiteRoutes:
     async def poll(self, request: Request) -> Response:
         client, holder = _caller(request)
         poll = await self._message(request, Poll)
-        instruct = self._lobby.current().dispatch.instruct
-        return _reply(await self._held(poll, lambda b: instruct(client, holder, poll.working, b)))
+        instruct = partial(self._lobby.current().dispatch.instruct, client, holder, poll.working)
+        return _reply(await self._held(request, poll, instruct))
 
     async def log(self, request: Request) -> Response:
         session, errand = self._errand(request)
@@ -159,11 +160,14 @@ class SiteRoutes:
         session = self._lobby.current()
         return session, session.dispatch.errand(client, holder, request.path_params["order"])
 
-    async def _held(self, poll: Poll, ask: Callable[[Bell | None], T | None]) -> T | Stay:
+    async def _held(
+        self, request: Request, poll: Poll, ask: Callable[[Bell | None], T | None]
+    ) -> T | Stay:
         """The answer, as soon as there is one within the hold."""
         if (answer := ask(bell := Bell())) is None:
-            await bell.wait(min(poll.hold, self._heartbeat))
-            answer = ask(None)
+            hold = min(poll.hold, self._heartbeat)
+            if await _while_connected(request.receive, lambda: bell.wait(hold)):
+                answer = ask(None)
         return Stay() if answer is None else answer
 
     async def _message(self, request: Request, kind: type[T]) -> T:
@@ -202,16 +206,7 @@ class _Download(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         head = {"status": self.status_code, "headers": self.raw_headers}
         await send({"type": "http.response.start", **head})
-        async with anyio.create_task_group() as tasks:
-
-            async def stream() -> None:
-                await self._stream(send)
-                tasks.cancel_scope.cancel()
-
-            tasks.start_soon(stream)
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            tasks.cancel_scope.cancel()
+        await _while_connected(receive, lambda: self._stream(send))
 
     async def _stream(self, send: Send) -> None:
         size = self._spool.size
@@ -224,6 +219,23 @@ class _Download(Response):
                     await send({"type": "http.response.body", "body": body, "more_body": more})
         except (Refusal, OSError):
             return  # The server cuts an unfinished answer, and the site's next request learns why.
+
+
+async def _while_connected(receive: Receive, action: Callable[[], Awaitable[None]]) -> bool:
+    """Run `action`, and say whether it came to its end before the caller hung up."""
+
+    async def listen() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        tasks.cancel_scope.cancel()
+
+    finished = False
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(listen)
+        await action()
+        finished = True
+        tasks.cancel_scope.cancel()
+    return finished
 
 
 def _complete(session: SiteSession, errand: Errand, spool: Spool) -> None:

@@ -198,6 +198,7 @@ class Attendant:
         raise RunFailed(f"The coordinator's {slot} cannot be read. {problem}")
 
     async def _final_weights(self, end: End) -> Weights | None:
+        self._thread.submit(self._workshop.close)  # The worker's memory is free for the download.
         try:
             await self._fetch("weights", end.weights)
         except Refusal:

@@ -204,5 +204,7 @@ class Workshop:
         )
         if not result.updates:
             return Made(report)
-        base = uploads.base_for(self._terms, broadcast.weights)
-        return Made(report, uploads.to_tensors(result.updates[0]), base)
+        (update,) = result.updates
+        tensors = uploads.to_tensors(update)
+        update.delta.clear()  # An executor may keep its last result, and with it a whole model.
+        return Made(report, tensors, uploads.base_for(self._terms, broadcast.weights))
