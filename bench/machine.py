@@ -4,7 +4,10 @@ import os
 import platform
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 RESULTS = Path(__file__).parent / "results"
 _PEERS = Path(__file__).parent / ".peers"
@@ -39,3 +42,12 @@ def peer_python(name: str, *requirements: str) -> Path:
             subprocess.run(install, check=True)
         done.write_text("\n".join(requirements))
     return python
+
+
+def tree_memory(root: psutil.Process) -> int:
+    """Bytes held by a process and its descendants, with each shared page counted once (PSS)."""
+    total = 0
+    for process in (root, *root.children(recursive=True)):
+        with suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total

@@ -65,8 +65,7 @@ class Loop:
         if recipe.mirror is None or recipe.folder is None:
             return
         try:
-            with log.paused():
-                recipe.mirror.push(recipe.folder, wait=wait)
+            recipe.mirror.push(recipe.folder, wait=wait)
         except Exception as error:
             if wait:
                 raise RunFailed(

@@ -28,7 +28,8 @@ class Platform(Protocol):
 class Mirror(Protocol):
     """A second home for a run folder, from which another machine can resume the run.
 
-    The engine calls it from one thread, while it holds the folder's lock and writes nothing.
+    The engine calls it from one thread, while it holds the folder's lock. Meanwhile events may be
+    appended to the log, but nothing else changes.
     """
 
     def restore(self, folder: Path) -> None:

@@ -79,11 +79,11 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def claim(folder: Path) -> str:
+def claim(folder: Path, id: str | None = None) -> str:
     """The id of the locked folder's run, which is begun if there is none."""
     if (known := run_id(folder)) is not None:
         return known
-    marker = _Marker(FORMAT, uuid.uuid4().hex)
+    marker = _Marker(FORMAT, id or uuid.uuid4().hex)
     disk.replace(folder / MARKER, json.encode(marker) + b"\n")
     return marker.id
 

@@ -24,7 +24,7 @@ from fedcore.stores.log import Log
 from fedcore.stores.store import Store, checked
 from fedcore.weights import Weights, size_of
 
-_OURS = re.compile(r"round-\d+-\d+(\.server)?\.fct")
+FILE_NAME = re.compile(r"round-\d+-\d+(\.server)?\.fct")
 _STATE_ROLES = "role IN ('weights', 'server')"
 
 
@@ -77,9 +77,7 @@ class Journal:
                 name = f"{self._stem(round)}.server.fct"
                 changes.append(self._write("server", round, name, states.flatten(snapshot.server)))
             disk.sync_folder(self._root / "state")
-        for split, values in (event.metrics if event else {}).items():
-            insert = "INSERT INTO metrics VALUES (?, ?, ?, ?)"
-            changes += [(insert, (split, name, round, value)) for name, value in values.items()]
+        changes += metric_rows(event) if event else []
         # The state before this one stays, to fall back on if this one is damaged.
         oldest = round if self._root is None else round - 1
         query = f"SELECT path FROM files WHERE {_STATE_ROLES} AND round < ?"
@@ -108,7 +106,7 @@ class Journal:
         inside = [self._checkpoints] if self._checkpoints.is_relative_to(self._root) else []
         for place in (self._root / "state", *inside):
             for path in list(place.glob("round-*")):
-                if _OURS.fullmatch(path.name) and path not in named:
+                if FILE_NAME.fullmatch(path.name) and path not in named:
                     path.unlink(missing_ok=True)
 
     def _stem(self, round: int) -> str:
@@ -145,9 +143,17 @@ class Journal:
         for path in unwanted:
             if self._root is None:
                 del self._store._held[path]
-            elif _OURS.fullmatch(Path(path).name):  # Whatever a stranger's log may name.
+            elif FILE_NAME.fullmatch(Path(path).name):  # Whatever a stranger's log may name.
                 with suppress(OSError):  # The next start sweeps it up.
                     (self._root / path).unlink()
+
+
+def metric_rows(event: RoundCompleted) -> list[Statement]:
+    return [
+        ("INSERT INTO metrics VALUES (?, ?, ?, ?)", (split, name, event.round, value))
+        for split, values in event.metrics.items()
+        for name, value in values.items()
+    ]
 
 
 def _naming(path: str, role: str, round: int, written: disk.Written) -> Statement:

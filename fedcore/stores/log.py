@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 
 from msgspec.structs import force_setattr
 
@@ -44,10 +44,6 @@ class Log:
             force_setattr(event, "time", event.time or time.time())
         with self._database.lock:
             self._write(len(self._waiting), events, also)
-
-    def paused(self) -> AbstractContextManager[object]:
-        """Nothing is written to the log's files while this is held."""
-        return self._database.lock
 
     def abandon_after(self, round: int) -> None:
         """Void the work of later rounds, if there is any."""

@@ -11,6 +11,7 @@ import os
 import random
 import sqlite3
 import stat
+import subprocess
 import threading
 from contextlib import contextmanager
 from pathlib import Path
@@ -82,12 +83,16 @@ class Wrecks:
             wreck = self.yard / str(len(self.made))
             self.made.append((wreck, self.announced))
             # Another process copies the log: closing it in this one would drop SQLite's locks.
-            assert os.spawnlp(os.P_WAIT, "cp", "cp", "-r", self.folder, wreck) == 0
+            subprocess.run(["cp", "-r", self.folder, wreck], check=True)
             if power_cut:
                 self.lose_unsynced(wreck)
 
+    def lose(self, path):
+        path.rename(self.yard / f"lost-{self.random.random()}")  # Removing it would be a boundary.
+
     def lose_unsynced(self, wreck):
-        (wreck / "log.sqlite-shm").unlink(missing_ok=True)
+        if (wreck / "log.sqlite-shm").exists():
+            self.lose(wreck / "log.sqlite-shm")
         for path in sorted(self.folder.rglob("*"), reverse=True):
             copy, info = wreck / path.relative_to(self.folder), path.stat()
             if path.name.startswith("log.sqlite"):  # SQLite syncs these itself.
@@ -96,7 +101,7 @@ class Wrecks:
                 path.parent.stat().st_ino,
                 path.name,
             ) not in self.entries and self.random.random() < 0.7:
-                copy.rename(self.yard / f"lost-{self.random.random()}")
+                self.lose(copy)
             elif path.is_file() and (info.st_ino, info.st_mtime_ns) not in self.contents:
                 copy.write_bytes(copy.read_bytes()[: self.random.randrange(info.st_size + 1)])
 

@@ -1,0 +1,5 @@
+"""A run's second home, at any fsspec URL or in Redis or Valkey."""
+
+from fedcore_adapters.storage.mirror import RemoteStorage
+
+__all__ = ["RemoteStorage"]

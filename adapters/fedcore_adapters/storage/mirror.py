@@ -1,0 +1,118 @@
+"""Keeping the remote copy up to date through outages, and never overwriting another run's."""
+
+import re
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from fedcore import checks
+from fedcore.errors import FedcoreError, RunDamaged, RunFailed, RunMismatch
+from fedcore.stores import folder
+from fedcore.stores.database import Database
+from fedcore_adapters.storage import manifest
+from fedcore_adapters.storage.buckets import bucket_at, without_secrets
+from fedcore_adapters.storage.download import download
+from fedcore_adapters.storage.manifest import BLOBS, HEADS, Head, digest_of
+from fedcore_adapters.storage.upload import Upload
+
+
+class RemoteStorage:
+    """Pass it, or just its URL, as `storage=`. `options` go to fsspec, or to the Redis client.
+
+    `patience` is how many seconds to keep trying when a copy cannot be put off.
+    """
+
+    def __init__(self, url: str, *, patience: float = 30, **options: Any) -> None:
+        self._bucket = bucket_at(url, options)
+        self._place = without_secrets(url)
+        self._patience = checks.number("patience", patience, at_least=0)
+        self._head: Head | None = None
+        self._blobs: set[str] = set()
+        """All that may be in the bucket, wanted or not."""
+        self._resting_until = 0.0
+
+    def restore(self, place: Path) -> None:
+        try:
+            self._head = head = self._newest()
+            self._blobs = set(
+                filter(re.compile("[0-9a-f]{32}").fullmatch, self._bucket.names(BLOBS))
+            )
+            if head is None:
+                if self._heads() and not (place / folder.LOG).exists():
+                    raise RunDamaged(
+                        f"{self._place} holds no whole copy of its run. Name another URL."
+                    )
+                return
+            if folder.run_id(place) not in (None, head.run):
+                raise RunMismatch(
+                    f"{self._place} holds another run than {place}. Name another storage URL, "
+                    "or an empty run_dir to continue the remote one."
+                )
+            if (place / folder.LOG).exists():
+                self._check_goes_on_from(head, place)
+            else:
+                download(self._bucket, head, place)
+        except FedcoreError:
+            raise
+        except Exception as error:
+            raise RunFailed(
+                f"The storage at {self._place} cannot be read: {error!r}. Check the URL and the "
+                "credentials, or run without storage=."
+            ) from error
+
+    def push(self, place: Path, *, wait: bool) -> None:
+        began = time.monotonic()
+        if not wait and began < self._resting_until:
+            return
+        while True:
+            try:
+                self._push(place)
+                return
+            except Exception as error:
+                now = time.monotonic()
+                # However long it takes to fail, an outage then costs a tenth of the run's time.
+                self._resting_until = now + max(1, 9 * (now - began))
+                if not wait or isinstance(error, FedcoreError) or now > began + self._patience:
+                    raise
+                time.sleep(0.5)
+
+    def _push(self, place: Path) -> None:
+        run = folder.run_id(place)
+        assert run is not None
+        # Asked each time: a push that seemed to fail may have landed, or another machine's.
+        older = self._heads()
+        if older[-1:] != ([self._head.name] if self._head else []):
+            self._head = self._newest()
+            if self._head is not None:
+                self._check_goes_on_from(self._head, place)
+        with closing(Database(place / folder.LOG)) as log:
+            log.rows("BEGIN")  # One view of the log, while events go on being added to it.
+            upload = Upload(self._bucket, place, log, self._head)
+            try:
+                head = upload.send(run)
+            finally:
+                self._blobs |= upload.offered
+        if self._head is not None and head.seq == self._head.seq:
+            return
+        self._bucket.put(HEADS, {head.name: manifest.encode(head)})
+        self._head = head
+        self._bucket.delete(HEADS, set(older) - {head.name})
+        self._bucket.delete(BLOBS, self._blobs - (wanted := head.blobs()))
+        self._blobs = wanted
+
+    def _heads(self) -> list[str]:
+        return sorted(filter(re.compile(r"\d{20}").fullmatch, self._bucket.names(HEADS)))
+
+    def _newest(self) -> Head | None:
+        heads = (manifest.decode(self._bucket.get(HEADS, name)) for name in self._heads()[::-1])
+        return next((head for head in heads if head is not None), None)
+
+    def _check_goes_on_from(self, head: Head, place: Path) -> None:
+        with closing(Database(place / folder.LOG)) as log:
+            body = log.value("SELECT body FROM events WHERE seq = ?", head.seq)
+        if body is None or digest_of(body) != head.last_event:
+            raise RunMismatch(
+                f"The run at {self._place} has gone on elsewhere since {place} was written. "
+                "Name an empty run_dir to continue from the remote copy."
+            )
