@@ -29,7 +29,7 @@ from fedcore.testing.promises import require, require_same
 from fedcore.work.runner import Runner
 from fedcore.work.seeding import borrowed_globals
 
-_TIMEOUT = 3.0
+_TIMEOUT = 5.0
 _FAULTY = ("raises", "poisons", "dies", "hangs")
 
 

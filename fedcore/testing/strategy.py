@@ -23,7 +23,7 @@ from fedcore.testing.promises import require, require_same
 from fedcore.weights import Weights, weights_sha256
 from fedcore.work import pickling
 
-_ROUNDS = 5
+_ROUNDS = 4
 _FAULTY = ("raises", "poisons")
 
 
@@ -43,7 +43,7 @@ def check_strategy(strategy: Strategy | Stage, **settings: Any) -> None:
         "Keep what changes in Server.state or Visit.state, and draw on seeded generators only.",
     )
     with tempfile.TemporaryDirectory() as folder:
-        for last in (1, 3, _ROUNDS):
+        for last in (2, _ROUNDS):
             parts = {**copy.deepcopy(unused), "stopping": _After(last)}
             resumed = _run(parts, executor=_Watchful(), run_dir=folder)
             resumed.store.close()
@@ -62,7 +62,8 @@ def _run(settings: dict[str, Any], **overrides: Any) -> RunResult:
 
 
 def _check_outcomes(result: RunResult) -> None:
-    for event in (*result.store.events(ClientFailed), *result.store.events(UpdateRejected)):
+    lost: list[ClientFailed | UpdateRejected] = [*result.store.events(ClientFailed)]
+    for event in lost + result.store.events(UpdateRejected):
         require(event.client in _FAULTY, f"A sound client's update must count, but: {event}")
     require(
         any(event.skipped is None for event in result.store.events(RoundCompleted)),

@@ -10,8 +10,9 @@ from fedcore.errors import RunFailed
 from fedcore.ports.executor import Ending, Session
 from fedcore.ports.jobs import Broadcast, Finished, Job
 from fedcore.weights import Weights
+from fedcore_adapters import frames
 from fedcore_adapters.distributed import notes
-from fedcore_adapters.distributed.link import Link, as_bytes, from_bytes
+from fedcore_adapters.distributed.link import Link
 
 
 class Follower:
@@ -54,7 +55,7 @@ class Follower:
     def _report(self) -> None:
         for item in self._local.poll(None):
             if isinstance(item, Finished):
-                data = self._results[item.job] = as_bytes(self._local.take(item.job))
+                data = self._results[item.job] = frames.encode(self._local.take(item.job))
                 report: notes.Report = notes.Done(item.job, len(data))
             else:
                 report = notes.Logged(item)
@@ -67,7 +68,7 @@ class Follower:
             case notes.Fetch(job):
                 self._link.bulk.send(self._results.pop(job))
             case notes.Load(weights=True, size=size):
-                weights = from_bytes(self._link.bulk.receive(size), Weights)
+                weights = frames.decode(self._link.bulk.receive(size), Weights)
                 self._broadcast = structs.replace(self._broadcast, weights=weights)
             case notes.Load(size=size):
                 rest = notes.unpack_broadcast(self._link.bulk.receive(size))
@@ -75,7 +76,9 @@ class Follower:
             case notes.Submit(job):
                 self._pass_on(structs.replace(job, broadcast=self._broadcast))
             case notes.End(rounds, reason):
-                self._pass_on(Ending(self._broadcast.weights, rounds, reason))
+                # Views of one frame would look like tied weights to whoever saves them.
+                final = {name: each.clone() for name, each in self._broadcast.weights.items()}
+                self._pass_on(Ending(final, rounds, reason))
             case notes.Failed(error):
                 self._pass_on(RunFailed(f"Rank 0 ended the run with {error}"))
             case _:

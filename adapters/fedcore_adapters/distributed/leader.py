@@ -13,9 +13,10 @@ from torch import Tensor
 from fedcore.errors import RunFailed, RunMismatch
 from fedcore.ports.executor import Ending, Session, Setup, Venue
 from fedcore.ports.jobs import Broadcast, Finished, Job, Progress, Result
+from fedcore_adapters import frames
 from fedcore_adapters.distributed import notes
 from fedcore_adapters.distributed.balance import Balance, examples_in
-from fedcore_adapters.distributed.link import Link, as_bytes, from_bytes, lost
+from fedcore_adapters.distributed.link import Link, lost
 
 _NOTHING = Broadcast(round=0, weights={})
 
@@ -47,7 +48,7 @@ class Leader:
         self._setup = setup
         self._links: dict[int, Link] = {}
         self._inbox: queue.SimpleQueue[tuple[int, notes.Report | Exception]] = queue.SimpleQueue()
-        self._weights = _Loader(as_bytes, weights=True)
+        self._weights = _Loader(frames.encode, weights=True)
         self._broadcasts = _Loader(notes.pack_broadcast, weights=False)
         self._jobs: dict[int, Job] = {}
         self._done: dict[int, tuple[int, int]] = {}
@@ -100,7 +101,7 @@ class Leader:
             return self._local.take(job)
         link, first = self._links[rank], self._first_workers[rank]
         link.tell(notes.Fetch(job))
-        result: Result = from_bytes(link.bulk.receive(size), Result)
+        result: Result = frames.decode(link.bulk.receive(size), Result)
         outcomes = (structs.replace(each, worker=first + each.worker) for each in result.outcomes)
         return structs.replace(result, outcomes=tuple(outcomes))
 

@@ -14,20 +14,11 @@ import torch
 from torch import Tensor
 
 from fedcore.errors import RunFailed
-from fedcore.weights import raw_bytes
-from fedcore.work import messages
+from fedcore_adapters import frames
 
 _FORMAT = 1
 _HEARTBEAT, _GOODBYE = 0, -1
 """A note's head is the format and the note's length, or one of these in place of a length."""
-
-
-def as_bytes(message: Any) -> Tensor:
-    return torch.frombuffer(bytearray(messages.encode(message)), dtype=torch.uint8)
-
-
-def from_bytes(data: Tensor, kind: Any) -> Any:
-    return messages.decode(raw_bytes(data), kind)
 
 
 class Channel:
@@ -80,7 +71,7 @@ class Link:
             self._threads.append(thread)
 
     def tell(self, note: Any) -> None:
-        data = as_bytes(note)
+        data = frames.encode(note)
         self._send(len(data), data)
 
     def close(self) -> None:
@@ -109,7 +100,7 @@ class Link:
                 if size == _GOODBYE:
                     raise lost(self.peer, "left the run")
                 if size != _HEARTBEAT:
-                    hear(from_bytes(self._notes.receive(size), kind))
+                    hear(frames.decode(self._notes.receive(size), kind))
         except Exception as error:
             hear(error)
             self._part()

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, TCPStore  # Where their types are.
 
 from fedcore.errors import RunFailed
 from fedcore.ports.executor import Venue
@@ -34,14 +35,12 @@ class Meeting:
         side, pair = int(self._rank > 0), f"{self._prefix}/{max(self._rank, peer)}"
         with self._explained(peer):
             store = _store(self._address, self._rank == 0, self._timeout)
-            gloo = dist.ProcessGroupGloo(dist.PrefixStore(pair, store), side, 2, self._timeout)
+            gloo = dist.ProcessGroupGloo(PrefixStore(pair, store), side, 2, self._timeout)
             bulk = Channel(gloo, 1, peer)
             if self._nccl_device is not None:
                 options: Any = dist.ProcessGroupNCCL.Options()
                 options._timeout = self._timeout
-                nccl = dist.ProcessGroupNCCL(
-                    dist.PrefixStore(f"{pair}/nccl", store), side, 2, options
-                )
+                nccl = dist.ProcessGroupNCCL(PrefixStore(f"{pair}/nccl", store), side, 2, options)
                 bulk = Channel(nccl, 0, peer, self._nccl_device)
         return Link(Channel(gloo, 0, peer), bulk, self._timeout.total_seconds())
 
@@ -59,11 +58,11 @@ class Meeting:
 
 
 @cache
-def _store(address: str, leading: bool, timeout: timedelta) -> dist.Store:
+def _store(address: str, leading: bool, timeout: timedelta) -> TCPStore:
     """Kept for the process's life, or a quick follower could join one that is about to close."""
     host, _, port = address.rpartition(":")
     launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return dist.TCPStore(
+    return TCPStore(
         host.strip("[]"),
         int(port),
         is_master=leading and not launcher_serves,

@@ -13,7 +13,7 @@ from fedcore.errors import InvalidInput
 from fedcore.ports.executor import Setup, Venue
 from fedcore.ports.jobs import Broadcast, Job, Progress
 from fedcore.weights import Layout, Weights
-from fedcore_adapters.distributed.link import as_bytes, from_bytes
+from fedcore_adapters import frames
 
 
 class _Note(Struct, frozen=True, tag=True):
@@ -106,11 +106,11 @@ def pack_broadcast(broadcast: Broadcast) -> Tensor:
             "config cannot be sent to other ranks, since nothing is unpickled there. Make code "
             f"a default of the trainer instead. {str(error).replace('state', 'config', 1)}"
         ) from None
-    return as_bytes((broadcast.round, broadcast.staleness, broadcast.announced, config))
+    return frames.encode((broadcast.round, broadcast.staleness, broadcast.announced, config))
 
 
 def unpack_broadcast(data: Tensor) -> Broadcast:
-    round, staleness, announced, flat = from_bytes(
+    round, staleness, announced, flat = frames.decode(
         data, tuple[int, int, dict[int, Weights], Weights]
     )
     config: Mapping[str, Any] = states.unflatten(flat)

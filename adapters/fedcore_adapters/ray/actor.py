@@ -10,7 +10,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-import numpy as np
 import ray
 import torch
 from msgspec import Struct, structs
@@ -21,10 +20,9 @@ from fedcore.executors.shared_memory import nameless_file
 from fedcore.metrics import Split
 from fedcore.ports.jobs import Job, Progress
 from fedcore.weights import Weights
-from fedcore.work import messages
 from fedcore.work.client import Observer
 from fedcore.work.runner import Runner
-from fedcore_adapters.ray.freight import Bytes, Shipment
+from fedcore_adapters.ray.freight import Bytes, Shipment, from_array, to_array
 
 
 class Began(Struct, frozen=True):
@@ -74,9 +72,7 @@ class Worker(Observer):
         self._job, self._traced = job.id, traced
         shared = structs.replace(
             self._opened("broadcast", keys[1], lambda: pickle.loads(broadcast.data)),
-            weights=self._opened(
-                "weights", keys[0], lambda: messages.decode(weights.data, Weights)
-            ),
+            weights=self._opened("weights", keys[0], lambda: from_array(weights, Weights)),
         )
         job = structs.replace(job, broadcast=shared)
         self._thread.submit(self._run, job).add_done_callback(self._notices.put)
@@ -106,7 +102,7 @@ class Worker(Observer):
         self._notices.put(Progress(self._job, client, split, name, value))
 
     def _run(self, job: Job) -> Bytes:
-        return np.frombuffer(messages.encode(self._runner.perform(job)), np.uint8)
+        return to_array(self._runner.perform(job))
 
     def _opened(self, kind: str, key: int, decode: Callable[[], Any]) -> Any:
         if kind not in self._held or self._held[kind][0] != key:

@@ -1,4 +1,4 @@
-"""The process's one connection to Ray: the host's if it has one, or else ours while runs need it."""
+"""The process's one connection to Ray: the host's if it has one, or ours while runs need it."""
 
 import threading
 from collections.abc import Iterator

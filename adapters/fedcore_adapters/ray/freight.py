@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import ray
+import torch
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
@@ -16,9 +17,21 @@ from fedcore.executors.cargo import Manifest, Packer
 from fedcore.executors.protocol import TorchSettings
 from fedcore.executors.shared_memory import nameless_file
 from fedcore.ports.executor import Setup
+from fedcore_adapters import frames
 
 Bytes = NDArray[np.uint8]
 """Ray reads an array straight from shared memory, where it would copy a `bytes`."""
+
+
+def to_array(message: Any) -> Bytes:
+    return frames.encode(message).numpy()
+
+
+def from_array(array: Bytes, kind: Any) -> Any:
+    """The store's memory is read-only, so the tensors are views of one copy."""
+    frame = torch.empty(len(array), dtype=torch.uint8, device="cpu")
+    np.copyto(frame.numpy(), array)
+    return frames.decode(frame, kind)
 
 
 class Shipment(Struct, frozen=True):
@@ -49,16 +62,16 @@ class Shipment(Struct, frozen=True):
 class Parcel:
     """A value in the object store, which frees it when the last job that holds this has gone."""
 
-    def __init__(self, key: int, source: object, data: bytes) -> None:
+    def __init__(self, key: int, source: object, data: Bytes) -> None:
         self.key = key
-        self.ref = ray.put(np.frombuffer(data, np.uint8))
+        self.ref = ray.put(data)
         self._source = source  # While it lives, nothing else can have its `id`.
 
 
 class Depot:
     """Gives the same parcel for the same object, while a job needs it or it is the newest."""
 
-    def __init__(self, encode: Callable[[Any], bytes]) -> None:
+    def __init__(self, encode: Callable[[Any], Bytes]) -> None:
         self._encode = encode
         self._keys = itertools.count()
         self._parcels: WeakValueDictionary[int, Parcel] = WeakValueDictionary()

@@ -7,24 +7,26 @@ import time
 from functools import partial
 from typing import Any
 
+import numpy as np
 import ray
 from msgspec import structs
 
 from fedcore.errors import RunFailed
 from fedcore.ports.executor import Setup
 from fedcore.ports.jobs import Broadcast, Finished, Job, Progress, Result
-from fedcore.work import messages, pickling
+from fedcore.work import pickling
 from fedcore_adapters.ray.actor import Worker
 from fedcore_adapters.ray.desk import Desk, Ticket
-from fedcore_adapters.ray.freight import Depot, Shipment
+from fedcore_adapters.ray.freight import Bytes, Depot, Shipment, to_array
 from fedcore_adapters.ray.slot import Slot
 
 _LONGEST_POLL = 1.0
 _NOTHING = Broadcast(round=0, weights={})
 
 
-def _without_weights(broadcast: Broadcast) -> bytes:
-    return pickling.dumps("config", structs.replace(broadcast, weights={}))
+def _without_weights(broadcast: Broadcast) -> Bytes:
+    """A pickle, since the config may hold the user's own code."""
+    return np.frombuffer(pickling.dumps("config", structs.replace(broadcast, weights={})), np.uint8)
 
 
 class RaySession:
@@ -34,7 +36,7 @@ class RaySession:
         self._patience = patience
         self._staffed = time.monotonic()
         self._desk = Desk()
-        self._weights = Depot(messages.encode)
+        self._weights = Depot(to_array)
         self._broadcasts = Depot(_without_weights)
         self._tickets: dict[int, Ticket] = {}
         self._results: dict[int, Result] = {}

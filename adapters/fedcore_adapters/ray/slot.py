@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
@@ -17,10 +17,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fedcore.errors import RunFailed
 from fedcore.ports.jobs import Progress, Result
-from fedcore.work import messages
 from fedcore.work.client import timed_out
 from fedcore_adapters.ray.actor import Began, Calling
 from fedcore_adapters.ray.desk import Desk, Ticket
+from fedcore_adapters.ray.freight import from_array
 
 _TICK = 0.2
 """Ray has no wait that another thread can end, so a wait looks up this often."""
@@ -62,7 +62,6 @@ class Slot:
 
     def _replace(self) -> None:
         """While the cluster has no room for the new actor, the other slots do the work."""
-        self._deadline = math.inf
         for _ in range(_MAX_LOSSES):
             self._kill()
             self._actor, started = self._launch()
@@ -91,7 +90,9 @@ class Slot:
         except RayError as error:
             self._lost(ticket, error)
         except _GaveUp:
-            if self._timeout is not None:
+            self._kill()
+            # A node that lost power is as silent as a client that hangs.
+            if self._timeout is not None and not ticket.abandoned and self._node_lives():
                 self._blame(ticket, timed_out(self._timeout))
         self._desk.post(ticket, first=True)
         return False
@@ -113,7 +114,7 @@ class Slot:
                 elif isinstance(notice, Progress):
                     self._desk.news.put((ticket, notice))
                 else:
-                    return messages.decode(notice.data, Result)
+                    return cast(Result, from_array(notice, Result))
             reply = self._actor.news.remote()
 
     def _await(self, ref: Any, ticket: Ticket | None = None) -> Any:
@@ -125,7 +126,7 @@ class Slot:
         raise _GaveUp
 
     def _lost(self, ticket: Ticket, error: RayError) -> None:
-        self.ready, self._deadline = False, math.inf
+        self._kill()
         ticket.losses += 1
         if ticket.losses > 1 and self._node_lives():
             self._blame(ticket, f"its worker died: {error}")
@@ -142,7 +143,7 @@ class Slot:
 
     def _node_lives(self) -> bool:
         """Ask the node itself: `ray.nodes()` lists a dead one as alive for some seconds more."""
-        there = NodeAffinitySchedulingStrategy(self._node, soft=False)
+        there: Any = NodeAffinitySchedulingStrategy(self._node, soft=False)
         probe = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(lambda: True)
         try:
             return bool(self._await(probe.remote()))
@@ -150,7 +151,7 @@ class Slot:
             return False
 
     def _kill(self) -> None:
-        self.ready = False
+        self.ready, self._deadline = False, math.inf
         if self._actor is not None and ray.is_initialized():
             ray.kill(self._actor)
         self._actor = None
