@@ -1,0 +1,98 @@
+"""What the page shows of a ledger. Its size does not grow with rounds, clients or metrics."""
+
+import heapq
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from msgspec import Struct, structs
+
+from fedcore.clients import ClientId
+from fedcore_adapters.dashboard.ledger import Ledger, Record
+from fedcore_adapters.dashboard.series import Series
+
+_CHARTS = 12
+_ROWS = 8
+_FIRST = {"accuracy": 0, "loss": 1}
+
+
+class View(Struct, frozen=True):
+    """The part of a run that the reader chose."""
+
+    first: int
+    last: int
+    match: str
+    """Only the metrics with this in their names are drawn."""
+
+
+def summarize(ledger: Ledger, view: View) -> dict[str, Any]:
+    started, privacy = ledger.started, ledger.privacy
+    assert started is not None
+    names = _metric_names(ledger, view.match)
+    return {
+        "name": ledger.store.path.name if ledger.store.path else "run in memory",
+        "rounds": started.rounds,
+        "population": started.clients,
+        "seed": started.seed,
+        "settings": {
+            key: str(value) for key, value in (started.strategy | started.context).items()
+        },
+        "starts": ledger.starts,
+        "error": ledger.finished and ledger.finished.error,
+        "completed": ledger.completed,
+        "elapsed": ledger.elapsed,
+        "total": ledger.total,
+        "headline": _headline(ledger),
+        "privacy": privacy and {"epsilon": privacy.epsilon, "delta": privacy.delta},
+        "charts": list(_charts(ledger, names[:_CHARTS], view)),
+        "metrics": len(ledger.metrics),
+        "hidden": max(len(names) - _CHARTS, 0),
+        "seen": len(ledger.clients),
+        "clients": [
+            {"name": str(client), **structs.asdict(record)}
+            for client, record in heapq.nlargest(_ROWS, ledger.clients.items(), key=_concern)
+        ],
+        "kept": len(ledger.checkpoints),
+        "checkpoints": [
+            {"round": each.round, "bytes": each.bytes, "path": each.path}
+            for each in islice(reversed(ledger.checkpoints.values()), _ROWS)
+        ],
+        "incidents": list(reversed(ledger.incidents)),
+    }
+
+
+def _metric_names(ledger: Ledger, match: str) -> list[str]:
+    repeated = "epsilon" if ledger.privacy else None  # It has a chart of its own.
+    names = [name for name in ledger.metrics if match.lower() in name.lower() and name != repeated]
+    return sorted(names, key=lambda name: _FIRST.get(name, len(_FIRST)))
+
+
+def _headline(ledger: Ledger) -> dict[str, Any] | None:
+    for split in ("test", "val", "train"):
+        for name in _metric_names(ledger, ""):
+            if (series := ledger.metrics[name].get(split)) is not None:
+                return {"name": f"{split} {name}", "value": series.last, "round": series.rounds[-1]}
+    return None
+
+
+def _charts(ledger: Ledger, names: list[str], view: View) -> Iterator[dict[str, Any]]:
+    def chart(title: str, unit: str, lines: Mapping[str, Series]) -> dict[str, Any]:
+        drawn = {label: series.outline(view.first, view.last) for label, series in lines.items()}
+        return {"title": title, "unit": unit, "lines": drawn}
+
+    for name in names:
+        yield chart(name, "number", ledger.metrics[name])
+    if ledger.privacy:
+        yield chart("Privacy spent", "number", {"ε": ledger.epsilon})
+    yield chart("Uploaded", "bytes", {"total": ledger.uploaded})
+    yield chart("Round time", "seconds", {"round": ledger.seconds})
+    if ledger.total.rejected or ledger.total.failed:
+        yield chart("Updates left out", "count", {"clients": ledger.left_out})
+    for name, series in islice(ledger.settings.items(), _CHARTS):
+        yield chart(name, "number", {"setting": series})
+
+
+def _concern(entry: tuple[ClientId, Record]) -> tuple[int, float]:
+    _, record = entry
+    troubles = record.rejected + record.failed + record.straggled
+    return troubles, record.seconds / max(record.accepted, 1)

@@ -1,0 +1,89 @@
+"""Runs to watch, and a server to watch them through."""
+
+import math
+import time
+from contextlib import contextmanager
+
+import httpx
+from msgspec import structs
+from torch import nn
+from torch.utils.data import DataLoader
+
+from fedcore import Context, TrainResult, events, federate, open_run
+from fedcore.stores import folder
+from fedcore.stores.database import Database
+from fedcore.stores.log import Log
+from fedcore_adapters.dashboard import Dashboard
+from fedcore_adapters.http import Coordinator, Limits, serve
+from tests import small
+
+TOKEN = "only-for-watching"
+MARKUP = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'>"
+
+
+@federate.trainer.pytorch
+def troubled(model: nn.Module, data: DataLoader, context: Context) -> TrainResult:
+    loss = small.sgd(model, data, 0.1)
+    if context.client == "<script>" and context.round == 2:
+        raise ValueError(MARKUP)
+    if context.client == "spoiled":
+        next(model.parameters()).data.fill_(math.nan)
+    return TrainResult(loss=loss, metrics={MARKUP: 1.0})
+
+
+def troubled_run(path, **settings):
+    clients = dict(zip(["<script>", "spoiled", "a", "b"], small.clients().values(), strict=True))
+    return small.federation(troubled, clients=clients, run_dir=path, **settings).run()
+
+
+@contextmanager
+def forged(path):
+    """Write a real run's log on from its first round, with the times and values a test needs."""
+    small.federation(rounds=1, run_dir=path).run()
+    with open_run(path) as store:
+        started = store.last(events.RunStarted)
+    database = Database(path / folder.LOG, writable=True)
+    log = Log(database, lambda batch: None)
+    try:
+        log.commit(structs.replace(started, rounds=10_000, round=1, time=0.0))
+        yield log
+    finally:
+        log.close()
+        database.close()
+
+
+def played(round, seconds, **test):
+    """A round's events, in which each client took these seconds."""
+    began, longest = 1e9 + 100 * round, max(seconds.values())
+    at_end = {"round": round, "time": began + longest}
+    return [
+        events.RoundStarted(len(seconds), round=round, time=began),
+        *(events.UpdateAccepted(c, 1000, 1, began, s, **at_end) for c, s in seconds.items()),
+        events.RoundCompleted({"test": test}, len(seconds), None, longest * round, **at_end),
+    ]
+
+
+@contextmanager
+def watching(run, **limits):
+    """A client of the run's dashboard, which a coordinator serves."""
+    coordinator = Coordinator(
+        {"site": "a-site-token"}, watch_token=TOKEN, watcher=Dashboard(run), limits=Limits(**limits)
+    )
+    with serve(coordinator) as url, client_of(f"{url}/watch/", TOKEN) as client:
+        client.coordinator = coordinator
+        yield client
+
+
+def client_of(url, token, **options):
+    return httpx.Client(base_url=url, auth=("", token), timeout=120, trust_env=False, **options)
+
+
+def summary(client, **query):
+    while (answer := client.get("summary", params=query).json())["state"] == "loading":
+        time.sleep(0.01)
+    return answer
+
+
+def line(answer, title, label="test"):
+    (chart,) = (chart for chart in answer["charts"] if chart["title"] == title)
+    return dict(chart["lines"][label])
