@@ -13,7 +13,7 @@ _SINGLES = 16
 _SUSPECTS = 5
 
 
-def blocks(cohort: Sequence[T], most: int | None = None) -> list[Sequence[T]]:
+def blocks(cohort: Sequence[T], count: int | None = None) -> list[Sequence[T]]:
     """Cut the cohort into runs of nearly equal length, each of which one worker sums.
 
     The cut depends on the cohort's size alone, so the sum does not depend on the workers. With
@@ -21,7 +21,7 @@ def blocks(cohort: Sequence[T], most: int | None = None) -> list[Sequence[T]]:
     cohort each client is a block, so the sum is the plain one from the left.
     """
     size = len(cohort)
-    count = min(size, most or max(_SINGLES, 2 * math.isqrt(size)))
+    count = min(size, count or max(_SINGLES, 2 * math.isqrt(size)))
     return [cohort[size * index // count : size * (index + 1) // count] for index in range(count)]
 
 

@@ -15,6 +15,8 @@ Role = Literal["parameter", "buffer", "counter", "local"]
 A counter is an integer or bool buffer: it takes the clients' maximum. A local tensor stays with
 each client, and the global weights hold only its starting value."""
 
+_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+
 
 class TensorSpec(Struct, frozen=True):
     shape: tuple[int, ...]
@@ -27,8 +29,7 @@ class TensorSpec(Struct, frozen=True):
 
     @property
     def torch_dtype(self) -> torch.dtype:
-        dtype: torch.dtype = getattr(torch, self.dtype)
-        return dtype
+        return _DTYPES[self.dtype]
 
     def widened(self) -> "TensorSpec":
         """The spec of this tensor's differences and sums: float32 or wider."""

@@ -13,7 +13,9 @@ from fedcore.errors import InvalidInput, UnsoundMix
 from fedcore.ports.executor import Setup
 from fedcore.ports.plan import Plan
 from fedcore.ports.platform import Mirror
+from fedcore.ports.stage import overrides
 from fedcore.ports.task import Task
+from fedcore.samplers import Uniform
 from fedcore.stores.kinds import by_name
 from fedcore.subscribers import Subscription
 from fedcore.work.client import as_client_data
@@ -86,6 +88,15 @@ def refuse_unsound(plan: Plan) -> None:
             "over_select and round_deadline act in real time, but this strategy runs on a "
             "simulated clock. Remove them, or use a strategy without one."
         )
+
+
+def may_overlap(asked: bool | None, task: Task, plan: Plan, *, adaptive: bool) -> bool:
+    """Whether a round can be prepared before the last one's metrics and state are saved."""
+    wanted = getattr(task, "pure", False) if asked is None else asked
+    blind = not getattr(plan.sampler or Uniform(), "reads_store", True)
+    hooked = any(overrides(stage, hook) for stage in plan.stages for hook in ("announce", "brief"))
+    waits = adaptive or hooked or plan.stopping or plan.strategy.pacing or plan.real_time
+    return bool(wanted) and blind and not waits
 
 
 def checked_device(device: str | torch.device | None, model: nn.Module) -> str:

@@ -56,6 +56,7 @@ class Federation:
         measure_bytes: bool = False,
         privacy: Mechanism | Sequence[Mechanism] | None = None,
         executor: Executor | None = None,
+        overlap: bool | None = None,
         threads: int = 1,
         device: str | torch.device | None = None,
         quorum: int = 1,
@@ -136,6 +137,9 @@ class Federation:
             schedules=planned,
             over_select=over_select,
             round_deadline=round_deadline,
+            overlap=arguments.may_overlap(
+                overlap, task, plan, adaptive=callable(config) or bool(planned)
+            ),
             test_every=checks.whole_number("test_every", test_every, at_least=1),
             test_clients=arguments.clients_to_test(test_clients, setup, roster),
             merge={name: merge_rule(rule) for name, rule in (merge or {}).items()},

@@ -11,7 +11,7 @@ from fedcore.engine.algorithm import Algorithm
 from fedcore.engine.dispatch import Dispatch, Halted
 from fedcore.engine.recipe import Recipe
 from fedcore.engine.recovery import Books
-from fedcore.engine.round import Round
+from fedcore.engine.round import Round, Stopwatch
 from fedcore.errors import RunFailed
 from fedcore.events import (
     Event,
@@ -33,6 +33,7 @@ class Loop:
         """Those of the last completed round."""
         self._recipe = recipe
         self._books = books
+        self._next: Round | None = None
         self._scheduled: dict[str, float] = snapshot.server.get("scheduled", {})
         self._algorithm = Algorithm(recipe, books.store, self._record, round, snapshot)
         last = books.store.last(RoundCompleted)
@@ -76,30 +77,43 @@ class Loop:
             log.append(SubscriberFailed(name, traceback.format_exc(), round=self.current))
 
     def _play(self, dispatch: Dispatch) -> None:
-        log, journal = self._books.log, self._books.journal
+        log, journal, recipe = self._books.log, self._books.journal, self._recipe
         self.current = number = self.completed + 1
-        round = Round(
-            number, self._settings(), self._recipe, self._algorithm, dispatch, journal.clients, log
-        )
-        round.play(self._watch)
+        stopwatch = Stopwatch()
+        round, self._next = self._next or self._prepared(number, dispatch), None
+        stopwatch.lap("sample")
+        round.train(self._watch, stopwatch)
+        stopwatch.lap("aggregate")
+        tests = round.start_test()
+        if recipe.overlap and dispatch.overlaps and number < recipe.plan.rounds:
+            self._next = self._prepared(number + 1, dispatch)
+        round.finish_test(tests)
+        stopwatch.lap("test")
 
         snapshot = self._algorithm.snapshot()
         if self._scheduled:
             snapshot.server["scheduled"] = self._scheduled
-        self._elapsed += sum(round.stopwatch.phases.values())
+        self._elapsed += sum(stopwatch.phases.values())
         board = round.board
         done = RoundCompleted(
             board.merged(), board.accepted, round.skipped, self._elapsed, round=number
         )
         journal.complete(number, snapshot, done)
         self.completed, self.weights = number, snapshot.weights
-        round.stopwatch.lap("commit")
+        stopwatch.lap("commit")
 
         self._checkpoint()
         self.mirror(wait=False)
-        round.stopwatch.lap("checkpoint")
-        self._elapsed += round.stopwatch.phases["commit"] + round.stopwatch.phases["checkpoint"]
-        log.append(RoundTimed(round.stopwatch.phases, round=number))
+        stopwatch.lap("checkpoint")
+        self._elapsed += stopwatch.phases["commit"] + stopwatch.phases["checkpoint"]
+        log.append(RoundTimed(stopwatch.phases, round=number))
+
+    def _prepared(self, number: int, dispatch: Dispatch) -> Round:
+        books, settings = self._books, self._settings(number)
+        parts = (self._recipe, self._algorithm, dispatch, books.journal.clients, books.log)
+        round = Round(number, settings, *parts, early=number > self.current)
+        round.prepare()
+        return round
 
     def _checkpoint(self) -> None:
         actions = self._recipe.checkpointing.checkpointing(self.completed, self._books.store)
@@ -109,15 +123,15 @@ class Loop:
         delete = unwanted - {self.completed} if save else unwanted
         self._books.journal.checkpoint(self.completed, save=save, delete=delete)
 
-    def _settings(self) -> Settings:
+    def _settings(self, round: int) -> Settings:
         recipe, plan = self._recipe, self._recipe.plan
         settings = given = Settings(
-            config=dict(recipe.config(self.current)),
+            config=dict(recipe.config(round)),
             cohort=plan.cohort or plan.population,
             server_lr=plan.strategy.server_lr,
         )
         for schedule in recipe.schedules:
-            settings = schedule.adjust(settings, self.current, self._books.store)
+            settings = schedule.adjust(settings, round, self._books.store)
         settings = structs.replace(
             settings, cohort=max(plan.quorum, min(settings.cohort, plan.population))
         )
@@ -125,7 +139,7 @@ class Loop:
         for name, value in _numbers(settings).items():
             if value != self._scheduled.get(name, unscheduled.get(name)):
                 self._scheduled[name] = value
-                self._books.log.append(SettingChanged(name, value, round=self.current))
+                self._books.log.append(SettingChanged(name, value, round=round))
         return settings
 
     def _record(self, event: Event) -> None:

@@ -23,6 +23,8 @@ class Recipe(Struct, frozen=True, kw_only=True):
     schedules: tuple[Schedule, ...]
     over_select: int
     round_deadline: float | None
+    overlap: bool
+    """A round may train while the last one is tested and committed."""
     test_every: int
     test_clients: Sequence[ClientId] | None
     """None tests those of the round's cohort that have data for it."""

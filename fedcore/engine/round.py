@@ -1,21 +1,22 @@
 """One round, from choosing its cohort to testing its weights. It leaves committing to the loop."""
 
 import itertools
+import math
 import time
 from collections.abc import Mapping, Sequence
 
 from fedcore import rules
 from fedcore.clients import ClientId
 from fedcore.engine.algorithm import Algorithm
-from fedcore.engine.dispatch import Dispatch, Share
+from fedcore.engine.dispatch import Batch, Dispatch, Share
 from fedcore.engine.recipe import Recipe
 from fedcore.engine.scoreboard import Scoreboard
 from fedcore.errors import AllClientsFailed, RoundAborted, RunFailed
 from fedcore.events import RoundStarted
 from fedcore.ports.jobs import Assignment, Broadcast, Outcome
-from fedcore.ports.plan import Lineup
 from fedcore.ports.policy import Settings
 from fedcore.ports.stage import Total, Update
+from fedcore.ports.task import together_of
 from fedcore.stores.client_states import ClientStates
 from fedcore.stores.log import Log
 from fedcore.work.sums import Sum
@@ -42,89 +43,134 @@ class Round:
         dispatch: Dispatch,
         states: ClientStates,
         log: Log,
+        *,
+        early: bool,
     ) -> None:
+        """An `early` round is prepared before the last one is committed, and logs nothing yet."""
         self.board = Scoreboard(number, log, recipe.merge)
-        self.stopwatch = Stopwatch()
         self.skipped: str | None = None
-        self._number = number
+        self.number = number
         self._settings = settings
         self._recipe = recipe
         self._algorithm = algorithm
         self._dispatch = dispatch
         self._states = states
         self._log = log
+        self._early = early
+        self._cohort = 0
+        self._training: Batch | None = None
         self._memories: dict[ClientId | None, bytes] = {}
         self._testable: list[ClientId] = []
 
-    def play(self, watch: rules.FailureWatch) -> None:
-        algorithm, quorum = self._algorithm, self._recipe.plan.quorum
-        algorithm.begin(self._number, self._ask)
-        lineup = algorithm.lineup(self._settings.cohort + self._recipe.over_select)
-        self._log.append(RoundStarted(len(lineup.clients), round=self._number))
-        try:
-            total, updates = self._train(lineup)
-            last = self._number == self._recipe.plan.rounds
-            if watch.is_broken(len(lineup.clients), self.board.failed, last_round=last):
-                raise AllClientsFailed(
-                    f"Every client failed in round {self._number}. {self.board.first_error}"
-                )
-            if (count := len(total.clients) if total else 0) < quorum:
-                raise RoundAborted(f"{count} updates counted, below the quorum of {quorum}")
-            algorithm.advance(total, updates, self._settings.server_lr)
-        except RoundAborted as reason:
-            self.skipped = str(reason)
-        self._states.settle(self._number, counts=self.skipped is None)
-        algorithm.publish()
-        for name, value in algorithm.metrics.items():
-            self.board.record("train", name, value)
-        self.stopwatch.lap("aggregate")
-        if self._number % self._recipe.test_every == 0:
-            self._test()
-            self.stopwatch.lap("test")
-
-    def _train(self, lineup: Lineup) -> tuple[Total | None, list[Update]]:
+    def prepare(self) -> None:
+        """Choose the cohort and set it training."""
         recipe, algorithm = self._recipe, self._algorithm
-        stalenesses = {0, *lineup.staleness.values()}
-        starts = {staleness: algorithm.starting_point(staleness) for staleness in stalenesses}
+        algorithm.begin(self.number, self._ask)
+        lineup = algorithm.lineup(self._settings.cohort + recipe.over_select)
+        self._cohort = len(lineup.clients)
+        if not self._early:
+            self._log.append(RoundStarted(self._cohort, round=self.number))
+        starts = {age: algorithm.starting_point(age) for age in {0, *lineup.staleness.values()}}
         algorithm.retain(lineup.retain)
         announced = algorithm.announce()
-        notes = algorithm.brief(lineup.clients)
-        shares: list[Share] = []
-        broadcasts: dict[int, Broadcast] = {}
-        for staleness, run in itertools.groupby(notes, lambda each: lineup.staleness.get(each, 0)):
-            broadcast = Broadcast(
-                round=self._number,
-                weights=starts[staleness],
-                staleness=staleness,
+        try:
+            notes = algorithm.brief(lineup.clients)
+        except RoundAborted as reason:
+            self.skipped = str(reason)
+            return
+        config = self._settings.config
+        broadcasts = {
+            age: Broadcast(
+                round=self.number,
+                weights=weights,
+                staleness=age,
                 announced=announced,
-                config=self._settings.config,
+                config=config,
             )
-            shares += self._shares(broadcasts.setdefault(staleness, broadcast), list(run))
-        self.stopwatch.lap("sample")
+            for age, weights in starts.items()
+        }
+        shares: list[Share] = []
+        for age, run in itertools.groupby(notes, lambda each: lineup.staleness.get(each, 0)):
+            shares += self._shares(broadcasts[age], list(run), together_of(recipe.setup.task))
 
         def assign(client: ClientId | None) -> Assignment:
             assert client is not None
-            state = self._states.get(client, self._number - 1)
+            state = self._states.get(client, self.number - 1)
             return Assignment(client, state, self._memories.get(client), notes[client])
 
-        total, updates = Sum(), list[Update]()
         goal = self._settings.cohort if recipe.over_select else None
-        for result in self._dispatch.run(
-            "train", shares, assign, goal=goal, deadline=recipe.round_deadline
-        ):
+        racing = recipe.plan.real_time
+        self._training = self._dispatch.start("train", shares, assign, racing=racing, goal=goal)
+
+    def train(self, watch: rules.FailureWatch, stopwatch: Stopwatch) -> None:
+        """Gather the updates, and move the weights by them."""
+        algorithm, plan = self._algorithm, self._recipe.plan
+        if self._early:
+            self._log.append(RoundStarted(self._cohort, round=self.number))
+        if self._training is not None:
+            total, updates = self._gather(self._training)
+            self._training = None  # It holds the old weights.
+            stopwatch.lap("train")
+            if watch.is_broken(
+                self._cohort, self.board.failed, last_round=self.number == plan.rounds
+            ):
+                raise AllClientsFailed(
+                    f"Every client failed in round {self.number}. {self.board.first_error}"
+                )
+            try:
+                if (count := len(total.clients) if total else 0) < plan.quorum:
+                    raise RoundAborted(
+                        f"{count} updates counted, below the quorum of {plan.quorum}"
+                    )
+                algorithm.advance(total, updates, self._settings.server_lr)
+            except RoundAborted as reason:
+                self.skipped = str(reason)
+        self._states.settle(self.number, counts=self.skipped is None)
+        algorithm.publish()
+        for name, value in algorithm.metrics.items():
+            self.board.record("train", name, value)
+
+    def start_test(self) -> Batch:
+        def assign(client: ClientId | None) -> Assignment:
+            state = None if client is None else self._states.get(client, self.number)
+            return Assignment(client, state)
+
+        recipe, weights = self._recipe, self._algorithm.published
+        shares: list[Share] = []
+        if self.number % recipe.test_every == 0:
+            broadcast = Broadcast(round=self.number, weights=weights, config=self._settings.config)
+            shares = [] if recipe.setup.test_data is None else [(broadcast, [None])]
+            clients = self._testable if recipe.test_clients is None else recipe.test_clients
+            shares += self._shares(broadcast, clients)
+        return self._dispatch.start("test", shares, assign)
+
+    def finish_test(self, batch: Batch) -> None:
+        for result in self._dispatch.results(batch):
+            for outcome in result.outcomes:
+                if outcome.status == "done":
+                    self.board.measured(outcome)
+                elif outcome.client is None:
+                    raise RunFailed(
+                        f"The central test failed in round {self.number}: {outcome.problem}"
+                    )
+                else:
+                    self.board.failure(outcome, "test")
+
+    def _gather(self, batch: Batch) -> tuple[Total | None, list[Update]]:
+        total, updates = Sum(), list[Update]()
+        for result in self._dispatch.results(batch, self._recipe.round_deadline):
             if result.total is not None:
                 total.add(result.total)
             updates += result.updates
             for outcome in result.outcomes:
                 self._trained(outcome)
-        self.stopwatch.lap("train")
         return total.total(), updates
 
     def _trained(self, outcome: Outcome) -> None:
         self.board.trained(outcome)
         if outcome.status == "done" and outcome.client is not None:
             if outcome.state is not None:
-                self._states.put(outcome.client, self._number, outcome.state)
+                self._states.put(outcome.client, self.number, outcome.state)
             if outcome.memory is not None:
                 self._memories[outcome.client] = outcome.memory
             if outcome.testable:
@@ -136,8 +182,8 @@ class Round:
             return Assignment(client, None, self._memories.get(client), {place: messages[client]})
 
         replies = {}
-        shares = self._shares(Broadcast(round=self._number, weights={}), list(messages))
-        for result in self._dispatch.run("ask", shares, assign):
+        shares = self._shares(Broadcast(round=self.number, weights={}), list(messages))
+        for result in self._dispatch.results(self._dispatch.start("ask", shares, assign)):
             for outcome in result.outcomes:
                 if outcome.status != "done" or outcome.client is None:
                     self.board.failure(outcome, "train")
@@ -147,30 +193,10 @@ class Round:
                     self._memories[outcome.client] = outcome.memory
         return replies
 
-    def _test(self) -> None:
-        def assign(client: ClientId | None) -> Assignment:
-            return Assignment(
-                client, None if client is None else self._states.get(client, self._number)
-            )
-
-        recipe, weights = self._recipe, self._algorithm.published
-        broadcast = Broadcast(round=self._number, weights=weights, config=self._settings.config)
-        central: list[Share] = [] if recipe.setup.test_data is None else [(broadcast, [None])]
-        clients = self._testable if recipe.test_clients is None else recipe.test_clients
-        for result in self._dispatch.run(
-            "test", central + self._shares(broadcast, clients), assign
-        ):
-            for outcome in result.outcomes:
-                if outcome.status == "done":
-                    self.board.measured(outcome)
-                elif outcome.client is None:
-                    raise RunFailed(
-                        f"The central test failed in round {self._number}: {outcome.problem}"
-                    )
-                else:
-                    self.board.failure(outcome, "test")
-
-    def _shares(self, broadcast: Broadcast, clients: Sequence[ClientId]) -> list[Share]:
-        # When timing decides, a straggler must not take the rest of its block with it.
-        most = len(clients) if self._recipe.plan.real_time else None
-        return [(broadcast, block) for block in rules.blocks(clients, most)]
+    def _shares(
+        self, broadcast: Broadcast, clients: Sequence[ClientId], together: int = 1
+    ) -> list[Share]:
+        count = None if together == 1 else math.ceil(len(clients) / together)
+        if self._recipe.plan.real_time:  # A straggler must not take the rest of its block with it.
+            count = len(clients)
+        return [(broadcast, block) for block in rules.blocks(clients, count)]

@@ -32,6 +32,8 @@ class _Seat:
 
 
 class Pool:
+    overlaps = True
+
     def __init__(
         self, size: int, spawn: Callable[[int], Child], mailroom: Mailroom, timeout: float | None
     ) -> None:

@@ -1,14 +1,13 @@
 """What the host and a worker process say to each other. Each message follows its length."""
 
 import struct
-from typing import Literal
 
 import torch
 from msgspec import Struct
 
 from fedcore.executors.cargo import Manifest
 from fedcore.executors.shared_memory import Region
-from fedcore.ports.jobs import Assignment, Progress, Result
+from fedcore.ports.jobs import Assignment, Kind, Progress, Result
 
 LENGTH = struct.Struct("<Q")
 
@@ -57,7 +56,7 @@ class Welcome(Struct, frozen=True):
 
 class Order(Struct, frozen=True):
     job: int
-    kind: Literal["train", "test", "ask"]
+    kind: Kind
     assignments: tuple[Assignment, ...]
     broadcast: bytes | None
     """Pickled without its weights; None if it is the same as in this worker's last order."""

@@ -58,7 +58,10 @@ class Venue(Struct, frozen=True, kw_only=True):
 
 
 class Session(Protocol):
-    """An open executor. One thread calls all of these but `wake`."""
+    """An open executor. One thread calls all of these but `wake`.
+
+    One that sets `overlaps = True` may get a round's training while the last round's test runs.
+    """
 
     @property
     def capacity(self) -> int:

@@ -10,6 +10,8 @@ from fedcore.metrics import Metrics, Split
 from fedcore.ports.stage import Total, Update
 from fedcore.weights import Weights
 
+Kind = Literal["train", "test", "ask"]
+
 
 class Broadcast(Struct, frozen=True, kw_only=True, eq=False):
     """What many jobs share. It never changes, so executors send each one once, by identity.
@@ -43,7 +45,7 @@ class Job(Struct, frozen=True, kw_only=True):
     """A block of clients, which one worker runs, and sums, in order."""
 
     id: int
-    kind: Literal["train", "test", "ask"]
+    kind: Kind
     broadcast: Broadcast
     assignments: tuple[Assignment, ...]
 

@@ -1,6 +1,6 @@
 """The user's trainer and tester, as the engine calls them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +15,8 @@ from fedcore.weights import Layout, Weights
 
 
 class Task(Protocol):
+    """One that sets `pure = True` has no side effects, so rounds overlap unless told not to."""
+
     @property
     def framework(self) -> str:
         """ "pytorch", or the name of a `fedcore.frameworks` entry point."""
@@ -38,6 +40,30 @@ class Task(Protocol):
         config: Mapping[str, Any],
         context: Context,
     ) -> TestResult: ...
+
+
+class BlockTask(Protocol):
+    """A task that can train several clients in one computation. Its clients have no state."""
+
+    @property
+    def together(self) -> int:
+        """How many clients a block should have."""
+
+    def train_together(
+        self,
+        model: nn.Module,
+        clients: Sequence[ClientData],
+        seeds: Sequence[int],
+        config: Mapping[str, Any],
+    ) -> Sequence[tuple[TrainResult, Weights] | None]:
+        """Each client's result and trained parameters by name, or None to have it trained alone.
+
+        The model has the global weights, and is not to be changed.
+        """
+
+
+def together_of(task: Task) -> int:
+    return int(getattr(task, "together", 1))
 
 
 class Framework(Protocol):

@@ -29,7 +29,7 @@ def batches(
         raise InvalidInput("There is no data for this split. Give the client's ClientData some.")
     if isinstance(data, DataLoader):
         source = data
-    elif collate is None and (columns := _columns(data)) is not None:
+    elif collate is None and (columns := columns_of(data)) is not None:
         source = _sliced(*columns, size, shuffle)
         if all(tensor.device == device for tensor in columns[0]):
             return iter(source)
@@ -43,14 +43,14 @@ def batches(
     return _prefetched(source, device)
 
 
-def _columns(data: Any) -> tuple[Sequence[Tensor], Tensor | None] | None:
+def columns_of(data: Any) -> tuple[Sequence[Tensor], Tensor | None] | None:
     """The tensors behind a data set and its rows in them, if slicing them is the same as indexing
     it. A subclass may transform its examples, so only the exact classes qualify."""
     if type(data) is TensorDataset:
         return data.tensors, None
     if type(data) is tuple and data and all(isinstance(item, Tensor) for item in data):
         return TensorDataset(*data).tensors, None
-    if type(data) is Subset and (inner := _columns(data.dataset)) is not None:
+    if type(data) is Subset and (inner := columns_of(data.dataset)) is not None:
         tensors, rows = inner
         chosen = torch.as_tensor(data.indices, dtype=torch.int64)
         return tensors, chosen if rows is None else rows[chosen]

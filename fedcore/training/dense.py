@@ -76,6 +76,26 @@ class DenseClassifier:
                 grad = _aten.threshold_backward.default(grad.mm(weight), below, 0)
         return cast(Tensor, loss)
 
+    @torch.no_grad()
+    def backward_stacked(self, parameters: Sequence[Tensor], x: Tensor, y: Tensor) -> Tensor:
+        """The same for many clients, along the first axis of all three. No target is ignored."""
+        layers = list(zip(parameters[::2], parameters[1::2], strict=True))
+        inputs = [x.flatten(2)]
+        for weight, bias in layers:
+            outputs = torch.baddbmm(bias.unsqueeze(1), inputs[-1], weight.mT)
+            inputs.append(outputs if weight is layers[-1][0] else outputs.relu_())
+        scores, right = inputs.pop().log_softmax(2), y.unsqueeze(2)
+        losses = scores.gather(2, right).mean((1, 2)).neg_()
+        grad = (
+            scores.exp_().scatter_add_(2, right, scores.new_full(right.shape, -1)).div_(y.shape[1])
+        )
+        for weight, bias in reversed(layers):
+            below = inputs.pop()
+            weight.grad, bias.grad = torch.bmm(grad.mT, below), grad.sum(1)
+            if inputs:
+                grad = _aten.threshold_backward.default(grad.bmm(weight), below, 0)
+        return losses
+
 
 def _is_cross_entropy(loss: Any) -> bool:
     if type(loss) is not nn.CrossEntropyLoss or _is_hooked(loss):

@@ -1,9 +1,9 @@
 """The usual local training loop and its tester, as a ready task."""
 
 import difflib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count, islice
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from msgspec import Struct, structs
@@ -19,6 +19,8 @@ from fedcore.results import TestResult, TrainResult
 from fedcore.training.batches import TARGET_KEYS, Collate, batches
 from fedcore.training.dense import DenseClassifier
 from fedcore.training.descent import stepper
+from fedcore.training.stacked import train_stacked
+from fedcore.weights import Weights
 
 Criterion = Callable[..., Any]
 """A function of (outputs, targets) that gives the batch's mean."""
@@ -46,6 +48,8 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
     `lr` to `max_grad_norm`. A `DataLoader` keeps its own batch size and order.
     """
 
+    pure: ClassVar[bool] = True
+
     lr: float = 0.1
     epochs: int = 1
     steps: int | None = None
@@ -56,6 +60,8 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
     max_grad_norm: float | None = None
     shuffle: bool = True
     test_batch_size: int = 256
+    together: int = 1
+    """Train up to this many clients in one computation, which pays for small models."""
     metrics: Mapping[str, Criterion] = {}
     """Further test metrics, by name."""
     collate: Collate | None = None
@@ -70,7 +76,7 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
         for name in ("lr", "weight_decay"):
             number(name, getattr(self, name), at_least=0)
         number("momentum", self.momentum, at_least=0, below=1)
-        for name in ("epochs", "batch_size", "test_batch_size"):
+        for name in ("epochs", "batch_size", "test_batch_size", "together"):
             whole_number(name, getattr(self, name), at_least=1)
         if self.steps is not None:
             whole_number("steps", self.steps, at_least=1)
@@ -117,6 +123,20 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
             step()
         counted = None if hasattr(data.train, "__len__") else loss.weight // task.epochs
         return TrainResult(loss=loss.value, examples=_rows_of_tensors(data.train) or counted)
+
+    def train_together(
+        self,
+        model: nn.Module,
+        clients: Sequence[ClientData],
+        seeds: Sequence[int],
+        config: Mapping[str, Any],
+    ) -> Sequence[tuple[TrainResult, Weights] | None]:
+        task = self._configured(config)
+        if task.loss is None or task.collate or task.steps or task.max_grad_norm:
+            return [None] * len(clients)
+        names = ("lr", "epochs", "batch_size", "momentum", "weight_decay", "shuffle")
+        settings = {name: getattr(task, name) for name in names}
+        return train_stacked(model, task.loss, [each.train for each in clients], seeds, **settings)
 
     @torch.no_grad()
     def test(

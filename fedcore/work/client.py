@@ -3,9 +3,9 @@
 import copy
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from msgspec import structs
@@ -20,6 +20,8 @@ from fedcore.metrics import Metrics, Split, as_name, as_number, numbers
 from fedcore.ports.executor import Setup
 from fedcore.ports.jobs import Assignment, Broadcast, Outcome
 from fedcore.ports.stage import Update, Visit
+from fedcore.ports.task import BlockTask
+from fedcore.results import TrainResult
 from fedcore.work import uploads
 from fedcore.work.examples import count_examples, length_of
 from fedcore.work.intake import check_finite, check_specs
@@ -75,6 +77,32 @@ class Client:
             outcome, update = failure(assignment.client, error), None
         return structs.replace(outcome, started=started, seconds=time.time() - started), update
 
+    def train_together(
+        self, assignments: Sequence[Assignment], broadcast: Broadcast
+    ) -> dict[ClientId | None, tuple[Outcome, Update]]:
+        """What the task can train in one computation. The others are for `train`, one by one."""
+        terms, task, started = self._terms, cast(BlockTask, self._setup.task), time.time()
+        names = [each.client for each in assignments if each.client is not None]
+        try:
+            data = [self._data(name) for name in names]
+            own_seeds = [
+                seeds.derive(terms.seed, "train", broadcast.round, n) % 2**32 for n in names
+            ]
+            self._replica.reset(broadcast.weights, training=True)
+            trained = task.train_together(self._replica.model, data, own_seeds, broadcast.config)
+        except Exception:  # Alone, the client that is to blame fails, and the others do not.
+            return {}
+        found: dict[ClientId | None, tuple[Outcome, Update]] = {}
+        seconds = (time.time() - started) / max(1, len(names))
+        for place, (name, rows, each) in enumerate(zip(names, data, trained, strict=True)):
+            if each is not None and each[1].keys() == self._travelling.keys():
+                result, weights = each
+                examples = result.examples or 0
+                update = Update(client=name, examples=examples, weight=examples, delta=weights)
+                timing = {"started": started + place * seconds, "seconds": seconds}
+                found[name] = self._outcome(result, rows, update, broadcast, **timing), update
+        return found
+
     def test(self, assignment: Assignment, broadcast: Broadcast) -> Outcome:
         """Run the tester on each of the client's "val" and "test" splits that it has."""
         try:
@@ -113,15 +141,29 @@ class Client:
         update = self._update(client, examples, broadcast)
         for stage, visit in zip(terms.stages, visits, strict=True):
             update = stage.send(update, visit)
+        kept = {
+            "state": _closed(state, assignment.state),
+            "memory": _closed(memory, assignment.memory),
+        }
+        return self._outcome(result, data, update, broadcast, **kept), update
+
+    def _outcome(
+        self,
+        result: TrainResult,
+        data: ClientData,
+        update: Update,
+        broadcast: Broadcast,
+        **more: Any,
+    ) -> Outcome:
+        terms = self._terms
         return Outcome(
-            client=client,
+            client=update.client,
             metrics={"train": numbers(result.loss, result.metrics)} if terms.client_metrics else {},
-            examples={"train": examples},
+            examples={"train": update.examples},
             testable=data.val is not None or data.test is not None,
             size=uploads.size_as_sent(update, terms, broadcast.weights),
-            state=_closed(state, assignment.state),
-            memory=_closed(memory, assignment.memory),
-        ), update
+            **more,
+        )
 
     def _update(self, client: ClientId, examples: int, broadcast: Broadcast) -> Update:
         trained = {n: t for n, t in self._replica.trained().items() if n in self._travelling}

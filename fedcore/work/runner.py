@@ -8,8 +8,9 @@ from torch import nn
 
 from fedcore.errors import InvalidInput, InvalidUpdate
 from fedcore.ports.executor import Setup
-from fedcore.ports.jobs import Assignment, Broadcast, Job, Outcome, Result
-from fedcore.ports.stage import Update
+from fedcore.ports.jobs import Broadcast, Job, Outcome, Result
+from fedcore.ports.stage import Update, overrides
+from fedcore.ports.task import together_of
 from fedcore.weights import Weights
 from fedcore.work.client import Client, Observer, failure
 from fedcore.work.intake import Intake
@@ -30,32 +31,43 @@ class Runner:
         self._client = Client(setup, self._observer, build)
         self._intake = Intake(setup.terms)
         self._worker = worker
+        hooked = any(
+            overrides(s, hook) for s in setup.terms.stages for hook in ("training", "send")
+        )
+        self._batches = together_of(setup.task) > 1 and not hooked and setup.client_timeout is None
 
     def perform(self, job: Job, into: Weights | None = None) -> Result:
         """Run the job's clients in order. `into` is memory for their summed delta."""
         broadcast = on_device(job.broadcast, self._device)
         block = Block(self._terms, into)
+        together = {}
+        # After a crash, clients must be told apart, so they run one by one.
+        if self._batches and job.kind == "train" and not any(a.excuse for a in job.assignments):
+            self._observer.began(0)
+            together = self._client.train_together(job.assignments, broadcast)
         for position, assignment in enumerate(job.assignments):
             self._observer.began(position)
-            if assignment.excuse is not None:
-                block.add(
-                    Outcome(client=assignment.client, status="failed", problem=assignment.excuse)
-                )
+            if (excuse := assignment.excuse) is not None:
+                block.add(Outcome(client=assignment.client, status="failed", problem=excuse))
             elif job.kind == "train":
-                block.add(*self._train(assignment, broadcast))
+                trained = together.get(assignment.client) or self._client.train(
+                    assignment, broadcast
+                )
+                block.add(*self._checked(*trained, broadcast))
             elif job.kind == "test":
                 block.add(self._client.test(assignment, broadcast))
             else:
                 block.add(self._client.answer(assignment))
         return block.result()
 
-    def _train(self, assignment: Assignment, broadcast: Broadcast) -> tuple[Outcome, Update | None]:
-        outcome, update = self._client.train(assignment, broadcast)
+    def _checked(
+        self, outcome: Outcome, update: Update | None, broadcast: Broadcast
+    ) -> tuple[Outcome, Update | None]:
         if update is not None and not self._terms.raw_updates:
             try:
                 update = self._intake.accept(update, broadcast)
             except InvalidUpdate as error:
-                outcome, update = failure(assignment.client, error), None
+                outcome, update = failure(outcome.client, error), None
         return structs.replace(outcome, worker=self._worker), update
 
 

@@ -14,7 +14,16 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from fedcore import ClientData, Context, TrainResult, errors, events, executors, federate
+from fedcore import (
+    ClientData,
+    Context,
+    TestResult,
+    TrainResult,
+    errors,
+    events,
+    executors,
+    federate,
+)
 from fedcore.executors import cargo
 from fedcore.executors.cores import usable_cores
 from fedcore.executors.processes import spread
@@ -215,3 +224,27 @@ def test_a_gpu_gives_the_same_bytes_in_workers_as_in_process():
         for executor in (executors.InProcess(), executors.Processes(2))
     }
     assert len(digests) == 1
+
+
+def test_overlapping_rounds_change_neither_the_bytes_nor_the_log(tmp_path):
+    @federate.trainer.pytorch
+    def train(model: nn.Module, data: DataLoader, context: Context) -> TrainResult:
+        (tmp_path / str(context.round)).touch()
+        context.log("step", 1)
+        return small.train(model, data, context)
+
+    @federate.tester.pytorch
+    def wait_for_next_round(model: nn.Module, data: Dataset, context: Context) -> TestResult:
+        while context.round < 3 and not (tmp_path / str(context.round + 1)).exists():
+            time.sleep(0.01)
+        return small.evaluate(model, data)
+
+    def story(result):
+        return [(type(e), e.round) for e in result.store.events() if not getattr(e, "progress", 0)]
+
+    settings = {"overlap": True, "executor": executors.Processes(2)}
+    overlapped = small.federation(train, wait_for_next_round, **settings).run()
+    plain = small.federation(train).run()
+    assert (overlapped.weights_sha256, story(overlapped)) == (plain.weights_sha256, story(plain))
+    rounds = [e.round for e in overlapped.store.events(events.MetricRecorded, events.RoundStarted)]
+    assert rounds == sorted(rounds)
