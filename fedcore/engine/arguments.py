@@ -14,7 +14,7 @@ from fedcore.ports.executor import Setup
 from fedcore.ports.plan import Plan
 from fedcore.ports.platform import Mirror
 from fedcore.ports.stage import overrides
-from fedcore.ports.task import Task
+from fedcore.ports.task import Task, together_of
 from fedcore.samplers import Uniform
 from fedcore.stores.kinds import by_name
 from fedcore.subscribers import Subscription
@@ -97,6 +97,12 @@ def may_overlap(asked: bool | None, task: Task, plan: Plan, *, adaptive: bool) -
     hooked = any(overrides(stage, hook) for stage in plan.stages for hook in ("announce", "brief"))
     waits = adaptive or hooked or plan.stopping or plan.strategy.pacing or plan.real_time
     return bool(wanted) and blind and not waits
+
+
+def block_size(asked: int | None, task: Task) -> int | None:
+    if asked is not None:
+        return checks.whole_number("block_size", asked, at_least=1)
+    return together if (together := together_of(task)) > 1 else None
 
 
 def checked_device(device: str | torch.device | None, model: nn.Module) -> str:

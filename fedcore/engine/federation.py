@@ -57,6 +57,7 @@ class Federation:
         privacy: Mechanism | Sequence[Mechanism] | None = None,
         executor: Executor | None = None,
         overlap: bool | None = None,
+        block_size: int | None = None,
         threads: int = 1,
         device: str | torch.device | None = None,
         quorum: int = 1,
@@ -135,6 +136,7 @@ class Federation:
             roster=roster,
             config=configure,
             schedules=planned,
+            block_size=arguments.block_size(block_size, task),
             over_select=over_select,
             round_deadline=round_deadline,
             overlap=arguments.may_overlap(

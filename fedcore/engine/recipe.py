@@ -21,6 +21,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     roster: Roster
     config: Callable[[int], Mapping[str, Any]]
     schedules: tuple[Schedule, ...]
+    block_size: int | None
     over_select: int
     round_deadline: float | None
     overlap: bool

@@ -16,7 +16,6 @@ from fedcore.events import RoundStarted
 from fedcore.ports.jobs import Assignment, Broadcast, Outcome
 from fedcore.ports.policy import Settings
 from fedcore.ports.stage import Total, Update
-from fedcore.ports.task import together_of
 from fedcore.stores.client_states import ClientStates
 from fedcore.stores.log import Log
 from fedcore.work.sums import Sum
@@ -91,7 +90,7 @@ class Round:
         }
         shares: list[Share] = []
         for age, run in itertools.groupby(notes, lambda each: lineup.staleness.get(each, 0)):
-            shares += self._shares(broadcasts[age], list(run), together_of(recipe.setup.task))
+            shares += self._shares(broadcasts[age], list(run), recipe.block_size)
 
         def assign(client: ClientId | None) -> Assignment:
             assert client is not None
@@ -194,9 +193,9 @@ class Round:
         return replies
 
     def _shares(
-        self, broadcast: Broadcast, clients: Sequence[ClientId], together: int = 1
+        self, broadcast: Broadcast, clients: Sequence[ClientId], size: int | None = None
     ) -> list[Share]:
-        count = None if together == 1 else math.ceil(len(clients) / together)
+        count = size and math.ceil(len(clients) / size)
         if self._recipe.plan.real_time:  # A straggler must not take the rest of its block with it.
             count = len(clients)
         return [(broadcast, block) for block in rules.blocks(clients, count)]

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from msgspec.structs import force_setattr
@@ -74,14 +74,14 @@ class Log:
         if not batch and not also:
             return
         try:
-            rows = []
+            values: list[object] = []
             for seq, event in enumerate(batch, self.head + 1):
                 force_setattr(event, "seq", seq)
-                rows.append((seq, event.round, type(event).__name__, kinds.encode(event)))
+                # sqlite3 binds a bytearray at once, but first looks for an adapter for bytes.
+                values += (seq, event.round, type(event).__name__, bytearray(kinds.encode(event)))
             with self._database.transaction() as connection:
-                for statement, arguments in also:
+                for statement, arguments in (*also, *_insertions(values)):
                     connection.execute(statement, arguments)
-                connection.executemany("INSERT INTO events VALUES (?, ?, ?, ?)", rows)
         except BaseException:
             self._waiting.extendleft(reversed(waited))
             raise
@@ -101,3 +101,13 @@ class Log:
                 while self._waiting:
                     with self._database.lock:
                         self._write(min(len(self._waiting), _BATCH), (), ())
+
+
+def _insertions(values: list[object]) -> Iterator[Statement]:
+    """Many rows a statement, since each one gives up the GIL, and a busy host may keep it for
+    5 ms. Their counts are powers of two, so that few statements need to be compiled."""
+    start = 0
+    while left := (len(values) - start) // 4:
+        rows = min(128, 1 << left.bit_length() - 1)
+        statement = "INSERT OR FAIL INTO events VALUES " + ",".join(["(?,?,?,?)"] * rows)
+        yield statement, values[start : (start := start + 4 * rows)]

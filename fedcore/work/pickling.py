@@ -3,7 +3,7 @@
 import io
 import sys
 import threading
-from importlib.machinery import BuiltinImporter, FrozenImporter
+from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -53,20 +53,18 @@ def dumps(what: str, value: Any) -> bytes:
 
 
 def _importable(module: ModuleType) -> bool:
-    spec = getattr(module, "__spec__", None)
     top = sys.modules.get(module.__name__.partition(".")[0])
-    if top is None:
-        return False
-    if (
-        spec is not None
-        and getattr(spec, "_initializing", False)
-        and not hasattr(module, "__path__")
-    ):
-        return False  # It started this run while being imported; a worker would start another.
-    if top.__name__ == "__main__" or BuiltinImporter.find_spec(top.__name__):
-        return True  # cloudpickle has its own rule for `__main__`.
-    if FrozenImporter.find_spec(top.__name__):
-        return True
-    found = (finder.find_spec(top.__name__, None) for finder in sys.meta_path)
-    origin = getattr(top, "__file__", None)
-    return any(spec is not None and origin in (None, spec.origin) for spec in found)
+    half_imported = getattr(getattr(module, "__spec__", None), "_initializing", False)
+    if top is None or (half_imported and not hasattr(module, "__path__")):
+        return False  # If importing it started this run, a worker that did so would start another.
+    # cloudpickle has its own rule for `__main__`.
+    return top.__name__ == "__main__" or _found(
+        top.__name__, getattr(top, "__file__", None), tuple(sys.path)
+    )
+
+
+@lru_cache(maxsize=1024)
+def _found(name: str, file: str | None, path: tuple[str, ...]) -> bool:
+    """Whether importing the name afresh would give this file. `path` is the cache's key."""
+    specs = (finder.find_spec(name, None) for finder in sys.meta_path)
+    return any(spec and (file in (None, spec.origin) or spec.origin == "frozen") for spec in specs)
