@@ -13,7 +13,8 @@ from flwr.serverapp.strategy import FedAvg
 
 from .workload import mlp, one_epoch
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 
 
 def train(message: Any, context: Any) -> Any:

@@ -5,11 +5,13 @@ import os
 import random
 import signal
 import socket
+import ssl
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import pytest
 from safetensors.torch import load_file
 
@@ -148,6 +150,10 @@ def test_a_site_trains_and_tests_on_a_table_of_its_own(folder, port, capsys):
     with ThreadPoolExecutor(1) as thread:
         serving = thread.submit(main, [*serve, "--wait", "60", "--write-preprocessing", "p.json"])
         until(lambda: serving.done() or (folder / "served").exists())
+        watch = ("", (folder / "keys" / "watch.token").read_text().strip())
+        tls = ssl.create_default_context(cafile="keys/coordinator/ca.pem")
+        page = httpx.get(f"{join[1]}/watch/", auth=watch, verify=tls, trust_env=False, timeout=60)
+        assert page.raise_for_status().headers["content-type"].startswith("text/html")
         assert main([*join, "--preprocessing", "p.json"]) == serving.result() == 0
     with open_run("served") as store:
         assert {event.examples for event in store.events(events.UpdateAccepted)} <= {50, 51}

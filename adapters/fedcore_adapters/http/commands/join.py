@@ -104,7 +104,7 @@ def _equipment(arguments: argparse.Namespace) -> Mapping[str, Any]:
 def _share_of(experiment: Experiment, name: str | None) -> tuple[FederatedData, ClientData]:
     """A rehearsal: every site loads all the data, and keeps one client's share."""
     data = load_data(experiment)
-    if name not in data.clients:
+    if name is None or name not in data.clients:
         raise InvalidInput(
             f"The data has no client {name!r}; it has {', '.join(list(data.clients)[:10])}. Choose "
             "one with --client. If all these rows are this site's own, pass the coordinator's "

@@ -2,7 +2,9 @@
 
 import argparse
 import math
+import os
 import sys
+import time
 from pathlib import Path
 
 from fedcore import Federation, executors
@@ -13,6 +15,7 @@ from fedcore.errors import InvalidInput
 from fedcore.harness.dataset import load_data
 from fedcore.harness.pieces import is_reference, resolve
 from fedcore.weights import weights_sha256
+from fedcore_adapters.dashboard import Dashboard
 from fedcore_adapters.http.commands.console import logging_to_console
 from fedcore_adapters.http.coordinator import Coordinator
 from fedcore_adapters.http.credentials import Credentials
@@ -50,6 +53,13 @@ def main(argv: list[str]) -> int:
         print(f"Waiting for {len(coordinator.sites)} sites at {url}", file=sys.stderr, flush=True)
         if reference is not None:
             return _run_own(reference, coordinator, arguments.json)
+        if arguments.run_dir is None:  # The dashboard must know the folder before the run does.
+            arguments.run_dir = Path(
+                "runs", f"served-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+            )
+            argv = [*argv, "--run-dir", str(arguments.run_dir)]
+        coordinator.watcher = Dashboard(arguments.run_dir)
+        print(f"Watch at {url}/watch/ with the watch token as password", file=sys.stderr)
         sites = list(map(str, coordinator.sites))
         return conduct(arguments, argv, command="serve", executor=coordinator, sites=sites)
 
