@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from fedcore.context import Context
+from fedcore.errors import InvalidTask
 from fedcore_adapters.huggingface.intercepts import Method, intercepted
 
 _LOGGERS = ("transformers", "datasets")
@@ -29,6 +30,7 @@ def calling(model: nn.Module, context: Context) -> Iterator[None]:
         stack.enter_context(intercepted(tqdm, "__init__", _hidden_bar))
         stack.enter_context(_warning_once())
         stack.enter_context(_keeping_configs(model))
+        stack.enter_context(_keeping_layout(model))
         yield
 
 
@@ -81,6 +83,26 @@ def _keeping_configs(model: nn.Module) -> Iterator[None]:
         for live, original in before:
             live.clear()
             live.update(original)
+
+
+@contextmanager
+def _keeping_layout(model: nn.Module) -> Iterator[None]:
+    """The server accepts only the tensors, and the dtypes, that the model started with."""
+    adapted = _has_adapters(model)
+    dtypes = [(each, each.dtype) for each in model.parameters() if each.requires_grad]
+    yield
+    if _has_adapters(model) and not adapted:
+        raise InvalidTask(
+            "Adapters were added to the model during the call, so the server does not have them. "
+            "Give the federation get_peft_model(model, config), and drop peft_config=."
+        )
+    for parameter, dtype in dtypes:  # On a quantized base, TRL casts the adapters to bf16.
+        if parameter.dtype != dtype:
+            parameter.data = parameter.data.to(dtype)
+
+
+def _has_adapters(model: nn.Module) -> bool:
+    return any("peft_config" in vars(module) for module in model.modules())
 
 
 def _shallow(value: Any) -> Any:

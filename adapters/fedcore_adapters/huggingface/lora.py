@@ -66,7 +66,6 @@ class FrozenA(Adapters, frozen=True):
         before = {name: t.requires_grad_(False).clone() for name, t in frozen.items()}
         yield
         for name, tensor in frozen.items():
-            # A trainer may cast the adapters, as TRL does on a quantized base.
             if not torch.equal(tensor, before[name].to(tensor)):
                 raise InvalidUpdate(f'the trainer changed {name!r}, which "frozen_a" holds fixed')
 

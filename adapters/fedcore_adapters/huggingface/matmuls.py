@@ -22,7 +22,7 @@ def float32_matmuls() -> Iterator[None]:
 
     Weights and results keep their dtype, so memory, and its sharing by workers, is unchanged.
     """
-    with _Widening():
+    with _Widening():  # type: ignore[no-untyped-call]
         yield
 
 

@@ -70,6 +70,7 @@ class _Call:
                 # Made outside this call, these belong to the host and to every other client.
                 args = copy.copy(args)
                 args.use_cpu = self._context.device.type == "cpu"
+                args.dataloader_pin_memory &= not args.use_cpu
                 vars(args).pop("_setup_devices", None)
             self._adapt(args)
         original(trainer, model, args, *more, **named)

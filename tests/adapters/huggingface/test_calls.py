@@ -11,7 +11,13 @@ from accelerate.state import AcceleratorState
 from datasets import Dataset
 from peft import PeftModel
 from tqdm import tqdm
-from transformers import AutoTokenizer, PreTrainedModel, Trainer, TrainingArguments
+from transformers import (
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedModel,
+    Trainer,
+    TrainingArguments,
+)
 from trl import SFTConfig, SFTTrainer
 
 from fedcore import ClientData, Context, FedcoreError, TrainResult, events, federate
@@ -155,10 +161,22 @@ def test_a_trainer_that_builds_its_own_model_is_refused():
         Trainer(model_init=tiny.llama)
 
 
-def test_sft_trainer_with_its_defaults_on_raw_text(capfd):
+def test_adapters_that_the_trainer_adds_are_refused():
+    @federate.trainer.huggingface
+    def train(model: PreTrainedModel, data: Dataset) -> TrainResult:
+        return tiny.with_loop(tiny.adapted(model), data)
+
+    with pytest.raises(FedcoreError, match="drop peft_config="):
+        tiny.run(tiny.llama(), train)
+
+
+def test_sft_trainer_with_its_defaults_on_raw_text_and_a_quantized_base(capfd, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M")
-    base = tiny.llama(torch.bfloat16)
+    base = tiny.llama(torch.bfloat16, width=64)
     base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    base.save_pretrained(tmp_path)
+    four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    base = type(base).from_pretrained(tmp_path, quantization_config=four_bits)
 
     @federate.trainer.huggingface
     def train(model: PeftModel, data: Dataset) -> TrainResult:
