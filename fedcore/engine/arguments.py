@@ -105,6 +105,20 @@ def block_size(asked: int | None, task: Task) -> int | None:
     return together if (together := together_of(task)) > 1 else None
 
 
+def refuse_untested(
+    policies: Iterable[Any], setup: Setup, tested: Sequence[ClientId] | None
+) -> None:
+    """A policy that waits for a test metric that can never come would silently do nothing."""
+    if setup.test_data is None and tested is not None and not tested:
+        for policy in policies:
+            refuse_untested(getattr(policy, "children", ()), setup, tested)
+            if getattr(policy, "split", None) in ("val", "test"):
+                raise InvalidInput(
+                    f"{type(policy).__name__} follows a {policy.split!r} metric, but nothing is "
+                    'tested. Pass a tester and test_data=, or give it split="train".'
+                )
+
+
 def checked_device(device: str | torch.device | None, model: nn.Module) -> str:
     if device is None:
         own = next((tensor.device for tensor in model.parameters()), torch.device("cpu"))

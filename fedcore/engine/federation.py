@@ -130,6 +130,8 @@ class Federation:
             client_timeout=client_timeout,
         )
         keeping = several("checkpointing", checkpointing, "checkpointing", "KeepLastN(1)")
+        tested = arguments.clients_to_test(test_clients, setup, roster)
+        arguments.refuse_untested([*keeping, *plan.stopping, *planned], setup, tested)
         self._recipe = Recipe(
             setup=setup,
             plan=plan,
@@ -143,7 +145,7 @@ class Federation:
                 overlap, task, plan, adaptive=callable(config) or bool(planned)
             ),
             test_every=checks.whole_number("test_every", test_every, at_least=1),
-            test_clients=arguments.clients_to_test(test_clients, setup, roster),
+            test_clients=tested,
             merge={name: merge_rule(rule) for name, rule in (merge or {}).items()},
             checkpointing=ComposedCheckpointingStrategy(*keeping or [KeepLastN(1)]),
             executor=executor and one("executor", executor, "open", "executors.Processes()"),

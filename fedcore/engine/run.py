@@ -1,12 +1,12 @@
 """A run as the host sees it: a handle in its event loop, and at the end a result."""
 
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
 from typing import TypeVar, overload
 
 import anyio
-from anyio.abc import TaskGroup, TaskStatus
+from anyio.abc import TaskGroup
 from msgspec import Struct, structs
 from torch import nn
 
@@ -48,6 +48,26 @@ class RunResult(Struct, frozen=True, kw_only=True, eq=False):
 
     def __repr__(self) -> str:
         return f"RunResult(rounds={self.rounds}, reason={self.reason!r}, metrics={self.metrics})"
+
+
+class _Crew:
+    """The run's own tasks. They outlast a cancellation of the host's, in order to clean up."""
+
+    def __init__(self, tasks: TaskGroup) -> None:
+        self._tasks = tasks
+        self._shelters: list[anyio.CancelScope] = []
+
+    def start(self, work: Callable[[], Awaitable[None]]) -> None:
+        async def sheltered() -> None:
+            with shelter:
+                await work()
+
+        self._shelters.append(shelter := anyio.CancelScope(shield=True))
+        self._tasks.start_soon(sheltered)
+
+    def close(self) -> None:
+        for shelter in self._shelters:
+            shelter.cancel()
 
 
 class Run:
@@ -110,13 +130,13 @@ class Run:
     def _append(self, event: Event) -> None:
         self._opened.books.log.append(structs.replace(event, round=self._driver.round))
 
-    def _subscribe(self, tasks: TaskGroup) -> None:
+    def _subscribe(self, crew: _Crew) -> None:
         for each in self._opened.subscriptions:
             after = 0 if each.replay else self._opened.first_seq
             stream = self.events(*each.kinds, after=after, live=each.live)
             self._deliveries.append(delivery := Delivery(each.callback, stream, self._append))
-            tasks.start_soon(delivery.run)
-        tasks.start_soon(self._tell_when_heard)
+            crew.start(delivery.run)
+        crew.start(self._tell_when_heard)
 
     async def _tell_when_heard(self) -> None:
         await _until(self._bus, lambda: self._driver.rounds_over)
@@ -132,32 +152,31 @@ class Run:
 @asynccontextmanager
 async def started(recipe: Recipe) -> AsyncIterator[Run]:
     """Whatever ends the block, the workers are gone and the folder unlocked when it returns."""
-    failure: Exception | None = None
+    failure: BaseException | None = None
     with closing(Bell()) as bell:
         bus = Bus(bell)
-        # The run's own tasks must outlast a cancellation of the host's, in order to clean up.
-        shelter = anyio.CancelScope(shield=True)
         async with anyio.create_task_group() as tasks:
-            helpers: TaskGroup = await _sheltered(tasks, shelter, bell)
-            driver, run = Driver(recipe, bus), None
+            driver, crew, run = Driver(recipe, bus), _Crew(tasks), None
             try:
+                crew.start(bell.listen)
                 await _until(bus, lambda: driver.opened is not None or driver.outcome is not None)
                 if driver.opened is None:
                     assert isinstance(driver.outcome, BaseException)
                     raise driver.outcome
                 run = Run(driver, bus, driver.opened)
-                run._subscribe(helpers)
+                run._subscribe(crew)
                 yield run
                 await run.stop()
                 await run._caught_up(bus.head, math.inf)
                 if not run._asked:  # A failure must not pass unnoticed.
                     await run.result()
-            except Exception as error:
+            except anyio.get_cancelled_exc_class():
+                raise
+            except BaseException as error:
                 failure = error  # Raised below, where no task group wraps it in an exception group.
             finally:
-                with anyio.CancelScope(shield=True):
+                with closing(crew), anyio.CancelScope(shield=True):
                     await _shut_down(driver, bus, run)
-                shelter.cancel()
     if failure is not None:
         raise failure
 
@@ -171,19 +190,6 @@ async def _shut_down(driver: Driver, bus: Bus, run: Run | None) -> None:
     finally:
         driver.release()
     await _until(bus, lambda: driver.closed)
-
-
-async def _sheltered(tasks: TaskGroup, shelter: anyio.CancelScope, bell: Bell) -> TaskGroup:
-    """A task group that only `shelter` cancels, in which the bell is listened to."""
-
-    async def host(task_status: TaskStatus[TaskGroup]) -> None:
-        with shelter:
-            async with anyio.create_task_group() as inner:
-                task_status.started(inner)
-                await bell.listen()
-
-    inner: TaskGroup = await tasks.start(host)
-    return inner
 
 
 async def _until(bus: Bus, condition: Callable[[], bool]) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
-from msgspec import MsgspecError, ValidationError, msgpack
+from msgspec import MsgspecError, ValidationError, convert, msgpack, structs
 
 from fedcore import events
 from fedcore.errors import InvalidInput, RunDamaged
-from fedcore.events import Event, UnknownEvent
+from fedcore.events import Event, MetricRecorded, UnknownEvent
 
 BUILT_IN: dict[str, type[Event]] = {name: getattr(events, name) for name in events.__all__}
 
@@ -60,9 +60,14 @@ def _decoder(kind: type[Event]) -> "msgpack.Decoder[Any]":
 def check_publishable(event: Event) -> None:
     """A host's event is tried now, since one that fails later would hold up the whole log."""
     name = type(event).__name__
-    if not isinstance(event, Event) or name in BUILT_IN:
+    if type(event) is MetricRecorded:
+        try:
+            convert(structs.asdict(event), MetricRecorded)
+        except ValidationError as error:
+            raise InvalidInput(f"This MetricRecorded cannot be published: {error}.") from None
+    elif not isinstance(event, Event) or name in BUILT_IN:
         raise InvalidInput(
-            f"A {name} cannot be published. Publish an instance of your own subclass of "
+            f"A {name} cannot be published. Publish a MetricRecorded, or your own subclass of "
             "fedcore.events.Event, under a name that no built-in event has."
         )
     try:

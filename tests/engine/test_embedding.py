@@ -91,13 +91,21 @@ async def test_the_host_publishes_its_own_events(tmp_path):
         await anext(run.events(events.RoundCompleted))
         run.publish(Note("hello"))
         note = await anext(run.events(Note))
+        run.publish(events.MetricRecorded("visitors", 3))
         gate.set()
-        for bad in (events.RoundCompleted({}), "text", Note(object()), Note("x" * 2**21)):
+        for bad in (
+            events.RoundCompleted({}),
+            events.MetricRecorded("x", "high"),
+            "text",
+            Note(object()),
+            Note("x" * 2**21),
+        ):
             with pytest.raises(errors.InvalidInput):
                 run.publish(bad)
         await run.result()
     assert (note.text, note.seq > 0, note.time > 0) == ("hello", True, True)
     assert open_run(tmp_path).events(Note) == [note]
+    assert "visitors" in [event.name for event in open_run(tmp_path).events(events.MetricRecorded)]
     with pytest.raises(errors.InvalidInput, match="closed"):
         run.publish(Note("late"))
 
@@ -150,6 +158,15 @@ async def test_ending_early_is_resumable(tmp_path, how):
     assert (type(end), end.reason) == (events.RunFinished, "stopped")
     resumed = small.federation(rounds=end.round + 2, run_dir=tmp_path).run()
     assert resumed.weights_sha256 == small.federation(rounds=end.round + 2).run().weights_sha256
+
+
+async def test_a_run_that_is_cancelled_as_it_starts_lets_go(tmp_path):
+    with anyio.CancelScope() as scope:
+        scope.cancel()
+        async with small.federation(rounds=10**6, run_dir=tmp_path).start():
+            pass
+    assert scope.cancelled_caught
+    assert not open_run(tmp_path).has_writer()
 
 
 def test_asyncio_own_cancellation_unlocks_the_folder(tmp_path):

@@ -1,6 +1,7 @@
 import pytest
 
 from fedcore import ClientData, errors, strategies
+from fedcore.checkpointing import KeepBest, KeepLastN
 from tests import small
 
 
@@ -26,6 +27,10 @@ from tests import small
         ({"subscribers": ["print"]}, "not callable"),
         ({"merge": {"loss": "mode"}}, "no merge rule"),
         ({"test_clients": ["c9"]}, "not a client"),
+        (
+            {"test_data": None, "checkpointing": KeepLastN(1) | KeepBest("loss")},
+            "nothing is tested",
+        ),
         ({"platform": object()}, "not a platform"),
         ({"storage": "memory://run"}, "Pass run_dir="),
         ({"strategy": strategies.FedBuff(), "round_deadline": 1}, "simulated clock"),
