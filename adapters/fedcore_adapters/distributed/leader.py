@@ -44,6 +44,7 @@ class _Loader:
 class Leader:
     def __init__(self, local: Session, setup: Setup) -> None:
         self.capacity = local.capacity
+        self.overlaps = getattr(local, "overlaps", False)
         self._local = local
         self._setup = setup
         self._links: dict[int, Link] = {}

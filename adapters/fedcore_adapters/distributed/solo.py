@@ -33,8 +33,13 @@ class Solo:
     """A task whose trainer and tester find no sign of other ranks."""
 
     def __init__(self, task: Any) -> None:
-        self.framework, self.tests, self.check = task.framework, task.tests, task.check
         self._task = task
+
+    def __getattr__(self, name: str) -> Any:
+        """All else is the task's own, such as training clients together, which affects the bits."""
+        if name.startswith("_"):  # pickle asks before there is a task.
+            raise AttributeError(name)
+        return getattr(self._task, name)
 
     def train(self, *arguments: Any) -> Any:
         with _alone():

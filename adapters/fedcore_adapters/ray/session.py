@@ -30,6 +30,8 @@ def _without_weights(broadcast: Broadcast) -> Bytes:
 
 
 class RaySession:
+    overlaps = True
+
     def __init__(self, setup: Setup, workers: int, demand: dict[str, Any], patience: float) -> None:
         self.capacity = workers
         self._demand = demand

@@ -9,10 +9,13 @@ import signal
 import sys
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
-from fedcore import FedcoreError, get_platform, testing
+from fedcore import FedcoreError, Federation, get_platform, testing
+from fedcore.data import load
 from fedcore.executors import InProcess
+from fedcore.training import LocalSGD, linear
 from fedcore.weights import weights_sha256
 from fedcore_adapters.distributed import DistributedExecutor
 from tests.adapters.cluster import seeded
@@ -39,6 +42,17 @@ def dying():
 
 def finished():
     return summary(seeded.federation(executor=LEAN, run_dir=f"run-{RANK}").run())
+
+
+def together():
+    """A task's own fast path must be the same on ranks, or the bits would differ."""
+    digits = load(clients=20)
+    torch.manual_seed(0)
+    task, model = LocalSGD(together=5), linear(digits.input_shape, digits.outputs)
+    return [
+        summary(Federation(task, model, digits.clients, 2, executor=executor).run())
+        for executor in (LEAN, InProcess())
+    ]
 
 
 def conformance():

@@ -80,7 +80,7 @@ def test_a_lost_node_and_a_lost_actor_change_nothing(connected, tmp_path, monkey
     threading.Thread(target=kill, daemon=True).start()
     # With a time limit the driver knows which client was running, and still must not blame it.
     executor = RayExecutor(workers=2, gpus=0.25)
-    result = seeded.federation(interlude, executor=executor, client_timeout=500).run()
+    result = seeded.federation(interlude, executor=executor, client_timeout=500, overlap=True).run()
 
     assert weights_sha256(result.weights) == seeded.expected_sha256()
     assert not result.store.events(events.ClientFailed)

@@ -16,7 +16,7 @@ from tests.adapters.cluster import seeded
 from tests.adapters.cluster.sandbox import sandboxed
 
 HERE = Path(__file__).parent
-SCENARIOS = ("dying", "finished", "conformance", "mismatch", "code_in_config")
+SCENARIOS = ("dying", "finished", "together", "conformance", "mismatch", "code_in_config")
 
 
 def test_two_torchrun_ranks():
@@ -30,6 +30,7 @@ def test_two_torchrun_ranks():
 
         whole = {"sha256": seeded.expected_sha256(), "rounds": seeded.ROUNDS}
         assert outcomes("dying") == outcomes("finished") == [whole, whole]
+        assert all(on_ranks == alone for on_ranks, alone in outcomes("together"))
         assert outcomes("conformance") == ["passed", "passed"]
         assert all("Rank 1 built another federation" in each for each in outcomes("mismatch"))
         assert all("its threads is 2, not 1" in each for each in outcomes("mismatch"))

@@ -4,8 +4,8 @@ import pytest
 import yaml
 from kubernetes_validate import ValidationError, validate
 
+from bench.sandbox import ROOT, finish
 from fedcore import events, open_run
-from tests.adapters.cluster.sandbox import ROOT, finish
 
 
 @pytest.fixture

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from bench.sandbox import ROOT
 from fedcore import events, open_run
 from fedcore.cli import main
 from fedcore.errors import InvalidInput
 from fedcore.weights import weights_sha256
 from fedcore_adapters.slurm import expand_nodes
-from tests.adapters.cluster.sandbox import ROOT, sandboxed, wait_until
+from tests.adapters.cluster.sandbox import sandboxed, wait_until
 
 EXPERIMENT = """
 model = "linear"
