@@ -22,7 +22,7 @@ _SETTINGS: dict[str, list[Stage]] = {
     "bf16": [Half()],
     "8-bit": [Quantize(8)],
     "4-bit": [Quantize(4)],
-    "top-k-4-bit": [TopK(0.05), Quantize(4)],
+    "top-k-4-bit": [TopK(0.07), Quantize(4)],
 }
 _LEAST_RATIO, _MOST_POINTS = 30, 0.5
 

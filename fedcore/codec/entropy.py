@@ -6,7 +6,10 @@ half as many symbols to code and meets no accidental repeats, which more than do
 and also comes closer to the entropy.
 """
 
+import math
 import struct
+from itertools import accumulate
+from operator import sub
 
 import numpy as np
 import zstandard
@@ -24,7 +27,7 @@ _SAMPLE = 1024
 _HISTOGRAM_STARTS = 256 * np.arange(8).reshape(8, 1)
 # Two bytes of noise are equal with chance 1/256. Near that, Huffman codes would save under 2%.
 _NOISE = 1.15 / 256
-_WINDOW = np.ones(16, np.intp)
+_WINDOW = 16
 _WINDOW_SHARE = 0.997
 
 
@@ -39,11 +42,11 @@ def shrink(planes: Bytes, space: Workspace) -> list[list[memoryview]]:
     sample = planes[:, :: length // _SAMPLE | 1] + _HISTOGRAM_STARTS[: len(planes)]
     counts = np.bincount(sample.ravel(), minlength=256 * len(planes)).reshape(-1, 256)
     total = sample.shape[1]
+    # From here in plain Python: NumPy would drop the GIL for each tiny step, and every such
+    # drop wakes a waiting thread for nothing.
     return [
-        [plane.data]
-        if row.dot(row) - total < _NOISE * total**2
-        else _shrink(plane, _window(row, total), space)
-        for plane, row in zip(planes, counts, strict=True)
+        [plane.data] if _is_noise(row, total) else _shrink(plane, _window(row, total), space)
+        for plane, row in zip(planes, counts.tolist(), strict=True)
     ]
 
 
@@ -72,11 +75,17 @@ def expand(stored: memoryview, out: Bytes, space: Workspace) -> Bytes:
     return out
 
 
-def _window(counts: np.ndarray[tuple[int, ...], np.dtype[np.intp]], total: int) -> int | None:
+def _is_noise(counts: list[int], total: int) -> bool:
+    equal_pairs = round(math.hypot(*counts) ** 2) - total
+    return equal_pairs < _NOISE * total**2
+
+
+def _window(counts: list[int], total: int) -> int | None:
     """The first of 16 neighbouring values that hold nearly all of the sample, if any do."""
-    held = np.correlate(counts, _WINDOW)
-    start = int(held.argmax())
-    if held[start] < _WINDOW_SHARE * total or counts[counts.argmax()] == total:
+    sums = list(accumulate(counts, initial=0))
+    held = list(map(sub, sums[_WINDOW:], sums))
+    start = held.index(max(held))
+    if held[start] < _WINDOW_SHARE * total or total in counts:
         return None
     # Where it costs nothing, leave room for values just above the sample's highest.
     return start + 1 if start + 1 < len(held) and held[start + 1] == held[start] else start

@@ -8,6 +8,8 @@ import ctypes
 import io
 import mmap
 import sys
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -20,7 +22,7 @@ _ALIGNMENT = 64
 
 
 class MemoryFile:
-    """A `BytesIO` of known capacity that copies without the GIL."""
+    """A `BytesIO` of known capacity that several threads can fill at once."""
 
     def __init__(self, capacity: int) -> None:
         # CPython adopts these untouched bytes, and later hands them out again, without a copy.
@@ -29,10 +31,11 @@ class MemoryFile:
         self._length = 0
         _ask_for_huge_pages(self._array)
 
-    def write(self, data: memoryview, /) -> int:
-        self._array[self._length : self._length + len(data)] = np.frombuffer(data, np.uint8)
-        self._length += len(data)
-        return len(data)
+    def append(self, parts: list[memoryview]) -> Callable[[], object]:
+        """Set the next bytes aside for these parts. The function returned copies them there."""
+        start = self._length
+        self._length += sum(map(len, parts))
+        return partial(np.concatenate, parts, out=self._array[start : self._length])
 
     def getvalue(self) -> bytes:
         """What was written. This ends the writing."""

@@ -11,7 +11,8 @@ from fedcore.codec.workspace import Workspace, borrow, give_back
 from fedcore.errors import CodecError
 
 Job = TypeVar("Job")
-Finish = Callable[[], None]
+Step = Callable[[], object]
+Finish = Callable[[], Step | None]
 
 _DEFAULT_MOST = 8
 
@@ -28,81 +29,101 @@ def thread_count(threads: int | None, nbytes: int) -> int:
 def run(jobs: Iterable[Job], work: Callable[[Job, Workspace], Finish | None], threads: int) -> None:
     """Work on every job, on the calling thread and `threads - 1` more.
 
-    `work` may return a last step. Those run one at a time in the jobs' order, each with its
-    job's workspace untouched. At most two jobs a thread are unfinished, which bounds memory.
+    `work` returns a `Finish` for all jobs or for none. Those run one at a time in the jobs' order,
+    and a step that one returns runs in any order. Until then the job's workspace is left as it
+    is. At most two jobs a thread wait for their turn, which bounds memory.
     """
     if threads > 1:
         _Crew(jobs, work, threads).run()
         return
     space = borrow()
     for job in jobs:
-        if finish := work(job, space):
-            finish()
+        if (finish := work(job, space)) and (step := finish()):
+            step()
     give_back(space)
 
 
+class _Desk:
+    """What stays with one thread, because its core has that memory in cache."""
+
+    def __init__(self) -> None:
+        self.spaces: list[Workspace] = []
+        self.finished: list[tuple[Step | None, Workspace]] = []
+
+    def clear(self) -> None:
+        while self.finished:
+            step, space = self.finished.pop()
+            if step:
+                step()
+            self.spaces.append(space)
+
+
 class _Crew(Generic[Job]):
-    """A thread that is ahead leaves its last step to the one behind, rather than sleep."""
+    """A thread that is ahead leaves its `Finish` to the one behind, rather than sleep."""
 
     def __init__(
         self, jobs: Iterable[Job], work: Callable[[Job, Workspace], Finish | None], threads: int
     ) -> None:
         self._jobs = enumerate(jobs)
         self._work = work
-        self._threads = threads
+        self._desks = [_Desk() for _ in range(threads)]
         self._taking = threading.Lock()
         self._room = threading.Semaphore(2 * threads)
         self._handing = threading.Lock()
-        self._done: dict[int, tuple[Finish | None, Workspace]] = {}
+        self._waiting: dict[int, tuple[Finish, Workspace, _Desk]] = {}
         self._turn = 0
-        self._spare: list[Workspace] = []
         self._errors: list[BaseException] = []
 
     def run(self) -> None:
         started = []
         try:
-            for _ in range(self._threads - 1):
-                thread = threading.Thread(target=self._serve, name="fedcore-codec")
+            for desk in self._desks[1:]:
+                thread = threading.Thread(target=self._serve, args=[desk], name="fedcore-codec")
                 thread.start()
                 started.append(thread)
-            self._serve()
+            self._serve(self._desks[0])
         except BaseException as error:
             self._fail(error)
         for thread in started:
             thread.join()
         if self._errors:
             raise self._errors[0]
-        for space in self._spare:
-            give_back(space)
+        for desk in self._desks:
+            desk.clear()
+            for space in desk.spaces:
+                give_back(space)
 
-    def _serve(self) -> None:
+    def _serve(self, desk: _Desk) -> None:
         try:
             while taken := self._take():
-                number, job, space = taken
-                self._hand_in(number, self._work(job, space), space)
+                number, job = taken
+                space = desk.spaces.pop() if desk.spaces else borrow()
+                if finish := self._work(job, space):
+                    self._hand_in(number, finish, space, desk)
+                    desk.clear()
+                else:
+                    desk.spaces.append(space)
+                    self._room.release()
         except BaseException as error:
             self._fail(error)
 
-    def _take(self) -> tuple[int, Job, Workspace] | None:
+    def _take(self) -> tuple[int, Job] | None:
         self._room.acquire()
         with self._taking:
-            taken = None if self._errors else next(self._jobs, None)
-            return taken and (*taken, self._spare.pop() if self._spare else borrow())
+            return None if self._errors else next(self._jobs, None)
 
-    def _hand_in(self, number: int, finish: Finish | None, space: Workspace) -> None:
+    def _hand_in(self, number: int, finish: Finish, space: Workspace, desk: _Desk) -> None:
         with self._handing:
-            self._done[number] = finish, space
-            due = self._done.pop(self._turn, None)
+            self._waiting[number] = finish, space, desk
+            due = self._waiting.pop(self._turn, None)
         while due and not self._errors:
-            finish, space = due
-            if finish:
-                finish()
-            self._spare.append(space)
+            finish, space, desk = due
+            desk.finished.append((finish(), space))
             self._room.release()
             with self._handing:
                 self._turn += 1
-                due = self._done.pop(self._turn, None)
+                due = self._waiting.pop(self._turn, None)
 
     def _fail(self, error: BaseException) -> None:
         self._errors.append(error)
-        self._room.release(self._threads)
+        self._room.release(len(self._desks))

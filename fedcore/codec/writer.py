@@ -1,7 +1,7 @@
 """Named tensors to bytes."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from torch import Tensor
@@ -29,9 +29,13 @@ def encode(
     `threads` defaults to torch's count, at most 8, and never changes the bytes.
     """
     writer = _Writer(tensors, base, threads)
-    file = io.BytesIO() if writer.nbytes < HUGE_BYTES else MemoryFile(writer.most_bytes())
-    writer.write(file)
-    return file.getvalue()
+    if writer.nbytes < HUGE_BYTES:
+        small = io.BytesIO()
+        writer.write(small.writelines)
+        return small.getvalue()
+    large = MemoryFile(writer.most_bytes())
+    writer.write(large.append)
+    return large.getvalue()
 
 
 def write(
@@ -48,7 +52,16 @@ def write(
     """
     if isinstance(file, io.TextIOBase) or not hasattr(file, "write"):
         raise CodecError(f"write takes a file opened with 'wb', not {type(file).__name__}.")
-    return _Writer(tensors, base, threads).write(file)
+    written = 0
+
+    def emit(parts: list[memoryview]) -> None:
+        nonlocal written
+        for part in parts:
+            write_all(file, part)
+            written += len(part)
+
+    _Writer(tensors, base, threads).write(emit)
+    return written
 
 
 class _Writer:
@@ -64,15 +77,7 @@ class _Writer:
     def most_bytes(self) -> int:
         return len(self._start) + self.nbytes + records.MAX_OVERHEAD * len(self._chunks)
 
-    def write(self, file: Writable) -> int:
-        written = 0
-
-        def emit(parts: list[memoryview]) -> None:
-            nonlocal written
-            for part in parts:
-                write_all(file, part)
-                written += len(part)
-
+    def write(self, emit: Callable[[list[memoryview]], parallel.Step | None]) -> None:
         def pack(job: tuple[Chunk, Bytes, Words | None], space: Workspace) -> parallel.Finish:
             return partial(emit, records.pack(self._header, *job, space))
 
@@ -81,14 +86,14 @@ class _Writer:
             split = planes.split(chunk, words.gather(chunk, space), base, space)
             return pack((chunk, split, base), space)
 
-        emit([memoryview(self._start)])
+        if step := emit([memoryview(self._start)]):
+            step()
         places = (tensor.device for tensor in self._stored.values())
         if place := next(filter(device.has_streams, places), None):
             device.download(self._chunks, self._stored, self._bases, place, pack, self._threads)
         else:
             words, base_words = HostWords(self._stored, "pooled"), HostWords(self._bases, "base")
             parallel.run(self._chunks, split_and_pack, self._threads)
-        return written
 
 
 def _index(

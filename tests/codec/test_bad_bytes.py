@@ -165,3 +165,8 @@ def test_changes_under_valid_checksums_raise_nothing_else(in_index, changes):
     with contextlib.suppress(CodecError) if changes else contextlib.nullcontext():
         found = decode(forge(bytes(index), [bytes(plane)]))
         assert {tensor.nbytes for tensor in found.values()} == {300}
+
+
+def test_an_empty_tensor_may_claim_a_base():
+    found = decode(forge([entry(0, differenced=True)]), {"w": torch.empty(0, dtype=torch.uint8)})
+    assert found["w"].shape == (0,)
