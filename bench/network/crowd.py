@@ -14,7 +14,9 @@ from fedcore import ClientData, Federation, events, executors
 from fedcore.training import LocalSGD
 from fedcore_adapters.http import join
 
-_ROUNDS = 4
+_ROUNDS = 3
+_HEARTBEAT = 60
+"""The sites share this machine, where an idle poll costs them more than the coordinator."""
 
 
 def measure(count: int) -> dict[str, Any]:
@@ -23,7 +25,7 @@ def measure(count: int) -> dict[str, Any]:
     federation = partial(Federation, task=LocalSGD(), model=nn.Linear(16, 4), rounds=_ROUNDS)
     groups = [range(0, count, 2), range(1, count, 2)]
     connected: list[int] = []
-    with staged(_sites, groups) as (coordinator, processes):
+    with staged(_sites, groups, heartbeat=_HEARTBEAT) as (coordinator, processes):
 
         def count_sites(event: events.Event) -> None:
             if isinstance(event, events.RoundStarted) and event.round > 1:

@@ -17,14 +17,14 @@ from torch.utils.data import TensorDataset
 from bench.machine import data_folder, peer_python
 from bench.network.stage import median_gap, seconds_a_round, staged
 from bench.network.workload import mlp, one_epoch
-from bench.privacy.sandbox import run_offline
+from bench.sandbox import run_offline
 from fedcore import ClientData, Federation, FLTask, TrainResult, events, federate
 from fedcore.checkpointing import KeepEvery
 from fedcore.data import load
 from fedcore_adapters.http import join
 
 _CLIENTS, _EXAMPLES = 4, 50
-_ROUNDS, _FLOWER_ROUNDS = 40, 4
+_ROUNDS, _FLOWER_ROUNDS = 30, 4
 
 
 @federate.trainer.pytorch
@@ -49,6 +49,7 @@ def measure() -> dict[str, Any]:
                 executor=coordinator,
                 checkpointing=KeepEvery(_FLOWER_ROUNDS),
             ).run()
+        print(f"fedcore's rounds are done: {seconds_a_round(result):.4f} s each.", flush=True)
         python = peer_python("flower", "flwr[simulation]==1.42.*")
         script = Path(__file__).with_name("with_flower.py")
         run_offline(python, script, folder, _CLIENTS, _FLOWER_ROUNDS)

@@ -21,6 +21,12 @@ class Bell:
             getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
         )
 
+    @classmethod
+    def after(cls, future: Future[Any]) -> "Bell":
+        bell = cls()
+        future.add_done_callback(lambda _: bell.ring())
+        return bell
+
     def ring(self) -> None:
         with suppress(RuntimeError):  # The loop has closed, so no one is listening.
             self._call_soon(self._rung.set)
@@ -33,7 +39,5 @@ class Bell:
 async def outcome_of(future: Future[T], timeout: float | None = None) -> T:
     """The future's result, or `TimeoutError`. Giving up on it does not cancel it."""
     if not future.done():
-        bell = Bell()
-        future.add_done_callback(lambda _: bell.ring())
-        await bell.wait(timeout)
+        await Bell.after(future).wait(timeout)
     return future.result(timeout=0)

@@ -14,7 +14,7 @@ from msgspec import Struct, structs
 from fedcore.clients import ClientId
 from fedcore.errors import CodecError, InvalidInput, RunFailed
 from fedcore.weights import Weights
-from fedcore_adapters.http.bell import outcome_of
+from fedcore_adapters.http.bell import Bell, outcome_of
 from fedcore_adapters.http.parcels import write_upload
 from fedcore_adapters.http.protocol import (
     MAX_LOG_POINTS,
@@ -165,9 +165,9 @@ class Attendant:
         await self._fetch("weights", order.weights)
         await self._fetch("announced", order.announced)
         making = self._thread.submit(self._workshop.perform, work.turn)
+        done = Bell.after(making)
         while not making.done() or len(work.turn.points) > MAX_LOG_POINTS:
-            with suppress(TimeoutError):
-                await outcome_of(making, _LOG_SECONDS)
+            await done.wait(_LOG_SECONDS)
             while len(work.turn.points) > (MAX_LOG_POINTS if making.done() else 0):
                 await self._link.post(f"orders/{order.id}/log", work.next_log())
         made = making.result()

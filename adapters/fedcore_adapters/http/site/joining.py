@@ -2,7 +2,6 @@
 
 import ssl
 from collections.abc import Callable, Sequence
-from functools import cache
 from os import PathLike
 from pathlib import Path
 
@@ -23,9 +22,12 @@ from fedcore_adapters.http.hub.keyring import check_token
 from fedcore_adapters.http.site.attendant import Attendant, Participation
 from fedcore_adapters.http.site.link import Link
 from fedcore_adapters.http.site.workshop import Equipment, Workshop
-from fedcore_adapters.http.tls import Bundle, present, read_text, trusting
+from fedcore_adapters.http.tls import Bundle, new_context, present, read_text, trusting
 
 Place = str | PathLike[str]
+
+_POOL = httpx.Limits(keepalive_expiry=25)
+"""Long enough to save a handshake in most rounds, and shorter than `serve` keeps a connection."""
 
 
 async def join(
@@ -84,12 +86,14 @@ async def join(
         approve=approve,
         state_dir=None if state_dir is None else Path(state_dir),
     )
+    if ca is None and bundle is None and address.scheme == "http" and is_loopback(address.host):
+        ca = new_context(ssl.PROTOCOL_TLS_CLIENT)  # Unused, and far cheaper than the public list.
     token, tls = await to_thread.run_sync(_credentials, token, bundle, ca)
     workshop = await to_thread.run_sync(Workshop, equipment)
     # A proxy from the environment would carry a loopback request, and its token, off the machine.
     from_environment = not is_loopback(address.host)
     async with httpx.AsyncClient(
-        base_url=address, verify=tls, proxy=proxy, trust_env=from_environment
+        base_url=address, verify=tls, proxy=proxy, trust_env=from_environment, limits=_POOL
     ) as http:
         folder = None if spool_dir is None else Path(spool_dir)
         return await Attendant(Link(http, token, patience), workshop, folder).attend()
@@ -118,13 +122,8 @@ def _credentials(
     if isinstance(ca, str | PathLike):
         ca = trusting(ssl.PROTOCOL_TLS_CLIENT, read_text(Path(ca)), ca)
     if bundle is None:
-        return check_token(token, "The token"), ca or _public_authorities()
+        return check_token(token, "The token"), ca or httpx.create_ssl_context()
     found = Bundle.read(Path(bundle))
     tls = ca or trusting(ssl.PROTOCOL_TLS_CLIENT, found.authority, bundle)
     present(tls, Path(bundle))
     return check_token(found.token, f"The token in {bundle}"), tls
-
-
-@cache
-def _public_authorities() -> ssl.SSLContext:
-    return httpx.create_ssl_context()
