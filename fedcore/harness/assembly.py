@@ -76,7 +76,7 @@ def federation(
             experiment.model, folder, data.input_shape, data.outputs, experiment.seed
         ),
         clients=clients,
-        test_data=data.test,
+        test_data=data.test if task.tests else None,
         strategy=_combined(pieces("strategy")),
         sampler=piece("sampler"),
         stopping=pieces("stopping"),
@@ -143,6 +143,9 @@ def _combined(parts: list[Any]) -> Any:
 
 
 def _retention(task: Any, data: FederatedData) -> list[Any]:
+    tested = data.test is not None or any(own.test is not None for own in data.clients.values())
+    if not (task.tests and tested):
+        return [KeepLastN(1)]
     by_accuracy = isinstance(task, LocalSGD) and data.classification
     return [KeepLastN(1), KeepBest("accuracy", "highest") if by_accuracy else KeepBest("loss")]
 
