@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from bench.machine import peer_python
-from bench.privacy.sandbox import run_offline
+from bench.sandbox import run_offline
 from fedcore import ClientData, Federation, FLTask, TrainResult, events, executors, federate
 from fedcore.privacy import SecureAggregation
 
