@@ -11,6 +11,8 @@ from fedcore.clients import ClientId
 from fedcore_adapters.dashboard.ledger import Ledger, Record
 from fedcore_adapters.dashboard.series import Series
 
+_LEADING = 2
+"""So many metrics are drawn first, whatever the filter."""
 _CHARTS = 12
 _ROWS = 8
 _FIRST = {"accuracy": 0, "loss": 1}
@@ -22,13 +24,14 @@ class View(Struct, frozen=True):
     first: int
     last: int
     match: str
-    """Only the metrics with this in their names are drawn."""
+    """Of the other metrics, only those with this in their names are drawn."""
 
 
 def summarize(ledger: Ledger, view: View) -> dict[str, Any]:
     started, privacy = ledger.started, ledger.privacy
     assert started is not None
-    names = _metric_names(ledger, view.match)
+    names = _metric_names(ledger)
+    others = [name for name in names[_LEADING:] if view.match.lower() in name.lower()]
     return {
         "name": ledger.store.path.name if ledger.store.path else "run in memory",
         "rounds": started.rounds,
@@ -42,11 +45,10 @@ def summarize(ledger: Ledger, view: View) -> dict[str, Any]:
         "completed": ledger.completed,
         "elapsed": ledger.elapsed,
         "total": ledger.total,
-        "headline": _headline(ledger),
+        "headline": _headline(ledger, names),
         "privacy": privacy and {"epsilon": privacy.epsilon, "delta": privacy.delta},
-        "charts": list(_charts(ledger, names[:_CHARTS], view)),
-        "metrics": len(ledger.metrics),
-        "hidden": max(len(names) - _CHARTS, 0),
+        "charts": list(_charts(ledger, names[:_LEADING], others[:_CHARTS], view)),
+        "hidden": max(len(others) - _CHARTS, 0),
         "seen": len(ledger.clients),
         "clients": [
             {"name": str(client), **structs.asdict(record)}
@@ -61,26 +63,32 @@ def summarize(ledger: Ledger, view: View) -> dict[str, Any]:
     }
 
 
-def _metric_names(ledger: Ledger, match: str) -> list[str]:
+def _metric_names(ledger: Ledger) -> list[str]:
     repeated = "epsilon" if ledger.privacy else None  # It has a chart of its own.
-    names = [name for name in ledger.metrics if match.lower() in name.lower() and name != repeated]
+    names = [name for name in ledger.metrics if name != repeated]
     return sorted(names, key=lambda name: _FIRST.get(name, len(_FIRST)))
 
 
-def _headline(ledger: Ledger) -> dict[str, Any] | None:
+def _headline(ledger: Ledger, names: list[str]) -> dict[str, Any] | None:
     for split in ("test", "val", "train"):
-        for name in _metric_names(ledger, ""):
+        for name in names:
             if (series := ledger.metrics[name].get(split)) is not None:
-                return {"name": f"{split} {name}", "value": series.last, "round": series.rounds[-1]}
+                return {
+                    "name": f"{split.title()} {name}",
+                    "value": series.last,
+                    "round": series.rounds[-1],
+                }
     return None
 
 
-def _charts(ledger: Ledger, names: list[str], view: View) -> Iterator[dict[str, Any]]:
+def _charts(
+    ledger: Ledger, leading: list[str], others: list[str], view: View
+) -> Iterator[dict[str, Any]]:
     def chart(title: str, unit: str, lines: Mapping[str, Series]) -> dict[str, Any]:
         drawn = {label: series.outline(view.first, view.last) for label, series in lines.items()}
         return {"title": title, "unit": unit, "lines": drawn}
 
-    for name in names:
+    for name in leading:
         yield chart(name, "number", ledger.metrics[name])
     if ledger.privacy:
         yield chart("Privacy spent", "number", {"ε": ledger.epsilon})
@@ -90,6 +98,8 @@ def _charts(ledger: Ledger, names: list[str], view: View) -> Iterator[dict[str, 
         yield chart("Updates left out", "count", {"clients": ledger.left_out})
     for name, series in islice(ledger.settings.items(), _CHARTS):
         yield chart(name, "number", {"setting": series})
+    for name in others:
+        yield chart(name, "number", ledger.metrics[name])
 
 
 def _concern(entry: tuple[ClientId, Record]) -> tuple[int, float]:

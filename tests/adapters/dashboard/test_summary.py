@@ -109,7 +109,7 @@ def test_of_many_clients_and_metrics_the_ones_that_matter_are_shown(tmp_path):
         answer, chosen = summary(client), summary(client, match="M499")
     statuses = {lane["client"]: lane["turns"][0]["status"] for lane in answer["timeline"]["lanes"]}
     assert (len(statuses), statuses["1234"], statuses["late"]) == (24, "straggled", "rejected")
-    assert len(answer["charts"]) < 20
+    assert len(answer["charts"]) <= 20
     assert line(chosen, "m499") == {2: 1}
 
 

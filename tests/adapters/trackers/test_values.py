@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from fedcore import events
 from fedcore.errors import InvalidInput, MissingExtra
+from fedcore.harness.pieces import build
 from fedcore_adapters.trackers import CSV, JSONLines, MLflow, Prometheus, TensorBoard, WandB
 from tests import small
 from tests.adapters.trackers.kinds import KINDS
@@ -120,3 +121,19 @@ def test_error_reporting_is_off_unless_the_host_turns_it_on(monkeypatch, tmp_pat
     monkeypatch.delenv("WANDB_ERROR_REPORTING")
     WandB(tmp_path)
     assert os.environ["WANDB_ERROR_REPORTING"] == "false"
+
+
+@pytest.mark.parametrize(
+    ("piece", "tracker"),
+    [
+        ({"name": "csv", "path": "m.csv"}, CSV),
+        ({"name": "jsonl", "path": "m.jsonl"}, JSONLines),
+        ({"name": "mlflow", "tracking_uri": "mlruns"}, MLflow),
+        ({"name": "prometheus", "textfile": "run.prom"}, Prometheus),
+        ({"name": "tensorboard", "run_name": "a"}, TensorBoard),
+        ("wandb", WandB),
+    ],
+)
+def test_an_experiment_file_names_it(piece, tracker, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert type(build("subscribers", piece, tmp_path)) is tracker

@@ -1,6 +1,7 @@
 // A curve over rounds. A click picks a round for the timeline, and a drag zooms.
 
-const MARGIN = { left: 52, right: 10, top: 8, bottom: 20 };
+const ABOVE_TIMELINE = 4;
+const MARGIN = { left: 50, right: 10, top: 8, bottom: 20 };
 
 function ticks(low, high, wanted, least = 0) {
   const rough = (high - low) / wanted;
@@ -32,7 +33,8 @@ function chartCard(chart) {
 
 function drawCharts(charts, frame) {
   const cards = charts.map(chartCard);
-  byId("charts").replaceChildren(...cards);
+  byId("charts").replaceChildren(...cards.slice(0, ABOVE_TIMELINE));
+  byId("more").replaceChildren(...cards.slice(ABOVE_TIMELINE));
   // All are measured before any is drawn, so that the page is laid out once.
   const boxes = cards.map((card) => card.lastChild.getBoundingClientRect());
   cards.forEach((card, index) => drawPlot(card.lastChild, boxes[index], charts[index], frame));
@@ -53,13 +55,13 @@ function drawPlot(plot, box, chart, frame) {
 
   const [from, to] = frame.window;
   if (from <= last && to >= first) plot.append(band(svg("rect", { class: "window" }), from, to));
-  for (const value of ticks(low, high, 4, chart.unit === "count" ? 1 : 0)) {
+  for (const value of ticks(low, high, 6, chart.unit === "count" ? 1 : 0)) {
     plot.append(
       svg("line", { class: "rule", x1: left, x2: right, y1: y(value), y2: y(value) }),
       svg("text", { x: left - 6, y: y(value) + 4, "text-anchor": "end" }, UNITS[chart.unit](value)),
     );
   }
-  for (const round of ticks(first, last, (right - left) / 55, 1)) {
+  for (const round of ticks(first, last, (right - left) / (last < 1000 ? 40 : 55), 1)) {
     const anchor = x(round) > right - 12 ? "end" : "middle";
     plot.append(svg("text", { x: x(round), y: bottom + 16, "text-anchor": anchor }, count(round)));
   }
@@ -72,7 +74,8 @@ function drawPlot(plot, box, chart, frame) {
     const share = (event.clientX - plot.getBoundingClientRect().left - left) / (right - left);
     return within(Math.round(first + share * (last - first)));
   };
-  respond(plot, chart, frame, roundAt, (ends) => (ends ? band(brush, ...ends) : brush.setAttribute("width", 0)));
+  const highlight = (ends) => (ends ? band(brush, ...ends) : brush.setAttribute("width", 0));
+  respond(plot, chart, frame, roundAt, highlight);
 }
 
 // A value that is not finite breaks the line, and a point with no neighbour is drawn as a dot.

@@ -52,11 +52,11 @@ function draw() {
   const [first, last] = [view.first || 1, view.last || Math.max(shown.completed, 1)];
   drawCharts(shown.charts, { first, last, window: [from, to], choose });
 
-  const more = shown.hidden ? ` Filter to see ${plural(shown.hidden, "more metric")}.` : "";
   byId("range").textContent =
-    `Rounds ${count(first)} to ${count(last)}. Drag on a chart to zoom; click to move the timeline.${more}`;
+    `Rounds ${count(first)} to ${count(last)}. Drag on a chart to zoom; click to move the timeline.`;
   byId("unzoom").hidden = !view.last;
-  byId("match").hidden = shown.metrics <= 4 && !view.match;
+  byId("filter").hidden = !shown.hidden && !view.match;
+  byId("hidden").textContent = shown.hidden ? `${plural(shown.hidden, "more metric")} not shown` : "";
   byId("earlier").disabled = from <= 1;
   byId("later").disabled = byId("latest").disabled = !view.round;
   byId("earlier").onclick = () => choose({ round: from - 1 });
@@ -70,7 +70,7 @@ byId("match").oninput = ({ target }) => choose({ match: target.value });
 byId("round").onchange = ({ target }) =>
   choose({ round: Math.min(Math.max(Math.floor(target.value), 0), 1e15) });
 // Drawing replaces the charts, which would end a drag on one.
-byId("charts").onpointerdown = () => (pressing = true);
+addEventListener("pointerdown", ({ target }) => (pressing = target instanceof SVGElement));
 for (const type of ["pointerup", "pointercancel"]) addEventListener(type, () => (pressing = false));
 addEventListener("resize", draw);
 refresh();

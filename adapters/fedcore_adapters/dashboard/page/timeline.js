@@ -4,7 +4,7 @@ function drawTimeline({ columns, lanes, clients }) {
   const grid = byId("timeline");
   const longest = Math.max(...columns.map((column) => column.seconds));
   const widths = columns.map((column) => `minmax(72px, ${(100 * column.seconds) / longest}fr)`);
-  grid.style.gridTemplateColumns = `fit-content(150px) ${widths.join(" ")}`;
+  grid.style.gridTemplateColumns = `max-content ${widths.join(" ")}`;
   const byName = (a, b) => a.client.localeCompare(b.client, "en", { numeric: true });
   grid.replaceChildren(
     html("div"),
