@@ -1,0 +1,90 @@
+"""One run of one runner, as its own process sees it. The peers' venvs import this too."""
+
+import json
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from bench.speed.workloads import BATCH, CLIENTS, EXAMPLES, WORKLOADS, Workload
+
+WATCH, UNWATCH = "<the last round begins>", "<the last round is over>"
+"""What a runner prints, for the process that samples its memory."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    name: str
+    """The workload's."""
+    rounds: int
+    device: str
+    processes: int
+    threads: int
+    """Of each process."""
+    inputs: str
+    """The folder with the data and the starting weights."""
+    outputs: str
+    watched: bool
+    """Whether memory is sampled in the last round, whose time then does not count."""
+    ends: list[float] = field(default_factory=list)
+    """When each round ended, in seconds since the epoch."""
+
+    @classmethod
+    def given(cls) -> Self:
+        return cls(**json.loads(sys.argv[1]))
+
+    @property
+    def workload(self) -> Workload:
+        return WORKLOADS[self.name]
+
+    def model(self) -> nn.Module:
+        with torch.device("meta"):
+            model = self.workload.model()
+        start = torch.load(Path(self.inputs, f"{self.name}.pt"), weights_only=True)
+        model.load_state_dict(start, assign=True)
+        return model.to(self.device)
+
+    def examples(self, client: int) -> tuple[Tensor, Tensor]:
+        images, labels = _examples(self.inputs if self.workload.trains else None)
+        rows = slice(client * EXAMPLES, (client + 1) * EXAMPLES)
+        return images[rows], labels[rows]
+
+    def loaders(self) -> list[DataLoader[Any]]:
+        return [DataLoader(TensorDataset(*self.examples(c)), BATCH) for c in range(CLIENTS)]
+
+    def begin(self, round: int) -> list[int]:
+        """The round's cohort. A watched round waits for the first sample, as it may be short."""
+        if self.watched and round == self.rounds:
+            print(WATCH, flush=True)
+            while not Path(self.outputs, "watching").exists():
+                time.sleep(0.01)
+        return self.workload.draw(round)
+
+    def end(self, when: float | None = None) -> None:
+        if self.device.startswith("cuda") and when is None:
+            torch.cuda.synchronize()
+        self.ends.append(time.time() if when is None else when)
+        if len(self.ends) == self.rounds:
+            print(UNWATCH, flush=True)
+
+    def finish(self, weights: Mapping[str, Tensor]) -> None:
+        final = {name: tensor.detach().cpu() for name, tensor in weights.items()}
+        torch.save(final, Path(self.outputs, "final.pt"))
+        Path(self.outputs, "ends.json").write_text(json.dumps(self.ends))
+
+
+@cache
+def _examples(inputs: str | None) -> tuple[Tensor, Tensor]:
+    if inputs is None:
+        return torch.zeros(CLIENTS * EXAMPLES), torch.zeros(CLIENTS * EXAMPLES)
+    # Mapped, so that a runner's processes share it; and read once, so that all of it counts.
+    images, labels = torch.load(Path(inputs, "train.pt"), mmap=True, weights_only=True)
+    images.sum()
+    return images, labels

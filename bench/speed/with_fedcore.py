@@ -1,0 +1,64 @@
+"""fedcore as users run it: worker processes, the event log, and every update validated."""
+
+import sys
+from pathlib import Path
+from typing import Any, ClassVar
+
+from msgspec import Struct
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from bench.speed.trial import Trial
+from bench.speed.workloads import BATCH, CLIENTS, LR
+from fedcore import ClientData, Context, Federation, FLTask, TrainResult, executors, federate
+from fedcore.events import Event, RoundCompleted
+from fedcore.ports.policy import Draw
+from fedcore.ports.task import Task
+from fedcore.training import LocalSGD
+
+
+class SameCohorts(Struct, frozen=True):
+    """The clients that the other runners draw. Like the default sampler, it reads no log."""
+
+    trial: Trial
+    reads_store: ClassVar[bool] = False
+
+    def sample(self, draw: Draw) -> list[int]:
+        return self.trial.begin(draw.round)
+
+
+def own_trainer(trial: Trial) -> Task:
+    @federate.trainer.pytorch
+    def train(model: nn.Module, data: DataLoader[Any], context: Context) -> TrainResult:
+        return TrainResult(loss=trial.workload.train(model, data, context.device))
+
+    return FLTask.from_trainer_and_tester(train)
+
+
+def main(trial: Trial, *, built_in: bool, durable: bool) -> None:
+    def note(event: Event) -> None:
+        if isinstance(event, RoundCompleted):
+            trial.end(event.time)
+
+    data: list[Any]
+    if built_in:
+        task: Task = LocalSGD(lr=LR, batch_size=BATCH, shuffle=False)
+        data = [TensorDataset(*trial.examples(client)) for client in range(CLIENTS)]
+    else:
+        task, data = own_trainer(trial), trial.loaders()
+    federation = Federation(
+        task,
+        trial.model(),
+        {client: ClientData(train=examples) for client, examples in enumerate(data)},
+        trial.rounds,
+        cohort=trial.workload.cohort,
+        sampler=SameCohorts(trial),
+        executor=executors.Processes(workers=trial.processes),
+        subscribers=[note],
+        run_dir=Path(trial.outputs, "run") if durable else None,
+    )
+    trial.finish(federation.run().weights)
+
+
+if __name__ == "__main__":
+    main(Trial.given(), built_in="built-in" in sys.argv, durable="durable" in sys.argv)
