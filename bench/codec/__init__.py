@@ -23,7 +23,9 @@ def main(argv: list[str]) -> int:
         return device.compare(options.device, options.only, options.repeats)
     if not all(map(importlib.util.find_spec, ["zipnn", "blosc2"])):
         # All codecs take turns in one process, so it is the peers' venv that runs them.
-        python = peer_python("codecs", "zipnn==0.5.*", "blosc2", "-e", str(_ROOT.resolve()))
+        python = peer_python(
+            "codecs", "zipnn==0.5.*", "blosc2", "psutil", "-e", str(_ROOT.resolve())
+        )
         return subprocess.run([python, "-m", "bench", "codec", *argv], cwd=_ROOT).returncode
     from bench.codec import host
 
