@@ -21,8 +21,6 @@ RUNNERS = {
     "fedcore": Runner(module="with_fedcore", usual=("mlp", "linear", "noop", "big")),
     "fedcore-sgd": Runner(module="with_fedcore", flags=("built-in",)),
     "fedcore-durable": Runner(module="with_fedcore", flags=("durable",), usual=("mlp",)),
-    "pfl": Runner(module="with_pfl", requirement="pfl==0.6.*"),
-    "flower": Runner(module="with_flower", requirement="flwr[simulation]==1.42.*", repeats=1),
 }
 
 
