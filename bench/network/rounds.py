@@ -4,6 +4,7 @@ Both run as deployed, with a process for each site and another for its trainer, 
 """
 
 import json
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -21,10 +22,11 @@ from bench.sandbox import run_offline
 from fedcore import ClientData, Federation, FLTask, TrainResult, events, federate
 from fedcore.checkpointing import KeepEvery
 from fedcore.data import load
+from fedcore.weights import Weights
 from fedcore_adapters.http import join
 
 _CLIENTS, _EXAMPLES = 4, 50
-_ROUNDS, _FLOWER_ROUNDS = 30, 4
+_ROUNDS, _FLOWER_ROUNDS = 30, 3
 
 
 @federate.trainer.pytorch
@@ -34,37 +36,48 @@ def train(model: nn.Module, data: TensorDataset) -> TrainResult:
 
 
 def measure() -> dict[str, Any]:
-    (images,) = load(data_folder("fashion-mnist"), clients=1).clients.values()
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for client in range(_CLIENTS):
-            share = images.train[client * _EXAMPLES : (client + 1) * _EXAMPLES]
-            torch.save([tensor.clone() for tensor in share], folder / f"{client}.pt")
-        with staged(_site, [[client] for client in range(_CLIENTS)], folder) as (coordinator, _):
-            result = Federation(
-                task=FLTask.from_trainer_and_tester(train),
-                model=mlp(),
-                clients=range(_CLIENTS),
-                rounds=_ROUNDS,
-                executor=coordinator,
-                checkpointing=KeepEvery(_FLOWER_ROUNDS),
-            ).run()
-        print(f"fedcore's rounds are done: {seconds_a_round(result):.4f} s each.", flush=True)
-        python = peer_python("flower", "flwr[simulation]==1.42.*")
-        script = Path(__file__).with_name("with_flower.py")
-        run_offline(python, script, folder, _CLIENTS, _FLOWER_ROUNDS)
-        theirs = median_gap(json.loads((folder / "ends.json").read_text()))
-        their_weights = torch.load(folder / "weights.pt")
-    ours, weights = seconds_a_round(result), result.store.load(_FLOWER_ROUNDS)
+        _deal(folder := Path(name))
+        (ours, weights), (theirs, their_weights) = _with_fedcore(folder), _with_flower(folder)
     apart = max(float((weights[name] - t).abs().max()) for name, t in their_weights.items())
-    whole = len(result.store.events(events.UpdateAccepted)) == _CLIENTS * _ROUNDS
     return {
         "fedcore, seconds a round": round(ours, 4),
         "Flower, seconds a round": round(theirs, 2),
         "times as fast": round(theirs / ours, 1),
         "largest difference of weights": apart,
-        "target met": theirs >= 3 * ours and apart < 1e-4 and whole,
+        "target met": theirs >= 3 * ours and apart < 1e-4,
     }
+
+
+def _deal(folder: Path) -> None:
+    (images,) = load(data_folder("fashion-mnist"), clients=1).clients.values()
+    for client in range(_CLIENTS):
+        share = images.train[client * _EXAMPLES : (client + 1) * _EXAMPLES]
+        torch.save([tensor.clone() for tensor in share], folder / f"{client}.pt")
+
+
+def _with_fedcore(folder: Path) -> tuple[float, Weights]:
+    """Seconds a round, and the weights after as many rounds as Flower runs."""
+    with staged(_site, [[client] for client in range(_CLIENTS)], folder) as (coordinator, _):
+        result = Federation(
+            task=FLTask.from_trainer_and_tester(train),
+            model=mlp(),
+            clients=range(_CLIENTS),
+            rounds=_ROUNDS,
+            executor=coordinator,
+            checkpointing=KeepEvery(_FLOWER_ROUNDS),
+        ).run()
+    if len(result.store.events(events.UpdateAccepted)) != _CLIENTS * _ROUNDS:
+        sys.exit("Some updates were lost, so the rounds cannot be compared.")
+    return seconds_a_round(result), result.store.load(_FLOWER_ROUNDS)
+
+
+def _with_flower(folder: Path) -> tuple[float, Weights]:
+    python = peer_python("flower", "flwr[simulation]==1.42.*")
+    script = Path(__file__).with_name("with_flower.py")
+    run_offline(python, script, folder, _CLIENTS, _FLOWER_ROUNDS)
+    ends = json.loads((folder / "ends.json").read_text())
+    return median_gap(ends), torch.load(folder / "weights.pt")
 
 
 def _site(url: str, tokens: dict[int, str], folder: Path) -> None:

@@ -19,6 +19,7 @@ from msgspec import Meta, Struct
 
 from fedcore.clients import ClientId
 from fedcore.metrics import MAX_NAME_LENGTH, Split
+from fedcore.ports.jobs import Kind
 from fedcore.weights import Layout
 
 VERSION = 1
@@ -35,7 +36,6 @@ MAX_LOG_POINTS = 64
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 Problem = Annotated[str, Meta(max_length=MAX_PROBLEM_LENGTH)]
 Count = Annotated[int, Meta(ge=0)]
-Kind = Literal["train", "test", "ask"]
 
 
 class Status(IntEnum):

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from fedcore.clients import ClientId
 from fedcore.errors import InvalidUpdate
 from fedcore.ports.executor import Terms
-from fedcore.ports.jobs import Outcome
+from fedcore.ports.jobs import Kind, Outcome
 from fedcore.work.examples import checked_count
 from fedcore_adapters.http.limits import Limits
-from fedcore_adapters.http.protocol import Kind, Order, Report
+from fedcore_adapters.http.protocol import Order, Report
 from fedcore_adapters.http.spool import Cursor, Spool
 
 _SPLITS: dict[Kind, set[str]] = {"train": {"train"}, "test": {"val", "test"}, "ask": set()}
