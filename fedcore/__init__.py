@@ -3,6 +3,7 @@
 from fedcore import (
     checkpointing,
     codec,
+    compression,
     events,
     executors,
     samplers,
@@ -49,6 +50,7 @@ __all__ = [
     "TrainResult",
     "checkpointing",
     "codec",
+    "compression",
     "events",
     "executors",
     "federate",
