@@ -49,7 +49,7 @@ def _check(costs: Costs) -> float:
         work = Workload(
             cohort=cohort,
             model_bytes=sum(each.nbytes for each in model.parameters()),
-            client_seconds=measure.client_seconds(task, model, measure.IMAGES),
+            client_seconds=measure.client_seconds(task, model, measure.IMAGES, cohort),
         )
         for workers in (1, 2):
             predicted = estimate(costs, work, Machines(workers=workers, cores=usable_cores())).round

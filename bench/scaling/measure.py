@@ -50,18 +50,25 @@ def round_seconds(
     """The median round of a durable run, without the first two, in which workers start."""
     with tempfile.TemporaryDirectory() as folder:
         federation = Federation(
-            task, model, clients, _ROUNDS + 2, cohort=cohort, executor=executor, run_dir=folder
+            task,
+            model,
+            clients,
+            _ROUNDS + 2,
+            cohort=cohort,
+            executor=executor,
+            overlap=False,
+            run_dir=folder,
         )
         ends = [event.time for event in federation.run().store.events(events.RoundCompleted)]
     return statistics.median(after - before for before, after in pairwise(ends[1:]))
 
 
-def client_seconds(task: Task, model: nn.Module, clients: LazyClients) -> float:
+def client_seconds(task: Task, model: nn.Module, clients: LazyClients, count: int) -> float:
     """One client's turn as a worker runs it, with no engine and no executor."""
     terms = Terms(seed=0, rounds=1, layout=layout_of(model))
     runner = Runner(Setup(terms=terms, task=task, model=model, clients=clients))
     broadcast = Broadcast(round=1, weights=weights_of(model, terms.layout))
-    block = tuple(map(Assignment, range(8)))
+    block = tuple(map(Assignment, range(count)))
     job = Job(id=0, kind="train", broadcast=broadcast, assignments=block)
     return _typical(lambda: runner.perform(job)) / len(block)
 
@@ -70,7 +77,7 @@ def leader_costs() -> Costs:
     tiny, large = nn.Linear(1, 1), nn.Linear(_LARGE // 4096, 1024, bias=False)
     per_round = round_seconds(_IDLE, tiny, _EMPTY, 1, InProcess())
     large_round = round_seconds(_IDLE, large, _EMPTY, 1, InProcess())
-    commit = large_round - per_round - client_seconds(_IDLE, large, _EMPTY)
+    commit = large_round - per_round - client_seconds(_IDLE, large, _EMPTY, 1)
 
     cohort, before = 2000, time.process_time()  # This process's alone: the worker is another.
     round_seconds(_IDLE, tiny, _EMPTY, cohort, Processes(workers=1))
