@@ -27,8 +27,8 @@ def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
     if not arguments.wait or (arguments.run_dir.exists() and not _is_empty(arguments.run_dir)):
         open_run(arguments.run_dir).close()
-    credentials = arguments.credentials and Credentials(arguments.credentials)
-    certificate = arguments.certificate or (credentials and credentials.certificate)
+    credentials = Credentials(arguments.credentials) if arguments.credentials else None
+    certificate = arguments.certificate or (credentials.certificate if credentials else None)
     if not (certificate or arguments.insecure or is_loopback(arguments.host)):
         raise InvalidInput(
             f"Plain HTTP on {arguments.host} would show the token to the network. "
@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int:
         # A coordinator without a run is only a gate, with the limits and the TLS of a served run.
         gate = Coordinator(
             credentials.tokens if credentials else {},
-            watch_token=token_file and read_text(token_file).strip(),
+            watch_token=read_text(token_file).strip() if token_file else None,
             watcher=Dashboard(arguments.run_dir),
             insecure=arguments.insecure,
         )
@@ -49,7 +49,7 @@ def main(argv: list[str]) -> int:
         url = stack.enter_context(
             serve(gate, certificate=certificate, key=arguments.key, **address)
         )
-        _announce(f"{url}/watch/", token_file or credentials.watch_token, made)
+        _announce(f"{url}/watch/", credentials.watch_token if credentials else token_file, made)
         while True:
             time.sleep(0.5)  # Not for ever at once: a signal may be delivered to another thread.
 

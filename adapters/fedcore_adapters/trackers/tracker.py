@@ -17,12 +17,12 @@ from fedcore.subscribers import Subscription
 ELAPSED = "run/elapsed"
 """Every point has this value, and has it last."""
 
-_COUNTED = {
+_COUNTED: dict[type[events.Event], str] = {
     events.UpdateAccepted: "run/accepted",
     events.UpdateRejected: "run/rejected",
     events.ClientFailed: "run/failed",
 }
-_KINDS = (
+_KINDS: tuple[type[events.Event], ...] = (
     *_COUNTED,
     events.RunStarted,
     events.SettingChanged,
