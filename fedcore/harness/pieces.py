@@ -8,7 +8,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Mapping
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, get_args
 
@@ -152,7 +152,8 @@ def _find(kind: str, name: str) -> Any:
     known = catalog(kind)
     for candidate, maker in known.items():
         if plain(candidate) == plain(name):
-            return maker.load() if isinstance(maker, EntryPoint) else maker
+            # Not by its class: the importlib_metadata backport, once imported, brings its own.
+            return maker if candidate in _built_in(kind) else maker.load()
     raise InvalidInput(
         f"{name!r} is not a known name. {suggestion(name, known) if known else ''} "
         'Name your own as "module:function".'

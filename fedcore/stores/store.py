@@ -19,6 +19,7 @@ from fedcore.weights import Weights
 E = TypeVar("E", bound=Event)
 S = TypeVar("S")
 
+_COMMON = {"MetricRecorded", "UpdateAccepted"}
 _STANDING = "seq NOT IN voided"
 
 
@@ -56,8 +57,9 @@ class Store:
     ) -> list[Any]:
         """Events of these kinds (or all) with a `seq` above `after`, in order."""
         classes = kinds.by_name(wanted or [Event])
-        # A round has few events and a kind may have millions, so "+" rules out the kinds' index.
-        where, arguments = _of_kinds("kind" if round is None else "+kind", classes)
+        # "+" rules out the kinds' index: for one round, and where it would mean sorting most rows.
+        sorting = len(classes) > 1 and not _COMMON.isdisjoint(classes)
+        where, arguments = _of_kinds("+kind" if sorting or round is not None else "kind", classes)
         if round is not None:
             where, arguments = f"round = ? AND {where}", [round, *arguments]
         rows = self._database.rows(
