@@ -42,6 +42,8 @@ class Algorithm:
         self._record = record
         self._stages = list(enumerate(recipe.plan.stages))
         self._layout = recipe.setup.terms.layout
+        # A stage or an aggregator might hand back, as the delta, a tensor that it goes on using.
+        self._owns_delta = not (self._stages or recipe.plan.strategy.aggregator)
         self._round = round
         self._ask: Ask = lambda place, messages: {}
         saved = snapshot.server
@@ -131,7 +133,8 @@ class Algorithm:
         for name, spec in self._layout.averaged().items():
             rate = server_lr if spec.role == "parameter" else 1
             start = self.weights[name].to(delta[name].dtype)
-            moved[name] = torch.add(start, delta[name], alpha=rate).to(spec.torch_dtype)
+            out = delta[name] if self._owns_delta else None
+            moved[name] = torch.add(start, delta[name], alpha=rate, out=out).to(spec.torch_dtype)
             if not _is_finite(moved[name]):
                 raise RoundAborted(f"the step would have made tensor {name!r} non-finite")
         return moved

@@ -8,10 +8,12 @@ import io
 import mmap
 import os
 import pickle
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from msgspec import Struct
+from torch import Tensor
 from torch.storage import TypedStorage, UntypedStorage
 
 from fedcore.executors.shared_memory import ALIGNMENT, Region, rounded_up
@@ -30,9 +32,13 @@ class Packer:
     def __init__(self, file: int) -> None:
         self._file = file
         self._end = 0
+        self._blank: set[int] = set()
         self._storages: dict[int, tuple[UntypedStorage, Region]] = {}
 
-    def pack(self, what: str, value: Any) -> Manifest:
+    def pack(self, what: str, value: Any, blank: Iterable[Tensor] = ()) -> Manifest:
+        """The `blank` tensors arrive with any values, for a worker that sets them before use."""
+        whole = (tensor for tensor in blank if tensor.nbytes == tensor.untyped_storage().nbytes())
+        self._blank = {t.untyped_storage()._cdata for t in whole if t.is_contiguous()}
         arrays: list[Region] = []
         stream = io.BytesIO()
         pickler = Pickler(stream, buffer_callback=lambda data: arrays.append(self._put(data.raw())))
@@ -45,6 +51,8 @@ class Packer:
             return None
         dtype = value.dtype if isinstance(value, TypedStorage) else None
         storage = value._untyped_storage if isinstance(value, TypedStorage) else value
+        if storage._cdata in self._blank:
+            return -storage._cdata, storage.nbytes(), dtype, storage.device.type
         if storage._cdata not in self._storages:  # Holding it keeps its address from being reused.
             data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
             self._storages[storage._cdata] = storage, self._put(raw_bytes(data))
@@ -72,8 +80,9 @@ def unpack(file: int, manifest: Manifest, device: torch.device) -> Any:
         def persistent_load(self, pid: Any) -> Any:
             offset, size, dtype, kind = pid
             if offset not in storages:
-                data = torch.empty(0, dtype=torch.uint8)
-                if size:
+                if offset < 0 or not size:
+                    data = torch.empty(size, dtype=torch.uint8)
+                else:
                     data = torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=offset)
                 storages[offset] = (data if kind == "cpu" else data.to(device)).untyped_storage()
             if dtype is None:

@@ -16,6 +16,7 @@ from fedcore.executors.mailroom import Mailroom
 from fedcore.executors.pool import Pool
 from fedcore.executors.protocol import STATUS, TorchSettings, Welcome
 from fedcore.executors.shared_memory import extend, nameless_file
+from fedcore.modules import named_tensors
 from fedcore.ports.executor import Setup, Venue
 from fedcore.work.runner import require_data
 
@@ -47,7 +48,10 @@ class Processes:
             stack.callback(os.close, cargo_file := nameless_file())
             stack.callback(os.close, shared_file := nameless_file())
             packer = Packer(cargo_file)
-            model = packer.pack("The model", setup.model)
+            live = dict(named_tensors(setup.model))
+            model = packer.pack(
+                "The model", setup.model, map(live.__getitem__, setup.terms.layout.tensors)
+            )
             rest = packer.pack("The task or the data", structs.replace(setup, model=None))
             del packer
             statuses = [extend(shared_file, STATUS.size) for _ in range(count)]

@@ -60,6 +60,9 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
     max_grad_norm: float | None = None
     shuffle: bool = True
     test_batch_size: int = 256
+    channels_last: bool = False
+    """Convolve in the layout that is fastest on most hardware. The rounding changes, and a model
+    that calls `view` on a convolution's output fails."""
     together: int = 1
     """Train up to this many clients in one computation, which pays for small models."""
     metrics: Mapping[str, Criterion] = {}
@@ -104,6 +107,10 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
     ) -> TrainResult:
         task = self._configured(config)
         model.train()
+        if task.channels_last:
+            for weight in model.parameters():
+                if weight.ndim == 4:  # The activations follow the weights' layout.
+                    weight.data = weight.data.to(memory_format=torch.channels_last)
         parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         step = stepper(
             parameters, lr=task.lr, momentum=task.momentum, weight_decay=task.weight_decay
