@@ -16,13 +16,13 @@ from pathlib import Path
 import psutil
 import torch
 
+from bench import sandbox
 from bench.machine import tree_memory
 from bench.speed.inputs import Inputs
 from bench.speed.results import Repeat
 from bench.speed.runners import Runner
 from bench.speed.trial import UNWATCH, WATCH, Trial
 
-_ROOT = Path(__file__).parents[2]
 _PATIENCE = 900
 """Seconds after which a runner is taken to hang."""
 
@@ -62,16 +62,23 @@ def _started(
 ) -> Iterator[tuple[subprocess.Popen[str], float]]:
     module, settings = f"bench.speed.{runner.module}", json.dumps(dataclasses.asdict(trial))
     command = [str(python or sys.executable), "-m", module, settings, *runner.flags]
-    env = {"OMP_NUM_THREADS": str(trial.threads), "PYTHONPATH": str(_ROOT)}
+    env = {"OMP_NUM_THREADS": str(trial.threads), "PYTHONPATH": str(sandbox.ROOT)}
     with ExitStack() as stack:
+        try:
+            box = None if python is None else stack.enter_context(sandbox.sandboxed())
+        except RuntimeError as error:
+            raise RunnerFailed(str(error)) from error
         began = time.time()
-        process = subprocess.Popen(
-            command,
-            env={**os.environ, **env},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
+        if box is not None:
+            process = box.start(*command, **env)
+        else:
+            process = subprocess.Popen(
+                command,
+                env={**os.environ, **env},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
         stack.enter_context(process)
         alarm = threading.Timer(_PATIENCE, _kill, [psutil.Process(process.pid)])
         alarm.start()

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from msgspec import Struct
 
+from bench import sandbox
 from bench.machine import hardware, peer_python
 from bench.speed.inputs import Inputs
 from bench.speed.launch import RunnerFailed, run_trial
@@ -52,7 +53,7 @@ class Race(Struct, frozen=True, kw_only=True):
                 try:
                     python = _installed(name)
                 except (OSError, subprocess.CalledProcessError) as error:
-                    skipped[name] = f"It could not be installed: {error}"
+                    skipped[name] = f"It could not be set up: {error}"
                     continue
                 print(f"{workload}: {name}, {turn + 1} of {turns[name]}", file=sys.stderr)
                 with tempfile.TemporaryDirectory(dir=folder) as outputs:
@@ -91,4 +92,6 @@ class Race(Struct, frozen=True, kw_only=True):
 
 def _installed(runner: str) -> Path | None:
     requirement = RUNNERS[runner].requirement
+    if requirement and not sandbox.available():
+        raise OSError("its loopback-only sandbox needs Linux, root and iproute2.")
     return peer_python(runner, requirement) if requirement else None

@@ -21,6 +21,8 @@ RUNNERS = {
     "fedcore": Runner(module="with_fedcore", usual=("mlp", "linear", "noop", "big")),
     "fedcore-sgd": Runner(module="with_fedcore", flags=("built-in",)),
     "fedcore-durable": Runner(module="with_fedcore", flags=("durable",), usual=("mlp",)),
+    "pfl": Runner(module="with_pfl", requirement="pfl==0.6.*"),
+    "flower": Runner(module="with_flower", requirement="flwr[simulation]==1.42.*", repeats=1),
 }
 
 
@@ -39,6 +41,8 @@ def setting(
     if runner == "pfl":
         # With no training, its all-reduce costs more than a second process saves.
         shares = WORKLOADS[workload].trains and device == "cpu"
-        processes = pfl_processes or (cores if shares else 1)
+        # It deals out the same cohorts as the others only to processes that take equal shares.
+        even = max(n for n in range(1, cores + 1) if not WORKLOADS[workload].cohort % n)
+        processes = pfl_processes or (even if shares else 1)
         return processes, max(1, cores // processes) if WORKLOADS[workload].threads_pay else 1
     return cores if device == "cpu" else 1, 1

@@ -37,8 +37,8 @@ class Trial:
     """When each round ended, in seconds since the epoch."""
 
     @classmethod
-    def given(cls) -> Self:
-        return cls(**json.loads(sys.argv[1]))
+    def given(cls, settings: str | None = None) -> Self:
+        return cls(**json.loads(settings or sys.argv[1]))
 
     @property
     def workload(self) -> Workload:

@@ -1,5 +1,10 @@
-"""fedcore as users run it: worker processes, the event log, and every update validated."""
+"""fedcore as users run it: worker processes, the event log, and every update validated.
 
+Like the peers, it is at its fastest settings: `overlap`, one block for each worker where clients
+do not train, and for `LocalSGD`, `channels_last` and, on the linear model, `together`.
+"""
+
+import math
 import sys
 from pathlib import Path
 from typing import Any, ClassVar
@@ -41,8 +46,12 @@ def main(trial: Trial, *, built_in: bool, durable: bool) -> None:
             trial.end(event.time)
 
     data: list[Any]
+    share = math.ceil(trial.workload.cohort / trial.processes)
     if built_in:
-        task: Task = LocalSGD(lr=LR, batch_size=BATCH, shuffle=False)
+        together = share if trial.name == "linear" or trial.device != "cpu" else 1
+        task: Task = LocalSGD(
+            lr=LR, batch_size=BATCH, shuffle=False, together=together, channels_last=True
+        )
         data = [TensorDataset(*trial.examples(client)) for client in range(CLIENTS)]
     else:
         task, data = own_trainer(trial), trial.loaders()
@@ -54,6 +63,8 @@ def main(trial: Trial, *, built_in: bool, durable: bool) -> None:
         cohort=trial.workload.cohort,
         sampler=SameCohorts(trial),
         executor=executors.Processes(workers=trial.processes),
+        overlap=True,
+        block_size=None if trial.workload.trains else share,
         subscribers=[note],
         run_dir=Path(trial.outputs, "run") if durable else None,
     )

@@ -85,13 +85,21 @@ def federation(
         compression=pieces("compression"),
         privacy=pieces("privacy"),
         checkpointing=checkpointing,
-        executor=executor or piece("executor") or _executor(experiment.workers, platform),
+        executor=executor
+        or _named_executor(experiment, folder)
+        or _executor(experiment.workers, platform),
         platform=platform,
         subscribers=[*pieces("subscribers"), *subscribers],
         assets=provenance.assets(data),
         run_dir=run_dir,
         **{key: getattr(experiment, key) for key in _AS_THEY_ARE},
     )
+
+
+def _named_executor(experiment: Experiment, folder: Path) -> Executor | None:
+    offered = {"workers": experiment.workers} if experiment.workers else {}
+    named = (build("executor", each, folder, **offered) for each in listed(experiment.executor))
+    return next(named, None)
 
 
 def seeded_model(
