@@ -31,27 +31,19 @@ def main(argv: list[str]) -> int:
         "--with-workers", type=int, default=10, metavar="N", help="use Processes in every Nth start"
     )
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--fill", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--small-disk", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args(argv)
-    if options.fill:
-        return _report(_fill(options.fill))
-    print(hardware())
     with tempfile.TemporaryDirectory() as scratch:
-        failed = _report(_kill(Path(scratch) / "run", options))
-        # A file system of its own, in a mount namespace that ends with the command.
-        script = 'mount -t tmpfs -o size=4m none "$1" && exec "$2" -m bench crash --fill "$1"'
-        command = [
-            "unshare",
-            "--map-root-user",
-            "--mount",
-            "sh",
-            "-c",
-            script,
-            "sh",
-            scratch,
-            sys.executable,
-        ]
-        return subprocess.run(command).returncode or failed
+        if options.small_disk is None:
+            # Start again with a small disk, and with shared memory that no other program uses.
+            mounts = (
+                'mount -t tmpfs -o size=6m none "$0" && mount -t tmpfs none /dev/shm && exec "$@"'
+            )
+            again = [sys.executable, "-m", "bench", "crash", *argv, "--small-disk", scratch]
+            private = ["unshare", "--map-root-user", "--mount", "sh", "-c", mounts, scratch]
+            return subprocess.run([*private, *again]).returncode
+        print(hardware())
+        return _report(_fill(options.small_disk)) | _report(_kill(Path(scratch) / "run", options))
 
 
 def _report(checks: dict[str, bool]) -> int:
@@ -75,7 +67,7 @@ def _kill(folder: Path, options: argparse.Namespace) -> dict[str, bool]:
     # Victims are forked from a server that has only imported torch, which saves seconds on each.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["bench.crash"])
-    chance, shared_before = random.Random(options.seed), _shared_memory()
+    chance = random.Random(options.seed)
     killed = lost = workers_seen = leaked = 0
     for number in range(1, options.kills + 1):
         workers = 2 if number % options.with_workers == 0 else 0
@@ -110,7 +102,7 @@ def _kill(folder: Path, options: argparse.Namespace) -> dict[str, bool]:
         "no state was ever damaged": not resumed.store.count(events.StateDamaged),
         "every digest matches": not verify(folder).problems,
         f"none of {workers_seen} workers outlived its host by a second": not leaked,
-        "no shared memory is left": _shared_memory() <= shared_before,
+        "no shared memory is left": not any(Path("/dev/shm").iterdir()),
         "no file is left over": len(list(folder.glob("*/*"))) == 4 + len(whole.store.checkpoints()),
     }
 
@@ -159,7 +151,3 @@ def _survivors(processes: list[psutil.Process]) -> int:
     while any(map(alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.01)
     return sum(map(alive, processes))
-
-
-def _shared_memory() -> set[Path]:
-    return set(Path("/dev/shm").glob("*"))

@@ -50,6 +50,9 @@ class Database:
                 connection = self._connect(str(path or ":memory:"))
                 connection.execute("PRAGMA journal_mode = WAL")
                 connection.execute("PRAGMA synchronous = FULL")
+                # A small write-ahead log, since on a full disk it cannot be folded in to make room.
+                connection.execute("PRAGMA wal_autocheckpoint = 256")
+                connection.execute("PRAGMA journal_size_limit = 2097152")
                 connection.executescript(_SCHEMA)
 
     def rows(self, query: str, *arguments: Any) -> list[Any]:
