@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 import ray
 
@@ -31,6 +32,14 @@ class Connection:
                     with self._keeper as keeper:
                         self._keeper = None
                         keeper.submit(ray.shutdown).result()
+
+
+def room_for(demand: dict[str, Any], *, at_most: int) -> int:
+    """How many such actors fit in the cluster now. At least one, since a cluster may grow."""
+    needs = {"CPU": demand["num_cpus"], "GPU": demand["num_gpus"], **demand["resources"]}
+    free = ray.available_resources()
+    fits = [int(free.get(name, 0) / amount) for name, amount in needs.items() if amount]
+    return max(1, min([at_most, *fits]))
 
 
 def _connect(address: str | None) -> ThreadPoolExecutor:

@@ -11,13 +11,15 @@ from msgspec import Struct, structs
 from fedcore.checks import number, whole_number
 from fedcore.errors import InvalidInput, MissingExtra
 from fedcore.ports.executor import Session, Setup, Venue
+from fedcore.rules import blocks
 from fedcore.work.runner import require_data
 
 
 class RayExecutor(Struct, frozen=True, kw_only=True):
     """Runs clients on `workers` Ray actors, each of which holds one copy of the model."""
 
-    workers: int
+    workers: int | None = None
+    """The default is as many as the cluster has free room for, and a round has blocks."""
     cpus: float | None = None
     """Reserved for each worker. The default is the federation's `threads`."""
     gpus: float | None = None
@@ -32,7 +34,8 @@ class RayExecutor(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if find_spec("ray") is None:
             raise MissingExtra.of("RayExecutor", "ray")
-        whole_number("workers", self.workers, at_least=1)
+        if self.workers is not None:
+            whole_number("workers", self.workers, at_least=1)
         number("patience", self.patience, above=0)
         for name, amount in {"cpus": self.cpus, "gpus": self.gpus, **self.resources}.items():
             if amount is not None and number(name, amount, at_least=0) > 1 and amount % 1:
@@ -40,7 +43,7 @@ class RayExecutor(Struct, frozen=True, kw_only=True):
 
     @contextmanager
     def open(self, setup: Setup, venue: Venue) -> Iterator[Session]:
-        from fedcore_adapters.ray.connection import CONNECTION
+        from fedcore_adapters.ray.connection import CONNECTION, room_for
         from fedcore_adapters.ray.session import RaySession
 
         require_data(setup, "RayExecutor")
@@ -52,8 +55,7 @@ class RayExecutor(Struct, frozen=True, kw_only=True):
             "num_gpus": int(on_gpu) if self.gpus is None else self.gpus,
             "resources": dict(self.resources),
         }
-        with (
-            CONNECTION.using(self.address),
-            closing(RaySession(setup, self.workers, demand, self.patience)) as session,
-        ):
-            yield session
+        with CONNECTION.using(self.address):
+            workers = self.workers or room_for(demand, at_most=len(blocks(range(venue.cohort))))
+            with closing(RaySession(setup, workers, demand, self.patience)) as session:
+                yield session

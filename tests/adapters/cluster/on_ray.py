@@ -57,6 +57,7 @@ def test_conformance(connected):
 
 def test_a_lost_node_and_a_lost_actor_change_nothing(connected, tmp_path, monkeypatch):
     doomed = insisting(lambda: connected.add_node(**NODE))
+    wait_until(lambda: ray.available_resources().get("CPU") == 2)
     doomed_id, marker = doomed.node_id, tmp_path / "trapped"
     hold = seeded.trap(
         marker,
@@ -79,7 +80,7 @@ def test_a_lost_node_and_a_lost_actor_change_nothing(connected, tmp_path, monkey
     monkeypatch.setattr(ray, "put", lambda value: puts.append(value) or put(value))
     threading.Thread(target=kill, daemon=True).start()
     # With a time limit the driver knows which client was running, and still must not blame it.
-    executor = RayExecutor(workers=2, gpus=0.25)
+    executor = RayExecutor(gpus=0.25)
     result = seeded.federation(interlude, executor=executor, client_timeout=500, overlap=True).run()
 
     assert weights_sha256(result.weights) == seeded.expected_sha256()
