@@ -1,7 +1,8 @@
 """How much memory the Shakespeare example's workers spend on weights (Linux only).
 
-When all have trained, each worker adds up the proportional set size of the mappings that hold its
-model's parameters. Over all the workers, that counts a shared page once and a copied one again.
+When all have trained, each worker adds up its parameters: those on the heap by their size, and
+those in a mapped file by the mapping's proportional set size. Over all the workers, that counts a
+shared page once and a copied one again.
 """
 
 import os
@@ -30,13 +31,14 @@ class Footprint(Struct, frozen=True, kw_only=True):
 @federate.trainer.huggingface
 def _train(model: nn.Module, data: Dataset[Any], lobby: str, workers: int) -> TrainResult:
     example("shakespeare_lora").train(model, data, steps=1, batch_size=1, lr=1e-3)
-    addresses = [parameter.data_ptr() for parameter in model.parameters()]
+    places = {parameter.data_ptr(): parameter.nbytes for parameter in model.parameters()}
     _meet(Path(lobby) / "trained", workers)
     sizes = {"weights": 0, "total": 0}
     for mapping in psutil.Process().memory_maps(grouped=False):
         start, end = (int(bound, 16) for bound in mapping.addr.split("-"))
         sizes["total"] += mapping.pss
-        sizes["weights"] += mapping.pss * any(start <= address < end for address in addresses)
+        if held := sum(size for address, size in places.items() if start <= address < end):
+            sizes["weights"] += mapping.pss if mapping.path.startswith("/") else held
     _meet(Path(lobby) / "measured", workers)
     return TrainResult(metrics=sizes)
 
