@@ -22,6 +22,8 @@ def without_parallelism(model: nn.Module) -> nn.Module:
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The module inside any DDP, `DataParallel` and `torch.compile` wrappers."""
+    if not model._modules:
+        return model
     inner = model.module if isinstance(model, _PARALLEL) else model._modules.get("_orig_mod")
     return model if inner is None else unwrap(inner)
 

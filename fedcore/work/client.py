@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 from msgspec import structs
 from torch import nn
+from torch.utils.data import DataLoader
 
 from fedcore import seeds, states
 from fedcore.clients import ClientData, ClientId
@@ -222,12 +223,15 @@ class Client:
         seed = seeds.derive(terms.seed, split, broadcast.round, client) % 2**32
         if torch.get_num_threads() != self._setup.threads:
             torch.set_num_threads(self._setup.threads)
-        torch.set_grad_enabled(True)
-        torch.set_default_dtype(self._dtype)
+        if not torch.is_grad_enabled():
+            torch.set_grad_enabled(True)
+        if torch.get_default_dtype() is not self._dtype:
+            torch.set_default_dtype(self._dtype)
         replica.reset(broadcast.weights, training=split == "train")
         seed_globals(seed, self._device)
         for rows in (data.train, data.val, data.test):
-            seed_loader(rows, seed)
+            if isinstance(rows, DataLoader):
+                seed_loader(rows, seed)
 
         def log(name: str, value: Any) -> None:
             number = as_number(value)

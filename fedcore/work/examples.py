@@ -36,6 +36,8 @@ def count_examples(reported: Any, data: Any, limit: int) -> int:
 
 
 def checked_count(examples: Any, limit: int) -> int:
+    if type(examples) is int and 0 <= examples <= limit:
+        return examples
     count = as_number(examples)
     if count is None or not count.is_integer():
         raise InvalidUpdate(f"the example count {examples!r:.50} is not a whole number")

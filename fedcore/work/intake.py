@@ -59,9 +59,10 @@ class Intake:
             check_specs(update.delta, self._deltas)
         if update.counters:
             check_specs(update.counters, self._counters)
-        check_specs(update.extras, self._extras)
+        if update.extras or self._extras:
+            check_specs(update.extras, self._extras)
+            check_finite(update.extras)
         check_finite(update.delta)
-        check_finite(update.extras)
         if not 0 <= update.weight < math.inf:
             raise InvalidUpdate(f"its weight is {update.weight}")
         return update
@@ -86,11 +87,12 @@ def check_finite(tensors: Mapping[str, Tensor]) -> None:
     A dot product finds all three in one pass: in float32 it overflows from 1.8e19 on.
     """
     for name, tensor in tensors.items():
-        if tensor.is_floating_point() or tensor.is_complex():
-            flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
-            if flat.dtype.itemsize < 4:
+        dtype = tensor.dtype
+        if dtype.is_floating_point or dtype.is_complex:
+            flat = (torch.view_as_real(tensor) if dtype.is_complex else tensor).flatten()
+            if dtype.itemsize < 4:
                 flat = flat.float()
-            if not math.isfinite(torch.dot(flat, flat)):
+            if not math.isfinite(flat.dot(flat).item()):
                 finite = bool(flat.isfinite().all())
                 what = "values too large to sum" if finite else "non-finite values (NaN or Inf)"
                 raise InvalidUpdate(f"tensor {name!r} has {what}")

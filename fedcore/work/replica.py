@@ -37,9 +37,8 @@ class Replica:
             tensor.grad = None
             tensor.data = data
             tensor.requires_grad = requires_grad
-            for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
-                if hooks:
-                    hooks.clear()
+            for hooks in filter(None, (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)):
+                hooks.clear()
         for data, original in self._restored:
             data.copy_(original)
         for name, data in self._data.items():
@@ -55,14 +54,12 @@ class Replica:
         found = {}
         for name, data in self._data.items():
             if name in live:
-                tensor = live[name].detach()
-                # A tensor that the trainer swapped in may be one that it goes on using.
-                ours = tensor.data_ptr() == data.data_ptr() and tensor.is_contiguous()
-                found[name] = (
-                    tensor
-                    if ours
-                    else tensor.to(self._device, copy=True, memory_format=torch.contiguous_format)
-                )
+                tensor = live[name]
+                if _is_home(tensor, data):
+                    found[name] = data
+                else:  # A tensor that the trainer swapped in may be one that it goes on using.
+                    dense = torch.contiguous_format
+                    found[name] = tensor.detach().to(self._device, copy=True, memory_format=dense)
         return found
 
     def _rebuild(self) -> None:
@@ -108,6 +105,12 @@ class Replica:
         for container, original in self._filled:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(original)
+
+
+def _is_home(tensor: Tensor, data: Tensor) -> bool:
+    """Whether the tensor is still all of its own dense memory, and nothing else."""
+    same = tensor.data_ptr() == data.data_ptr() and tensor.dtype is data.dtype
+    return same and tensor.shape == data.shape and tensor.is_contiguous() and data.is_contiguous()
 
 
 def _address(tensor: Tensor) -> int | None:

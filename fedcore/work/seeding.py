@@ -19,13 +19,14 @@ def seed_globals(seed: int, device: torch.device) -> None:
         torch.manual_seed(seed)
 
 
-def seed_loader(data: Any, seed: int) -> None:
+def seed_loader(data: DataLoader[Any], seed: int) -> None:
     """A loader's own generator would otherwise remember which rounds this worker ran."""
-    if isinstance(data, DataLoader):
+    if data.persistent_workers:
         data._iterator = None
-        for owner in (data, data.sampler, getattr(data.batch_sampler, "sampler", None)):
-            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
-                generator.manual_seed(seed)
+    for owner in (data, data.sampler, getattr(data.batch_sampler, "sampler", None)):
+        generator = getattr(owner, "generator", None)
+        if generator is not None and isinstance(generator, torch.Generator):
+            generator.manual_seed(seed)
 
 
 @contextmanager

@@ -25,9 +25,11 @@ def sends_deltas(terms: Terms) -> bool:
 
 def subtract(trained: Weights, start: Mapping[str, Tensor], deltas: Specs) -> Weights:
     """`trained - start` in the deltas' dtypes; in place where that is the dtype it has."""
-    return {
-        name: trained[name].to(spec.torch_dtype).sub_(start[name]) for name, spec in deltas.items()
-    }
+    delta = {}
+    for name, spec in deltas.items():
+        tensor, dtype = trained[name], spec.torch_dtype
+        delta[name] = (tensor if tensor.dtype is dtype else tensor.to(dtype)).sub_(start[name])
+    return delta
 
 
 def to_tensors(update: Update) -> Weights:
@@ -57,4 +59,4 @@ def base_for(terms: Terms, weights: Mapping[str, Tensor]) -> Weights | None:
 def size_as_sent(update: Update, terms: Terms, weights: Mapping[str, Tensor]) -> int:
     if terms.measure_bytes:
         return len(codec.encode(to_tensors(update), base_for(terms, weights)))
-    return sum(size_of(getattr(update, part).values()) for part in _PARTS)
+    return size_of([*update.delta.values(), *update.counters.values(), *update.extras.values()])

@@ -104,7 +104,7 @@ class MLflow(Tracker):
 
         if (found := self._client.get_experiment_by_name(self._experiment)) is None:
             try:
-                return self._client.create_experiment(self._experiment)
+                return str(self._client.create_experiment(self._experiment))
             except MlflowException:  # Another run may have made it just now.
                 if (found := self._client.get_experiment_by_name(self._experiment)) is None:
                     raise
