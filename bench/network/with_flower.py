@@ -6,7 +6,10 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 _PROJECT = """
 [project]
@@ -45,20 +48,24 @@ def main(folder: Path, clients: int, rounds: int) -> None:
     # The one pause of Flower's that can be set. The default is a second.
     os.environ.update(FLWR_SUPEREXEC_TASK_POLL_INTERVAL="0.25", OMP_NUM_THREADS="1")
 
-    link = subprocess.Popen(["flower-superlink", "--insecure"], stdout=sys.stderr)
+    # Not to this script's own pipes, which the daemons would hold open after it has ended.
+    with (log := folder / "flower.log").open("w") as file:
+        _run(partial(subprocess.Popen, stdout=file, stderr=file), package.parent, clients)
+    if not (folder / "ends.json").exists():
+        sys.exit(f"Flower's run did not finish:\n{log.read_text()[-4000:]}")
+
+
+def _run(start: Callable[[list[str]], "subprocess.Popen[Any]"], app: Path, clients: int) -> None:
+    link = start(["flower-superlink", "--insecure"])
     while not _listens(8000):
         if link.poll() is not None:
-            sys.exit("The SuperLink did not start.")
+            return
         time.sleep(0.5)
     for client in range(clients):
         node = ["flower-supernode", "--insecure", "--superlink", "127.0.0.1:8000"]
-        node += ["--port", str(9100 + client), "--node-config", f'data="{folder}/{client}.pt"']
-        subprocess.Popen(node, stdout=sys.stderr)
-    subprocess.run(
-        ["flwr", "run", package.parent, "--stream"], check=True, stdout=sys.stderr, timeout=900
-    )
-    if not (folder / "ends.json").exists():
-        sys.exit("The run did not finish.")
+        data = f'data="{app.parent}/{client}.pt"'
+        start([*node, "--port", str(9100 + client), "--node-config", data])
+    start(["flwr", "run", str(app), "--stream"]).wait(900)
 
 
 def _listens(port: int) -> bool:
