@@ -1,6 +1,5 @@
 """One model of several GiB goes to a site, and comes back changed, bit for bit as expected."""
 
-import tempfile
 import time
 from functools import partial
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import anyio
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
 from bench.network.stage import peak_gib, staged
@@ -53,17 +52,9 @@ def measure(gib: float) -> dict[str, Any]:
 
 
 def _model(gib: float) -> nn.Module:
-    """All zeros, so that a site has to fetch every byte of the coordinator's.
-
-    It is mapped from files, as a loaded checkpoint is, since both ends share one machine's memory.
-    """
+    """All zeros, so that a site has to fetch every byte of the coordinator's."""
     size = int(gib * 2**30) // 4 // _TENSORS
-
-    def mapped() -> Tensor:
-        with tempfile.TemporaryFile() as file:
-            return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=size))
-
-    return nn.ParameterList(mapped() for _ in range(_TENSORS))
+    return nn.ParameterList(torch.from_numpy(np.zeros(size, np.float32)) for _ in range(_TENSORS))
 
 
 def _fill(model: nn.Module, seed: int) -> None:
