@@ -118,8 +118,7 @@ class Driver:
                 self._open(books, first_seq, recipe.subscriptions + around.subscriptions)
                 size = sum(tensor.nbytes for tensor in loop.weights.values())
                 reason = loop.run(Dispatch(session, books.log, self._halt, size), self._wind_down)
-                weights = {name: tensor.clone() for name, tensor in loop.weights.items()}
-                ending = Ending(weights, loop.completed, reason)
+                ending = Ending(loop.weights, loop.completed, reason)
                 if isinstance(session, Farewell):
                     session.conclude(ending)
         except BaseException as error:
@@ -131,6 +130,8 @@ class Driver:
             self._session = None
         self._finish(books, RunFinished(reason, round=loop.completed))
         loop.mirror(wait=reason != "stopped")
+        if recipe.folder is None:  # The store holds these very tensors, so the host gets a copy.
+            return structs.replace(ending, weights={n: t.clone() for n, t in loop.weights.items()})
         return ending
 
     def _open(self, books: Books, first_seq: int, subscriptions: tuple[Subscription, ...]) -> None:

@@ -1,5 +1,7 @@
 """Every part that ships with fedcore passes its port's suite."""
 
+import re
+
 import pytest
 
 from fedcore import compression, executors, open_run, samplers, strategies, testing
@@ -42,7 +44,7 @@ def test_weighted_sampler():
         KeepBest("accuracy", "highest", "val"),
         KeepLastN(1) | KeepBest("loss") | KeepEvery(4),
     ],
-    ids=repr,
+    ids=lambda case: re.sub(r" at 0x\w+", "", repr(case)),
 )
 def test_checkpointing(policy):
     testing.check_checkpointing(policy)

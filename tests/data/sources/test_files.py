@@ -1,4 +1,5 @@
 import gzip
+import re
 import struct
 
 import h5py
@@ -45,7 +46,7 @@ def assert_is_the_images(data):
         {"name": "{split}-{role}-idx{rank}-ubyte/{split}-{role}-idx{rank}-ubyte"},
         {"name": "emnist-digits-{split}-{role}-idx{rank}-ubyte", "test": "test"},
     ],
-    ids=str,
+    ids=lambda case: re.sub(r" at 0x\w+", "", str(case)),
 )
 def test_idx_folders(form, tmp_path):
     assert_is_the_images(load(save_idx(tmp_path, **form), clients=1))
