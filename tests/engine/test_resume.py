@@ -82,7 +82,7 @@ def frozen(seed):
     [
         ({"seed": 1}, "the seed is 1, not 0"),
         ({"strategy": strategies.FedAvg()}, "name is 'FedAvg', not 'FedAdam'"),
-        ({"strategy": strategies.FedAdam(beta1=0.5)}, "beta1 is 0.5, not 0.9"),
+        ({"strategy": strategies.FedAdam(beta1=0.25)}, "beta1 is 0.25, not 0.5"),
         ({"model": frozen(0).append(nn.Linear(2, 2))}, "tensor '5.weight' is new"),
         ({"model": frozen(0).double()}, r"'1.weight' has shape and dtype float64\[8\]"),
         ({"model": frozen(1)}, "frozen tensors have other values"),
