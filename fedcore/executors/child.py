@@ -117,6 +117,9 @@ def _environment(threads: int) -> dict[str, str]:
     pools = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
     return {
         "PYTHONHASHSEED": "0",  # The order of a set of strings is then the same in every worker.
+        # glibc would give each step's activations back to the system, and fault them in again.
+        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
         **os.environ,
         **dict.fromkeys(pools, str(threads)),
         "FEDCORE_WORKER_PATH": json.dumps(

@@ -18,6 +18,8 @@ class Ticket:
     """A job, from when it is submitted until its result is taken or dropped."""
 
     job: Job
+    rows: float
+    """How much work it seems to be. The largest goes first, so that workers end together."""
     weights: Region | None = None
     total: Region | None = None
     report: Done | None = None

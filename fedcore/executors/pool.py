@@ -1,5 +1,6 @@
 """The session of `Processes`: keep workers fed, and replace those that die or hang."""
 
+import math
 import selectors
 import socket
 import time
@@ -12,8 +13,10 @@ from fedcore.errors import RunFailed
 from fedcore.executors.child import Child
 from fedcore.executors.mailroom import Mailroom, Ticket
 from fedcore.executors.protocol import Broken, Done, Logged, Ready
+from fedcore.ports.executor import Setup
 from fedcore.ports.jobs import Broadcast, Finished, Job, Progress, Result
 from fedcore.work.client import timed_out
+from fedcore.work.examples import length_of
 
 _PATROL = 0.05
 """Seconds between looks for workers that hang, or that died without closing their socket."""
@@ -35,12 +38,13 @@ class Pool:
     overlaps = True
 
     def __init__(
-        self, size: int, spawn: Callable[[int], Child], mailroom: Mailroom, timeout: float | None
+        self, size: int, spawn: Callable[[int], Child], mailroom: Mailroom, setup: Setup
     ) -> None:
         self.capacity = size
         self._spawn = spawn
         self._mailroom = mailroom
-        self._timeout = timeout
+        self._timeout = setup.client_timeout
+        self._clients = setup.clients
         self._seats: list[_Seat] = []
         self._queue: deque[Ticket] = deque()
         self._finished: dict[int, Ticket] = {}
@@ -62,7 +66,8 @@ class Pool:
         return not all(seat.child.ready for seat in self._seats)
 
     def submit(self, job: Job) -> None:
-        self._queue.append(Ticket(job))
+        ticket = Ticket(job, self._rows(job))
+        self._queue.insert(sum(each.rows >= ticket.rows for each in self._queue), ticket)
 
     def poll(self, timeout: float | None) -> Sequence[Progress | Finished]:
         self._release_taken()
@@ -108,6 +113,13 @@ class Pool:
         self._selector.close()
         self._bell.close()
         self._clapper.close()
+
+    def _rows(self, job: Job) -> float:
+        if job.kind != "train":
+            return math.inf  # The round's commit waits for it.
+        if type(self._clients) is not dict:  # Asking a lazy mapping would load the data.
+            return 0
+        return sum(length_of(self._clients[each.client].train) or 0 for each in job.assignments)
 
     def _release_taken(self) -> None:
         if self._taken is not None:

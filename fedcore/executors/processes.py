@@ -62,7 +62,7 @@ class Processes:
                 welcome = Welcome(index, place, rest, model, statuses[index], settings)
                 return Child(welcome, cargo_file, shared_file, setup.threads)
 
-            pool = Pool(count, spawn, Mailroom(shared_file, setup.terms), setup.client_timeout)
+            pool = Pool(count, spawn, Mailroom(shared_file, setup.terms), setup)
             stack.callback(pool.close)
             pool.start()
             yield pool

@@ -24,7 +24,7 @@ def length_of(data: Any) -> int | None:
         data = columns[0]
     try:
         return len(data) if isinstance(data, Sized) else None
-    except TypeError:
+    except Exception:  # A data set may refuse in any way.
         return None
 
 
