@@ -31,7 +31,10 @@ def measure(codecs: Mapping[str, Codec], workload: Workload, repeats: int) -> di
     turns: dict[str, list[Figures]] = {name: [] for name in codecs}
     for repeat in range(repeats):
         for name, codec in codecs.items():
-            turns[name].append(_turn(name, codec, workload, verify=repeat == 0))
+            # Twice in a row: a virtual machine may have taken back the memory that lay free, and
+            # whichever codec touched it first would pay for that in every repeat.
+            for verify in (False, repeat == 0):
+                turns[name].append(_turn(name, codec, workload, verify=verify))
     return {
         name: Figures(own[0].size, max(f.encode for f in own), max(f.decode for f in own))
         for name, own in turns.items()
