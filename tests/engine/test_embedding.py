@@ -42,10 +42,10 @@ def gated(gate, at_round=2):
 
 
 async def test_two_federations_share_a_loop_and_keep_their_bytes():
-    found = {}
+    found, federations = {}, [small.federation(seed=seed) for seed in (0, 1)]
 
     async def follow(seed):
-        async with small.federation(seed=seed).start() as run:
+        async with federations[seed].start() as run:
             rounds = [event.round async for event in run.events(events.RoundCompleted)]
             found[seed] = rounds, (await run.result()).weights_sha256
 
@@ -197,8 +197,10 @@ async def test_a_failure_is_raised_bare_even_if_no_one_asks_for_the_result():
 
 
 def test_run_works_in_any_thread():
+    # Built first: making a model draws on the global generator, which an in-process run borrows.
+    federations = [small.federation(), small.federation()]
     with ThreadPoolExecutor(2) as threads:
-        results = list(threads.map(lambda _: small.federation().run(), range(2)))
+        results = list(threads.map(lambda federation: federation.run(), federations))
     assert results[0].weights_sha256 == results[1].weights_sha256
 
 
