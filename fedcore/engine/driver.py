@@ -25,6 +25,7 @@ from fedcore.errors import FedcoreError, RunFailed
 from fedcore.events import RunFinished
 from fedcore.ports.executor import Collective, Ending, Executor, Farewell, Session, Venue
 from fedcore.subscribers import Subscription
+from fedcore.weights import size_of
 
 _LAST_WORDS = 0.25
 """Seconds to let subscribers catch up, so that one that fails is logged before the run's end."""
@@ -116,7 +117,7 @@ class Driver:
             with executor.open(recipe.setup, venue) as session:
                 self._session = session
                 self._open(books, first_seq, recipe.subscriptions + around.subscriptions)
-                size = sum(tensor.nbytes for tensor in loop.weights.values())
+                size = size_of(loop.weights.values())
                 reason = loop.run(Dispatch(session, books.log, self._halt, size), self._wind_down)
                 ending = Ending(loop.weights, loop.completed, reason)
                 if isinstance(session, Farewell):
