@@ -1,6 +1,8 @@
 """Checks on settings, with one wording for all their errors."""
 
+import difflib
 import math
+from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -37,3 +39,14 @@ def number(
     bounds = {"above": above, "at least": at_least, "below": below, "at most": at_most}
     wanted = " and".join(f" {word} {bound}" for word, bound in bounds.items() if bound is not None)
     raise InvalidInput(f"{name} must be a finite number{wanted}, not {value!r}.")
+
+
+def did_you_mean(word: object, known: Iterable[str]) -> str:
+    """A sentence to append, space first, that names the nearest known word; or nothing."""
+
+    def bare(text: object) -> str:
+        return str(text).casefold().replace("-", "").replace("_", "")
+
+    by_form = {bare(name): name for name in known}
+    nearest = difflib.get_close_matches(bare(word), by_form, n=1)
+    return f" Did you mean {by_form[nearest[0]]!r}?" if nearest else ""

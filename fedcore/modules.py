@@ -9,7 +9,7 @@ import xxhash
 from torch import Tensor, nn
 
 from fedcore.errors import InvalidInput
-from fedcore.weights import Layout, Role, Specs, TensorSpec, Weights, raw_bytes
+from fedcore.weights import Layout, Role, Specs, TensorSpec, Weights, is_plain, raw_bytes
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
@@ -63,7 +63,7 @@ def layout_of(model: nn.Module, stays_local: Callable[[str], bool] = lambda name
                 aliases[name] = first
         elif role is not None:
             tensors[name] = TensorSpec.of(tensor, "local" if stays_local(name) else role)
-        elif _is_plain(tensor):
+        elif is_plain(tensor):
             frozen.update(raw_bytes(tensor))
             any_frozen = True
     if all(spec.role == "local" for spec in tensors.values()):
@@ -94,14 +94,8 @@ def with_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
     return trained
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return (
-        type(tensor.data) is Tensor and tensor.layout is torch.strided and not tensor.is_quantized
-    )
-
-
 def _identity(tensor: Tensor) -> Any:
-    if not _is_plain(tensor) or not tensor.numel():
+    if not is_plain(tensor) or not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
@@ -110,7 +104,7 @@ def _role(name: str, tensor: Tensor, adapted: bool) -> Role | None:
     if isinstance(tensor, nn.Parameter):
         return "parameter" if tensor.requires_grad else None
     # The buffers of a PEFT model's base belong to it, and may hold its quantized weights.
-    if not _is_plain(tensor) or (adapted and ".modules_to_save." not in name):
+    if not is_plain(tensor) or (adapted and ".modules_to_save." not in name):
         return None
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return "counter"

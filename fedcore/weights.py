@@ -89,6 +89,13 @@ class Layout(Struct, frozen=True):
         return None
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is an array of ordinary numbers: no subclass, and neither sparse nor quantized."""
+    return (
+        type(tensor.data) is Tensor and tensor.layout is torch.strided and not tensor.is_quantized
+    )
+
+
 def raw_bytes(tensor: Tensor) -> memoryview:
     """The tensor's bytes in row-major order, without a copy where it is already so on the CPU."""
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()

@@ -1,14 +1,14 @@
 """A trainer and a tester, and how to call them."""
 
-import difflib
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
 
 import anyio
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from fedcore.checks import did_you_mean
 from fedcore.clients import ClientData
 from fedcore.context import Context
 from fedcore.errors import (
@@ -61,8 +61,8 @@ class _Function:
             arguments[self.spec.context_parameter] = context
         positional = [arguments.pop(name, default) for name, default in self._positional]
         returned = self.function(*positional, **arguments)
-        if inspect.isawaitable(returned):
-            returned = anyio.run(_awaited, returned)
+        if inspect.isawaitable(pending := returned):
+            returned = anyio.run(lambda: pending)
         if not isinstance(returned, result):
             raise InvalidReturnType(
                 f"{self.title} returned a {type(returned).__name__}. "
@@ -78,10 +78,6 @@ class _Function:
             shuffle = shuffle and not isinstance(rows, IterableDataset) and len(rows) > 0
             return DataLoader(rows, batch_size=batch_size, shuffle=shuffle)
         return rows
-
-
-async def _awaited(awaitable: Awaitable[R]) -> R:
-    return await awaitable
 
 
 class FLTask:
@@ -126,10 +122,9 @@ class FLTask:
                     f"{self._trainer.title}. Remove the key."
                 )
             if key not in known and not self._trainer.open_ended:
-                close = difflib.get_close_matches(str(key), known, n=1)
                 raise InvalidTask(
-                    f"config has the key {key!r}, but {self._trainer.title} has no such parameter. "
-                    + (f"Did you mean {close[0]!r}?" if close else "Add it, or remove the key.")
+                    f"config has the key {key!r}, but {self._trainer.title} has no such parameter."
+                    + (did_you_mean(key, known) or " Add it, or remove the key.")
                 )
         for function in functions:
             _check_model(function, model)

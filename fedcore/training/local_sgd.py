@@ -1,6 +1,5 @@
 """The usual local training loop and its tester, as a ready task."""
 
-import difflib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count, islice
 from typing import Any, ClassVar
@@ -10,7 +9,7 @@ from msgspec import Struct, structs
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from fedcore.checks import number, whole_number
+from fedcore.checks import did_you_mean, number, whole_number
 from fedcore.clients import ClientData
 from fedcore.context import Context
 from fedcore.errors import InvalidInput, InvalidTask
@@ -97,9 +96,8 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
     def check(self, model: nn.Module, config: Mapping[str, Any]) -> None:
         for key in config:
             if key not in _SETTINGS:
-                nearest = difflib.get_close_matches(str(key), _SETTINGS, n=1)
-                fix = f"Did you mean {nearest[0]!r}?" if nearest else f"Use {', '.join(_SETTINGS)}."
-                raise InvalidTask(f"LocalSGD has no setting {key!r} for config to change. {fix}")
+                fix = did_you_mean(key, _SETTINGS) or f" Use {', '.join(_SETTINGS)}."
+                raise InvalidTask(f"LocalSGD has no setting {key!r} for config to change.{fix}")
         self._configured(config)
 
     def train(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedcore.errors import InvalidUpdate
 from fedcore.modules import named_tensors
-from fedcore.weights import Layout, Weights
+from fedcore.weights import Layout, Weights, is_plain
 
 # Tensors that do not travel are restored from a copy, up to this many bytes of them. Larger ones,
 # such as a frozen base that workers share, are only watched.
@@ -83,7 +83,9 @@ class Replica:
         everything = {id(t): t for t in (*self.model.buffers(), *loose, *self.model.parameters())}
         self._homes = [(t, t.data, t.requires_grad) for t in everything.values()]
         travelling = {tensor.data_ptr() for tensor in self.tensors.values()}
-        self._guard([t for t in everything.values() if _address(t) not in travelling])
+        self._guard(
+            [t for t in everything.values() if not is_plain(t) or t.data_ptr() not in travelling]
+        )
 
     def _guard(self, staying: list[Tensor]) -> None:
         self._restored: list[tuple[Tensor, Tensor]] = []
@@ -91,7 +93,7 @@ class Replica:
         room = _RESTORED_BYTES
         for tensor in sorted(staying, key=lambda t: (isinstance(t, nn.Parameter), t.numel())):
             size = tensor.numel() * tensor.element_size()
-            if size <= room and _address(tensor) is not None and 0 not in tensor.stride():
+            if size <= room and is_plain(tensor) and 0 not in tensor.stride():
                 self._restored.append((tensor.data, tensor.data.clone()))
                 room -= size
             elif not tensor.is_inference():
@@ -111,8 +113,3 @@ def _is_home(tensor: Tensor, data: Tensor) -> bool:
     """Whether the tensor is still all of its own dense memory, and nothing else."""
     same = tensor.data_ptr() == data.data_ptr() and tensor.dtype is data.dtype
     return same and tensor.shape == data.shape and tensor.is_contiguous() and data.is_contiguous()
-
-
-def _address(tensor: Tensor) -> int | None:
-    plain = type(tensor.data) is Tensor and tensor.layout is torch.strided
-    return tensor.data_ptr() if plain else None
