@@ -1,6 +1,5 @@
 """Choosing the subcommand, and turning how it ended into an exit status."""
 
-import difflib
 import io
 import os
 import pkgutil
@@ -8,7 +7,8 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import entry_points, version
 
-from fedcore.cli.signals import interruptible
+from fedcore.checks import did_you_mean
+from fedcore.cli.signals import interruptible, postponed_stops
 from fedcore.cli.text import printable
 from fedcore.errors import FedcoreError, InvalidInput
 
@@ -68,11 +68,12 @@ def _dispatch(argv: list[str]) -> int:
         print(*(f"  {c:<13}{_SUMMARIES.get(c, '')}".rstrip() for c in commands), sep="\n")
         print("\nStart with `fedcore run`. Each command has --help.")
     elif name in commands:
-        return int(pkgutil.resolve_name(commands[name])(rest) or DONE)
+        with postponed_stops():  # Interrupting a compiled module's import can abort the process.
+            command = pkgutil.resolve_name(commands[name])
+        return int(command(rest) or DONE)
     else:
-        nearest = difflib.get_close_matches(name, commands, n=1)
-        fix = f"Did you mean {nearest[0]!r}?" if nearest else f"Use {', '.join(commands)}."
-        raise InvalidInput(f"There is no command {name!r}. {fix}")
+        fix = did_you_mean(name, commands) or f" Use {', '.join(commands)}."
+        raise InvalidInput(f"There is no command {name!r}.{fix}")
     return DONE
 
 

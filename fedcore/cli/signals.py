@@ -41,3 +41,21 @@ def interruptible() -> Iterator[None]:
 
     with on_stop(interrupt):
         yield
+
+
+@contextmanager
+def postponed_stops() -> Iterator[None]:
+    """Hold the first stop signal back until the block is over. A second Ctrl-C does not wait."""
+    heard: list[int] = []
+
+    def hold(number: int) -> None:
+        if heard and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        heard.append(number)
+
+    try:
+        with on_stop(hold):
+            yield
+    finally:
+        if heard:
+            signal.raise_signal(heard[0])
