@@ -13,12 +13,13 @@ from torch.nn.functional import mse_loss
 from fedcore import Federation, FLTask, executors, get_platform
 from fedcore.checkpointing import KeepBest, KeepLastN
 from fedcore.data import FederatedData
+from fedcore.engine.arguments import mirror
 from fedcore.errors import InvalidInput
 from fedcore.harness.arguments import call, listed, located
 from fedcore.harness.dataset import load_data
 from fedcore.harness.experiment import Experiment
 from fedcore.harness.pieces import Piece, build, is_reference, resolve
-from fedcore.harness.provenance import Provenance
+from fedcore.harness.provenance import CheckedStorage, Provenance
 from fedcore.ports.executor import Executor
 from fedcore.ports.platform import Platform
 from fedcore.ports.stage import Stage
@@ -31,7 +32,6 @@ _REGRESSION = {"loss": mse_loss, "lr": 0.01, "max_grad_norm": 10.0}
 _AS_THEY_ARE = (
     *("rounds", "cohort", "seed", "test_every", "merge", "quorum", "client_timeout"),
     *("over_select", "round_deadline", "max_examples", "measure_bytes", "threads", "device"),
-    "storage",
 )
 
 
@@ -66,6 +66,7 @@ def federation(
     provenance = Provenance.of(experiment, data)
     if run_dir is not None:
         provenance.check_continues(Path(run_dir))
+    storage = mirror(experiment.storage, run_dir)
     task, schedules = task_of(experiment, data), pieces("schedules")
     platform = piece("platform") or get_platform()
     with located("checkpointing"):
@@ -92,6 +93,7 @@ def federation(
         subscribers=[*pieces("subscribers"), *subscribers],
         assets=provenance.assets(data),
         run_dir=run_dir,
+        storage=storage and CheckedStorage(storage, provenance),
         **{key: getattr(experiment, key) for key in _AS_THEY_ARE},
     )
 

@@ -14,6 +14,7 @@ from fedcore.harness.dataset import fingerprint
 from fedcore.harness.experiment import HIDDEN, Experiment, flattened
 from fedcore.harness.history import has_started
 from fedcore.harness.pieces import names_code
+from fedcore.ports.platform import Mirror
 from fedcore.training import LocalSGD
 
 FORMAT = 1
@@ -92,6 +93,20 @@ class Provenance(Struct, frozen=True, kw_only=True):
         if earlier.data != self.data:
             then_data = earlier.experiment.get("data") or "the embedded digits"
             raise RunMismatch(f"{run_dir} was begun with other data or clients: {then_data}. {fix}")
+
+
+class CheckedStorage(Struct, frozen=True):
+    """Remote storage whose run must pass the same check as one that was in the folder."""
+
+    mirror: Mirror
+    provenance: Provenance
+
+    def restore(self, folder: Path) -> None:
+        self.mirror.restore(folder)
+        self.provenance.check_continues(folder)
+
+    def push(self, folder: Path, *, wait: bool) -> None:
+        self.mirror.push(folder, wait=wait)
 
 
 def remembered(run_dir: Path) -> Experiment | None:

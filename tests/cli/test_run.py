@@ -218,3 +218,18 @@ def test_a_run_that_never_changes_the_model_fails(run):
     assert diverged.status == 1
     assert "was rejected" in diverged.out
     assert "lower --lr" in diverged.err
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [(["--lr", "0.2"], "task.lr"), (["--partition", "shards"], "other data or clients")],
+)
+def test_a_run_restored_from_storage_refuses_other_settings(run, tmp_path, change, named):
+    storage = ["--set", f"storage={tmp_path / 'bucket'}"]
+    run("--rounds", 1, "--run-dir", "old", *storage)
+    refused = run("--rounds", 2, "--run-dir", "new", *storage, *change)
+    assert refused.status == 2
+    assert named in refused.err
+    resumed = run("--rounds", 2, "--run-dir", "newer", *storage, "--json")
+    assert "Resuming after round 1" in resumed.err
+    assert resumed.json["weights_sha256"] == run("--rounds", 2, "--json").json["weights_sha256"]
