@@ -1,6 +1,5 @@
 """Calling a constructor with a table from an experiment file, checked against its signature."""
 
-import difflib
 import inspect
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,6 +10,7 @@ from typing import Any, TypeVar, Union
 
 import msgspec
 
+from fedcore.checks import did_you_mean
 from fedcore.errors import InvalidInput
 
 T = TypeVar("T")
@@ -27,10 +27,9 @@ _KINDS = {
 
 def suggestion(word: str, valid: Iterable[str]) -> str:
     """A sentence that names the valid word nearest to this one, or else all of them."""
-    by_form = {name.lower(): name for name in valid}
-    if nearest := difflib.get_close_matches(word.lower(), by_form, n=1):
-        return f"Did you mean {by_form[nearest[0]]!r}?"
-    return f"Use one of: {', '.join(by_form.values())}." if by_form else "It takes no settings."
+    if not (names := list({name.lower(): name for name in valid}.values())):
+        return "It takes no settings."
+    return did_you_mean(word, names).lstrip() or f"Use one of: {', '.join(names)}."
 
 
 @contextmanager

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from difflib import get_close_matches
 
 import numpy as np
 from msgspec.structs import replace
 
+from fedcore.checks import did_you_mean
 from fedcore.data.tables.cells import name_key
 from fedcore.data.tables.table import Column, Table
 from fedcore.data.wording import listed
@@ -24,8 +24,7 @@ def find_column(table: Table, wanted: str | int, role: str) -> str:
         return key
     if key.isdecimal() and 1 <= int(key) <= len(keys):
         return keys[int(key) - 1]
-    nearest = [table.columns[near].name for near in get_close_matches(key, keys, n=1)]
-    hint = f" Did you mean {nearest[0]!r}?" if nearest and not key.isdecimal() else ""
+    hint = "" if key.isdecimal() else did_you_mean(wanted, (c.name for c in table.columns.values()))
     raise InvalidInput(
         f"{table.origin.source} has no column {wanted!r} for `{role}`.{hint} {choices(table)}"
     )
