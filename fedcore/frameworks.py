@@ -13,6 +13,8 @@ from fedcore.errors import InvalidInput
 from fedcore.ports.task import Framework
 from fedcore.weights import Layout, Weights
 
+PLAIN = "pytorch"
+
 
 class _PlainTorch:
     def calling(self, model: nn.Module, context: Context) -> AbstractContextManager[None]:
@@ -22,14 +24,37 @@ class _PlainTorch:
         return {}
 
     def export(self, weights: Weights, assets: Mapping[str, bytes], destination: Path) -> None:
+        """Write one safetensors file, whole or not at all. `assets` are its metadata, in UTF-8."""
+        from safetensors import SafetensorError
         from safetensors.torch import save_file
 
-        save_file(weights, destination)
+        metadata = {"format": "pt"} | {key: text.decode() for key, text in assets.items()}
+        partial = destination.with_name(f".{destination.name}.partial")
+        try:
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            save_file(_apart(weights), partial, metadata)
+            partial.replace(destination)
+        except (OSError, SafetensorError) as error:
+            if partial.exists():
+                partial.unlink()
+            raise InvalidInput(
+                f"{destination} cannot be written: {error}. Choose another place."
+            ) from None
+
+
+def _apart(weights: Weights) -> Weights:
+    """safetensors refuses tensors that share memory."""
+    apart, seen = {}, set()
+    for name, tensor in weights.items():
+        storage = tensor.untyped_storage().data_ptr()
+        apart[name] = (tensor.clone() if storage in seen else tensor).contiguous()
+        seen.add(storage)
+    return apart
 
 
 @cache
 def framework_named(name: str) -> Framework:
-    if name == "pytorch":
+    if name == PLAIN:
         return _PlainTorch()
     for entry in entry_points(group="fedcore.frameworks", name=name):
         framework: Framework = entry.load()

@@ -1,22 +1,23 @@
 """A run's weights as a file that needs no fedcore."""
 
 import json
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from fedcore import events, open_run
 from fedcore.errors import InvalidInput
-from fedcore.frameworks import framework_named
+from fedcore.frameworks import PLAIN, framework_named
 from fedcore.harness.history import best_checkpoint
 from fedcore.harness.provenance import PREPROCESSING, Provenance
 from fedcore.stores import Store
 from fedcore.weights import Weights, weights_sha256
 
 FORMAT = 1
+FILE_NAME = "model.safetensors"
 
 
 class Exported(Struct, frozen=True):
@@ -39,30 +40,34 @@ def export(
             raise InvalidInput(f"{run_dir} has no completed round, so there is nothing to export.")
         number, weights = _chosen(store, round)
         assets = store.assets()
-    if started.framework != "pytorch":
-        path = Path(destination or Path(run_dir) / "export")
-        framework_named(started.framework).export(weights, assets, path)
+    framework, layout = framework_named(started.framework), started.layout
+    path = Path(os.path.expanduser(destination or run_dir))  # noqa: PTH111 - `Path` would raise
+    if started.framework != PLAIN:  # A library rebuilds the whole model from the run's assets.
+        path = path if destination else path / "export"
+        framework.export(weights, assets, path)
         return Exported(path, number, complete=True)
 
-    metadata = {
-        "format": "pt",
-        "fedcore_export": str(FORMAT),
-        "round": str(number),
-        "weights_sha256": weights_sha256(weights),
-    }
-    if (provenance := Provenance.among(assets)) is not None:
-        metadata["model"] = json.dumps(provenance.experiment.get("model", "mlp"))
-    if PREPROCESSING in assets:
-        metadata["preprocessing"] = assets[PREPROCESSING].decode()
-    layout = started.layout
-    tied = {alias: weights[name] for alias, name in layout.aliases.items() if name in weights}
-    path = Path(destination or run_dir)
     if path.is_dir() or not path.suffix:
-        path /= "model.safetensors"
-    _write(weights | tied, metadata, path)
+        path /= FILE_NAME
+    # A strict load needs every name of a tied tensor.
+    tied = {alias: weights[name] for alias, name in layout.aliases.items() if name in weights}
+    framework.export(weights | tied, _metadata(number, weights, assets), path)
     return Exported(
         path, number, complete=not layout.frozen and weights.keys() >= layout.tensors.keys()
     )
+
+
+def _metadata(round: int, weights: Weights, assets: Mapping[str, bytes]) -> dict[str, bytes]:
+    """What a single file says of itself, and all that `Predictor` needs besides the weights."""
+    texts = {
+        "fedcore_export": str(FORMAT),
+        "round": str(round),
+        "weights_sha256": weights_sha256(weights),
+    }
+    if (provenance := Provenance.among(assets)) is not None:
+        texts["model"] = json.dumps(provenance.experiment.get("model", "mlp"))
+    carried = {"preprocessing": assets[PREPROCESSING]} if PREPROCESSING in assets else {}
+    return {key: text.encode() for key, text in texts.items()} | carried
 
 
 def _chosen(store: Store, round: int | str) -> tuple[int, Weights]:
@@ -77,21 +82,3 @@ def _chosen(store: Store, round: int | str) -> tuple[int, Weights]:
         kept = sorted({*store.checkpoints(), last})
         raise InvalidInput(f'Round {round} is not kept. Choose "last", "best" or one of {kept}.')
     return last, weights
-
-
-def _write(weights: Weights, metadata: dict[str, str], path: Path) -> None:
-    # The format refuses tensors that share memory, and a strict load needs every name.
-    seen: set[int] = set()
-    for name, tensor in weights.items():
-        storage = tensor.untyped_storage().data_ptr()
-        weights[name] = (tensor.clone() if storage in seen else tensor).contiguous()
-        seen.add(storage)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_file(weights, partial, metadata)
-        partial.replace(path)
-    except (OSError, SafetensorError) as error:
-        if partial.exists():
-            partial.unlink()
-        raise InvalidInput(f"{path} cannot be written: {error}. Choose another place.") from None

@@ -1,6 +1,7 @@
 """Predicting on new rows from an exported model."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from fedcore.data import Preprocessing
 from fedcore.errors import InvalidInput, NewerFormat
 from fedcore.harness.assembly import seeded_model
-from fedcore.harness.exporting import FORMAT
+from fedcore.harness.exporting import FILE_NAME, FORMAT
 from fedcore.harness.pieces import Piece, describe, names_code
 
 _BATCH = 256
@@ -26,7 +27,9 @@ class Predictor:
     """
 
     def __init__(self, path: str | Path, model: nn.Module | Piece | None = None) -> None:
-        metadata = _metadata(Path(path))
+        path = Path(os.path.expanduser(path))  # noqa: PTH111 - `Path` would raise
+        path = path / FILE_NAME if path.is_dir() else path
+        metadata = _metadata(path)
         self.preprocessing = Preprocessing.from_json(metadata["preprocessing"])
         if not isinstance(model, nn.Module):
             outputs = len(self.preprocessing.labels) or 1
@@ -57,9 +60,8 @@ def _metadata(path: Path) -> dict[str, str]:
         with safe_open(path, "pt") as file:
             metadata: dict[str, str] = file.metadata() or {}
     except (OSError, SafetensorError) as error:
-        raise InvalidInput(
-            f"{path} is not an exported model ({error}). Make one with: fedcore export RUN_DIR"
-        ) from None
+        problem = f"is not an exported model ({error})" if path.exists() else "does not exist"
+        raise InvalidInput(f"{path} {problem}. Make one with: fedcore export RUN_DIR") from None
     if metadata.get("fedcore_export", str(FORMAT)) != str(FORMAT):
         raise NewerFormat(f"{path} has format {metadata['fedcore_export']}. Upgrade fedcore.")
     if not metadata.keys() >= {"model", "preprocessing"}:
