@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from fedcore import events, open_run
+from fedcore.checks import did_you_mean
 from fedcore.cli.options import parser_for
 from fedcore.cli.text import json_line
 from fedcore.harness.history import ending, has_started
@@ -23,7 +24,7 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--after", type=int, default=0, metavar="SEQ", help="only later events")
     arguments = parser.parse_args(argv)
-    after = arguments.after
+    after, doubtful = arguments.after, set(arguments.kind or ()) - set(events.__all__)
     if arguments.follow:
         _await_start(arguments.run_dir)
     with open_run(arguments.run_dir) as store:
@@ -35,7 +36,10 @@ def main(argv: list[str]) -> int:
                 for event in page:
                     if not arguments.kind or events.kind_of(event) in arguments.kind:
                         print(json_line(events.as_dict(event)))
+                        doubtful.discard(events.kind_of(event))
             sys.stdout.flush()
+            while doubtful:
+                _hint(doubtful.pop())
             if not going:
                 break
             time.sleep(_POLL_SECONDS)
@@ -43,6 +47,12 @@ def main(argv: list[str]) -> int:
             print("fedcore: The run's process ended before the run did.", file=sys.stderr)
             return 1
     return 0
+
+
+def _hint(kind: str) -> None:
+    """It is no error, since a host program may publish kinds of its own."""
+    if hint := did_you_mean(kind, events.__all__):
+        print(f"fedcore: No event is a {kind!r}.{hint}", file=sys.stderr)
 
 
 def _await_start(run_dir: Path) -> None:

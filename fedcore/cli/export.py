@@ -20,7 +20,7 @@ def main(argv: list[str]) -> int:
         "--round", type=_round, default="last", help="last (the default), best, or a kept round"
     )
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_intermixed_args(argv)  # So that PATH may follow a flag.
     done = export(arguments.run_dir, arguments.out or arguments.destination, round=arguments.round)
     if arguments.json:
         print(json_line({"path": str(done.path), "round": done.round, "complete": done.complete}))

@@ -2,10 +2,12 @@
 
 import argparse
 import os
+import re
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from fedcore.checks import did_you_mean
 from fedcore.errors import InvalidInput
 from fedcore.harness.experiment import Experiment
 from fedcore.harness.provenance import remembered
@@ -21,7 +23,11 @@ _FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {
             "(default: the embedded digits)",
         ),
         "--label": ("data.label", {"metavar": "COLUMN"}, "a name, or a number from 1"),
-        "--clients": ("data.clients", {"type": int}, "how many to split the data into (10)"),
+        "--clients": (
+            "data.clients",
+            {"type": int},
+            "how many to split the data into (default: 10, or one for each file)",
+        ),
         "--partition": ("data.partition", {}, "iid, dirichlet, shards, quantity or file"),
         "--test": (
             "data.test",
@@ -55,7 +61,11 @@ _FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {
     },
     "training": {
         "--model": ("model", {}, "linear, mlp (the default), cnn, lenet or module:function"),
-        "--strategy": ("strategy", {}, "such as FedAvg (the default), FedAdam or Median"),
+        "--strategy": (
+            "strategy",
+            {},
+            "such as FedAvg (the default), FedAdam, Median, or FedProx with --set strategy.mu=0.01",
+        ),
         "--rounds": ("rounds", {"type": int}, "(default: 20)"),
         "--cohort": ("cohort", {"type": int}, "clients in each round (default: all)"),
         "--lr": ("task.lr", {"type": float, "metavar": "RATE"}, "the clients' rate (default: 0.1)"),
@@ -75,10 +85,17 @@ _FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Name the mistake alone: a screenful of usage would bury it."""
+        if unknown := re.match(r"unrecognized arguments:.*? (--[\w-]+)", message):
+            flags = re.findall(r"--[\w-]+", self.format_usage())
+            message = f"There is no option {unknown[1]}.{did_you_mean(unknown[1], flags)}"
+        self.exit(2, f"{self.prog}: error: {message}\nSee `{self.prog} --help`.\n")
+
+
 def parser_for(command: str, description: str) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(
-        f"fedcore {command}", description=description, allow_abbrev=False
-    )
+    return _Parser(f"fedcore {command}", description=description, allow_abbrev=False)
 
 
 def add_experiment_flags(parser: argparse.ArgumentParser) -> None:
@@ -97,7 +114,13 @@ def add_experiment_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("experiment", nargs="?", type=Path, metavar="EXPERIMENT.toml")
+    parser.add_argument(
+        "experiment",
+        nargs="?",
+        type=Path,
+        metavar="EXPERIMENT.toml",
+        help="settings in a file, which the flags override",
+    )
     parser.add_argument(
         "--run-dir",
         type=Path,

@@ -6,8 +6,9 @@ from pathlib import Path
 from msgspec import Struct
 
 from fedcore import RunResult, events
-from fedcore.cli.text import command, counted, duration, figure, metrics_line
+from fedcore.cli.text import command, duration, figure, metrics_line
 from fedcore.data import FederatedData
+from fedcore.data.wording import counted
 from fedcore.harness.history import Best, best_checkpoint, latest_metrics
 from fedcore.metrics import Metrics
 from fedcore.ports.store import EventStore

@@ -8,6 +8,8 @@ from contextlib import nullcontext, suppress
 from itertools import count
 from pathlib import Path
 
+from msgspec import structs
+
 from fedcore import events, get_platform, open_run
 from fedcore.cli import text
 from fedcore.cli.display import display
@@ -16,6 +18,7 @@ from fedcore.cli.outcome import Outcome
 from fedcore.cli.signals import on_stop
 from fedcore.cli.streams import output_to_stderr
 from fedcore.data import FederatedData
+from fedcore.data.wording import counted
 from fedcore.errors import AllClientsFailed, InvalidInput, RunDamaged, RunFailed
 from fedcore.harness import Experiment, federation, write_trace
 from fedcore.harness.arguments import located
@@ -32,7 +35,8 @@ def main(argv: list[str]) -> int:
     if get_platform().get_distributed_addresses()[0] == 0:
         return conduct(arguments, argv)
     with on_stop(lambda number: None):  # Every rank gets the signal, and rank 0 acts on it.
-        if federation(experiment_of(arguments)).run().reason == "stopped":
+        experiment = structs.replace(experiment_of(arguments), storage=None)  # Rank 0 alone writes.
+        if federation(experiment).run().reason == "stopped":
             raise KeyboardInterrupt  # A scheduler would not start a rank again that had succeeded.
     return 0
 
@@ -52,7 +56,7 @@ def conduct(
             data = load_data(experiment)
         clients = len(data.clients if sites is None else sites)
         run_dir = arguments.run_dir or _fresh_folder(experiment.name)
-        trace = run_dir / "trace.json" if arguments.profile else None
+        trace = run_dir.expanduser() / "trace.json" if arguments.profile else None
         progress = display(sys.stdout)
         try:
             with located(place):
@@ -99,8 +103,8 @@ def _introduction(experiment: Experiment, data: FederatedData, clients: int) -> 
     cohort = f", {experiment.cohort} a round" if experiment.cohort else ""
     return (
         f"Training {describe(experiment.model)} with {describe(experiment.strategy)} on "
-        f"{text.counted(data.examples, 'example')} ({target}): "
-        f"{text.counted(clients, 'client')}{cohort}."
+        f"{counted(data.examples, 'example')} ({target}): "
+        f"{counted(clients, 'client')}{cohort}."
     )
 
 

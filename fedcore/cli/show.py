@@ -10,7 +10,8 @@ from msgspec import Struct
 from fedcore import events, open_run
 from fedcore.cli.options import parser_for
 from fedcore.cli.outcome import Spent, best_line
-from fedcore.cli.text import counted, duration, figure, json_line, last_line, printable, size
+from fedcore.cli.text import duration, figure, json_line, last_line, printable, size
+from fedcore.data.wording import counted
 from fedcore.errors import InvalidInput
 from fedcore.harness.history import Best, best_checkpoint, ending, latest_metrics, paged
 from fedcore.harness.pieces import describe

@@ -31,10 +31,6 @@ def metrics_line(metrics: Mapping[str, Mapping[str, float]], limit: int = 4) -> 
     )
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5:

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from fedcore.cli.options import parser_for
-from fedcore.cli.text import counted, json_line, printable
+from fedcore.cli.text import json_line, printable
+from fedcore.data.wording import counted
 from fedcore.stores import verify
 
 

@@ -73,7 +73,7 @@ def call(
         name, many = parameter.name, parameter.kind is parameter.VAR_POSITIONAL
         hint = hints.get(name, Any)
         if key in table and many:
-            bound.arguments[name] = [_converted(key, item, hint) for item in listed(table[key])]
+            bound.arguments[name] = [_converted(key, item, hint) for item in as_list(table[key])]
         elif key in table:
             bound.arguments[name] = _converted(key, table[key], hint)
         elif key in offered:
@@ -83,7 +83,7 @@ def call(
     return function(*bound.args, **bound.kwargs, **others)
 
 
-def listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     """One value stands for a list of one."""
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 

@@ -15,7 +15,7 @@ from fedcore.checkpointing import KeepBest, KeepLastN
 from fedcore.data import FederatedData
 from fedcore.engine.arguments import mirror
 from fedcore.errors import InvalidInput
-from fedcore.harness.arguments import call, listed, located
+from fedcore.harness.arguments import as_list, call, located
 from fedcore.harness.dataset import load_data
 from fedcore.harness.experiment import Experiment
 from fedcore.harness.pieces import Piece, build, is_reference, resolve
@@ -53,7 +53,7 @@ def federation(
     folder, clients = Path(experiment.folder), data.clients if sites is None else sites
 
     def pieces(kind: str) -> list[Any]:
-        return [build(kind, each, folder) for each in listed(getattr(experiment, kind))]
+        return [build(kind, each, folder) for each in as_list(getattr(experiment, kind))]
 
     def piece(kind: str) -> Any:
         return next(iter(pieces(kind)), None)
@@ -100,7 +100,7 @@ def federation(
 
 def _named_executor(experiment: Experiment, folder: Path) -> Executor | None:
     offered = {"workers": experiment.workers} if experiment.workers else {}
-    named = (build("executor", each, folder, **offered) for each in listed(experiment.executor))
+    named = (build("executor", each, folder, **offered) for each in as_list(experiment.executor))
     return next(named, None)
 
 

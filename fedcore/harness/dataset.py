@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 from fedcore.clients import ClientData
 from fedcore.data import FederatedData, load
 from fedcore.errors import InvalidInput
-from fedcore.harness.arguments import call, listed, located, suggestion
+from fedcore.harness.arguments import as_list, call, located, suggestion
 from fedcore.harness.experiment import Experiment
 from fedcore.harness.pieces import build, is_reference, resolve
 from fedcore.weights import raw_bytes
@@ -58,7 +58,7 @@ def fingerprint(data: FederatedData) -> str:
 
 
 def _source(written: Any, folder: Path) -> Any:
-    words = [str(word) if isinstance(word, Path) else word for word in listed(written)]
+    words = [str(word) if isinstance(word, Path) else word for word in as_list(written)]
     if not all(isinstance(word, str) for word in words):
         raise InvalidInput(f"{written!r} is not a path in quotes, or a list of them.")
     if len(words) == 1 and not os.path.lexists(folder / words[0]):

@@ -113,6 +113,8 @@ def latest_metrics(store: EventStore) -> Metrics:
     """The last round's metrics, with the newest test's if that round had none."""
     last = store.last(events.RoundCompleted)
     metrics = dict(last.metrics) if last else {}
-    if "test" not in metrics and (tested := max(store.series("loss"), default=None)):
-        metrics["test"] = store.events(events.RoundCompleted, round=tested)[-1].metrics["test"]
+    if "test" not in metrics:
+        for done in paged(store, events.RoundCompleted):
+            if "test" in done.metrics:
+                metrics["test"] = done.metrics["test"]
     return metrics

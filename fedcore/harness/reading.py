@@ -23,6 +23,11 @@ _HINTS = {
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    if path.is_dir():
+        raise InvalidInput(
+            "This is a folder, not an experiment file. Resume a run with --run-dir, "
+            "or give data with --data."
+        )
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)

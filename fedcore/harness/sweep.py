@@ -14,7 +14,7 @@ from msgspec import Struct, structs
 from fedcore import events, open_run
 from fedcore.data import FederatedData
 from fedcore.errors import InvalidInput, RunFailed
-from fedcore.harness.arguments import listed, located
+from fedcore.harness.arguments import as_list, located
 from fedcore.harness.assembly import federation
 from fedcore.harness.dataset import load_data
 from fedcore.harness.experiment import Experiment, flattened
@@ -58,7 +58,7 @@ def bench(
         experiment = Experiment.read(experiment)
     if plots:  # Now, so that a missing extra does not show only after hours of training.
         from fedcore.harness.plots import draw_curves, draw_partition
-    out, planned, data_of = Path(out), cells(experiment), _data_cache()
+    out, planned, data_of = Path(out).expanduser(), cells(experiment), _data_cache()
     partitions: dict[str, FederatedData] = {}
     for cell in planned:
         if cell.experiment.seed == planned[0].experiment.seed:
@@ -95,7 +95,7 @@ def bench(
 def cells(experiment: Experiment) -> list[Cell]:
     """Seed by seed, so that an interrupted sweep already compares everything once."""
     sweep, found = experiment.sweep, []
-    grid = {key: listed(values) for key, values in flattened(sweep.grid).items()}
+    grid = {key: as_list(values) for key, values in flattened(sweep.grid).items()}
     count = 1
     for axis in (sweep.seeds, sweep.cases, sweep.strategies, *grid.values()):
         count *= len(axis) or 1

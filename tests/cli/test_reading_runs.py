@@ -11,22 +11,22 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from fedcore import ClientData, Federation, executors, open_run
+from fedcore import ClientData, Federation, executors, open_run, results
 from fedcore.harness import Predictor
 from fedcore.training import LocalSGD, cnn
 from fedcore.weights import weights_sha256
+from tests.cli.conftest import QUICK
 
 
 def federation(model=None, loss=cross_entropy, rows=(4, 4, 4), **settings):
     return Federation(
-        task=LocalSGD(loss, batch_size=100),
         model=nn.Linear(3, 3) if model is None else model,
         clients={
             f"site {i}": ClientData(train=(torch.ones(count, 3), torch.arange(count) % 3))
             for i, count in enumerate(rows)
         },
         executor=executors.InProcess(),
-        **{"rounds": 3, "run_dir": "kept", **settings},
+        **{"task": LocalSGD(loss, batch_size=100), "rounds": 3, "run_dir": "kept", **settings},
     )
 
 
@@ -38,6 +38,29 @@ def test_events_are_the_log_as_json_lines(fedcore):
     assert (lines[0]["kind"], lines[-1]["kind"]) == ("RunStarted", "RunFinished")
     chosen = fedcore("events", "kept", "--kind", "RoundCompleted").out.splitlines()
     assert [json.loads(line)["round"] for line in chosen] == [1, 2, 3]
+
+
+def test_a_mistyped_kind_of_event_gets_a_hint(fedcore):
+    federation().run()
+    ended = fedcore("events", "kept", "--kind", "RoundComplete", "--kind", "ClientFailed")
+    assert (ended.status, ended.out) == (0, "")
+    assert ended.err == "fedcore: No event is a 'RoundComplete'. Did you mean 'RoundCompleted'?\n"
+
+
+def test_show_has_the_newest_test_though_it_has_no_loss(fedcore):
+    class AccuracyAlone(LocalSGD):
+        def test(self, *arguments):
+            return results.TestResult(metrics={"accuracy": 0.5})
+
+    class AfterThree:
+        def stopping(self, round, store):
+            return "enough" if round == 3 else None
+
+    rows = (torch.ones(3, 3), torch.arange(3))
+    settings = {"rounds": 9, "test_every": 2, "stopping": AfterThree()}
+    federation(task=AccuracyAlone(), test_data=rows, **settings).run()
+    shown = fedcore("show", "kept", "--json").json
+    assert (shown["rounds"], shown["metrics"]["test"]) == (3, {"accuracy": 0.5})
 
 
 def test_following_lasts_until_the_run_ends(fedcore, monkeypatch):
@@ -87,6 +110,27 @@ def test_an_export_has_the_final_weights_and_loads_strictly(fedcore, run):
     best = fedcore("export", "kept", "best.safetensors", "--round", "best", "--json").json
     assert best["round"] == result["best"]["round"]
     assert "is not kept" in fedcore("export", "kept", "--round", 9).err
+
+
+def test_an_export_takes_its_path_after_a_flag_and_predicts_from_its_folder(fedcore, run):
+    run("--rounds", 1, "--run-dir", "kept")
+    assert fedcore("export", "kept", "--round", "best", "shipped").status == 0
+    assert len(Predictor("shipped").predict(torch.zeros(2, 8, 8))) == 2
+    assert "kept/model.safetensors does not exist" in fedcore("predict", "kept", "rows.csv").err
+
+
+def test_a_tilde_means_the_home_folder_throughout(fedcore, run, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    Path("tiny.toml").write_text("rounds = 1")
+    assert run("--rounds", 1, "--run-dir=~/kept", "--profile").status == 0
+    fedcore("export", "~/kept")
+    fedcore("export", "~/kept", "~/mine.safetensors")
+    fedcore("bench", "tiny.toml", *QUICK, "--no-plots", "--out=~/sweep")
+    for path in ("kept/trace.json", "kept/model.safetensors", "mine.safetensors"):
+        assert (home / path).is_file()
+    assert (home / "sweep/results.md").is_file()
+    assert not Path("~").exists()
+    assert Predictor("~/mine.safetensors").preprocessing.input_shape == (1, 8, 8)
 
 
 def test_an_export_has_every_name_of_a_tied_tensor(fedcore):

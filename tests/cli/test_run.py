@@ -85,6 +85,10 @@ def test_a_run_folder_never_runs_the_code_that_it_names(fedcore, run):
         (["--label", "y"], "a label but no data"),
         (["--set", "rounds"], "KEY=VALUE"),
         (["absent.toml"], "absent.toml"),
+        (["."], "--run-dir"),
+        (["--round", "3"], "There is no option --round. Did you mean '--rounds'?"),
+        (["--sed=3"], "There is no option --sed. Did you mean '--seed'?"),
+        (["one.toml", "two.toml"], "unrecognized arguments: two.toml"),
     ],
 )
 def test_bad_input_exits_2_and_leaves_nothing(run, argv, named):
@@ -205,7 +209,8 @@ def test_a_privacy_key_is_not_written_down(run):
 def test_two_ranks_share_one_run_and_rank_0_alone_speaks(run):
     with sandboxed() as box:
         launch = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "-m", "--"]
-        output = box.run(*launch, "fedcore", "run", *QUICK, "--rounds", 2, "--json")
+        settings = ["--rounds", 2, "--set", "storage=bucket", "--json"]
+        output = box.run(*launch, "fedcore", "run", *QUICK, *settings)
         (folder,) = (box.home / "runs").iterdir()
         with open_run(folder) as store:
             assert store.last(events.RunStarted).context["ranks"] == 2
