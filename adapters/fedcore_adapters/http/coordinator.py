@@ -108,8 +108,9 @@ class Coordinator:
 
     def set_watch_token(self, token: str | None) -> None:
         """Replace the watch token, or with None revoke it. Streams under the old one end."""
-        self._keyring.revoke(None)
-        if token is not None:
+        if token is None:
+            self._keyring.revoke(None)
+        else:
             self._keyring.grant(None, token)
 
     @contextmanager

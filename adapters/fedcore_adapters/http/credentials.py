@@ -12,7 +12,8 @@ import os
 import re
 import secrets
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
@@ -22,8 +23,8 @@ from msgspec import json, structs
 from fedcore.checks import whole_number
 from fedcore.errors import InvalidInput
 from fedcore_adapters.http.authority import Authority
-from fedcore_adapters.http.hub.keyring import TokenFile, digest_of
 from fedcore_adapters.http.tls import Bundle, read_text
+from fedcore_adapters.http.tokens import TokenFile, digest_of
 
 _SITE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -47,6 +48,9 @@ class Credentials:
         self, *, sites: Sequence[str] = (), hosts: Sequence[str] = (), days: int = 825
     ) -> list[Path]:
         """Make what is missing, add sites, and certify the hosts. Returns the files written."""
+        for setting, names in (("sites", sites), ("hosts", hosts)):
+            if isinstance(names, str):
+                raise InvalidInput(f"{setting}= takes a list of names. Write [{names!r}].")
         if whole_number("days", days, at_least=1) > 3650:
             raise InvalidInput(f"days is {days}, but the authority itself lasts 3650.")
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -72,9 +76,7 @@ class Credentials:
 
     def revoke(self, *sites: str) -> None:
         """A coordinator that reads `tokens` shuts them out within a second."""
-        TokenFile.read(self.tokens)
-        with self._lock():
-            tokens = TokenFile.read(self.tokens)
+        with self._existing_tokens() as tokens:
             if unknown := [site for site in sites if site not in tokens.sites]:
                 known = ", ".join(tokens.sites)
                 raise InvalidInput(f"There is no site {unknown[0]!r}. The sites are: {known}.")
@@ -82,12 +84,16 @@ class Credentials:
             self._save({}, tokens)
 
     def renew_watch_token(self) -> None:
-        TokenFile.read(self.tokens)
+        with self._existing_tokens() as tokens:
+            token = _new_token()
+            renewed = structs.replace(tokens, watch=digest_of(token))
+            self._save({self.watch_token: token + "\n"}, renewed)
+
+    @contextmanager
+    def _existing_tokens(self) -> Iterator[TokenFile]:
+        TokenFile.read(self.tokens)  # Refuse a wrong folder before the lock leaves a file in it.
         with self._lock():
-            tokens = structs.replace(
-                TokenFile.read(self.tokens), watch=digest_of(t := _new_token())
-            )
-            self._save({self.watch_token: t + "\n"}, tokens)
+            yield TokenFile.read(self.tokens)
 
     def _lock(self) -> FileLock:
         return FileLock(self.folder / ".lock")
@@ -107,8 +113,6 @@ class Credentials:
 
 
 def _check_names(sites: Sequence[str], tokens: TokenFile) -> None:
-    if isinstance(sites, str):
-        raise InvalidInput(f"sites= takes a list of names. Write [{sites!r}].")
     # Some file systems ignore case, and one bundle would then overwrite another.
     taken = {name.lower() for name, digest in tokens.sites.items() if digest is not None}
     for site in sites:

@@ -1,5 +1,6 @@
 """The credentials folder, and TLS with what is in it."""
 
+import json
 import ssl
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
@@ -12,7 +13,7 @@ from starlette.responses import PlainTextResponse
 from fedcore import events
 from fedcore.cli import main
 from fedcore.errors import InvalidInput, NewerFormat
-from fedcore_adapters.http import Credentials
+from fedcore_adapters.http import Coordinator, Credentials
 from fedcore_adapters.http.tls import Bundle
 from tests.adapters.http.rig import until
 
@@ -66,6 +67,14 @@ def test_the_certificate_has_every_name_and_tokens_lie_only_in_their_own_files(c
 def test_a_bad_request_changes_nothing(keys, flags):
     before = contents(keys.folder)
     assert make(keys.folder, *flags) == 2
+    assert contents(keys.folder) == before
+
+
+@pytest.mark.parametrize("setting", ["sites", "hosts"])
+def test_one_name_is_not_taken_for_a_list_of_its_letters(keys, setting):
+    before = contents(keys.folder)
+    with pytest.raises(InvalidInput, match=rf"{setting}= takes a list"):
+        keys.issue(**{setting: "hub"})
     assert contents(keys.folder) == before
 
 
@@ -148,3 +157,31 @@ def test_a_damaged_token_file_locks_no_one_out_or_in(keys, rig, caplog):
     with httpx.Client(base_url=rig.serve(coordinator), trust_env=False, timeout=60) as http:
         until(lambda: http.post("/v1/leave").status_code == 401 and "as they were" in caplog.text)
         assert http.post("/v1/leave", auth=("", token)).status_code == 428
+
+
+@pytest.mark.parametrize("slip", ["not a token", "east's"])
+def test_a_bad_entry_shuts_out_only_its_site_and_only_until_it_is_mended(keys, caplog, slip):
+    def admitted():
+        tokens = (Bundle.read(path).token for path in (keys.folder / "sites").iterdir())
+        return {holder.client for holder in map(keyring.holder_of, tokens) if holder}
+
+    keyring, filed = Coordinator(keys.tokens)._keyring, json.loads(keys.tokens.read_text())
+    sites, sound = filed["sites"], filed["sites"]["north"]
+    sites["north"] = sites["east"] if slip == "east's" else slip
+    keys.tokens.write_text(json.dumps(filed))
+    keys.issue(sites=["south"])
+    until(lambda: admitted() == {"east", "south"})
+    assert "The token of 'north'" in caplog.text
+    with pytest.raises(InvalidInput, match="The token of 'north'"):
+        Coordinator(keys.tokens)
+    filed = json.loads(keys.tokens.read_text())
+    filed["sites"]["north"] = sound
+    keys.tokens.write_text(json.dumps(filed))
+    until(lambda: admitted() == {"east", "north", "south"})
+
+
+def test_a_watch_token_that_is_refused_leaves_the_old_one(keys):
+    coordinator = Coordinator(keys.tokens)
+    with pytest.raises(InvalidInput, match="also that of 'east'"):
+        coordinator.set_watch_token(Bundle.read(keys.bundle("east")).token)
+    assert coordinator._keyring.holder_of(keys.watch_token.read_text().strip()) is not None

@@ -19,9 +19,9 @@ from fedcore import codec, events
 from fedcore.errors import InvalidInput
 from fedcore.weights import weights_sha256
 from fedcore_adapters.http import Coordinator, Limits, serve
-from fedcore_adapters.http.hub.keyring import digest_of
 from fedcore_adapters.http.protocol import Recipe
 from fedcore_adapters.http.recipes import rebuild
+from fedcore_adapters.http.tokens import digest_of
 from tests.adapters.http.rig import TOKENS, net, simulate, until
 
 WATCH = "watch-token-9d2e"

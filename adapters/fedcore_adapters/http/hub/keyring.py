@@ -1,6 +1,5 @@
 """Who holds which token. Only digests are kept."""
 
-import hashlib
 import hmac
 import logging
 import re
@@ -9,52 +8,21 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from msgspec import MsgspecError, Struct, json
+from msgspec import Struct
 
 from fedcore.clients import ClientId
-from fedcore.errors import InvalidInput, NewerFormat
+from fedcore.errors import InvalidInput
+from fedcore_adapters.http.tokens import TokenFile, check_token, digest_of
 
 _log = logging.getLogger(__name__)
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 _RELOAD_SECONDS = 0.5
 
 
-class TokenFile(Struct, frozen=True, kw_only=True):
-    format: int = 1
-    sites: dict[str, str | None] = {}
-    """Each site's digest, or None once it is revoked."""
-    watch: str | None = None
-
-    @classmethod
-    def read(cls, path: Path) -> "TokenFile":
-        try:
-            found = json.decode(path.read_bytes(), type=cls)
-        except (OSError, MsgspecError) as error:
-            raise InvalidInput(
-                f"{path} is not a token file ({error}). Make one with `fedcore credentials`."
-            ) from None
-        if found.format > 1:
-            raise NewerFormat(f"{path} has format {found.format}. Upgrade fedcore to read it.")
-        return found
-
-
 class Holder(Struct, frozen=True):
     client: ClientId | None
     """None for the watch token."""
     digest: str
-
-
-def digest_of(token: str) -> str:
-    return "sha256:" + hashlib.sha256(token.encode(errors="replace")).hexdigest()
-
-
-def check_token(token: object, whose: str) -> str:
-    if not isinstance(token, str) or not re.fullmatch(r"[!-~]{1,512}", token):
-        raise InvalidInput(
-            f"{whose} must be 1 to 512 ASCII characters without spaces. "
-            "Make one with secrets.token_urlsafe()."
-        )
-    return token
 
 
 class Keyring:
@@ -66,7 +34,8 @@ class Keyring:
         self._digests: dict[ClientId | None, str | None] = {}
         self._holders: dict[str, Holder] = {}
         if isinstance(tokens, Path):
-            self._follow(TokenFile.read(tokens))
+            if faults := self._follow(TokenFile.read(tokens)):
+                raise faults[0]
         else:
             for client, token in tokens.items():
                 self.grant(client, token)
@@ -113,12 +82,16 @@ class Keyring:
             self._read_at = time.monotonic()
             try:
                 with self._lock:
-                    self._follow(TokenFile.read(self._path))
+                    for fault in self._follow(TokenFile.read(self._path)):
+                        _log.warning("Refusing an entry of %s: %s", self._path, fault)
             except InvalidInput as error:
                 _log.warning("Keeping the tokens as they were: %s", error)
 
-    def _follow(self, filed: TokenFile) -> None:
-        """Apply what changed in the file, and leave what `grant` and `revoke` did to the rest."""
+    def _follow(self, filed: TokenFile) -> list[InvalidInput]:
+        """Apply what changed in the file, and leave what `grant` and `revoke` did to the rest.
+
+        A faulty entry leaves its holder without a token, and holds up no other. Returns the faults.
+        """
         before: dict[str | None, str | None] = {None: self._filed.watch}
         after: dict[str | None, str | None] = {None: filed.watch}
         before.update(self._filed.sites.items())
@@ -126,7 +99,12 @@ class Keyring:
         changed = [n for n in before | after if before.get(n, "") != after.get(n, "")]
         for name in changed:
             self.revoke(name)
+        faults = []
         for name in changed:
-            if (digest := after.get(name)) is not None:
-                self.grant(name, digest)
+            try:
+                if (digest := after.get(name)) is not None:
+                    self.grant(name, digest)
+            except InvalidInput as fault:
+                faults.append(fault)
         self._filed = filed
+        return faults

@@ -195,9 +195,7 @@ class _Download(Response):
     def __init__(self, parcel: Parcel, start: int, stall: float, check: Callable[[], None]) -> None:
         size = parcel.spool.size
         headers = {"etag": parcel.etag, "content-length": str(size - start), **_UNCACHED}
-        headers["x-accel-buffering"] = (
-            "no"  # Or nginx would copy it to its own disk, for each site.
-        )
+        headers["x-accel-buffering"] = "no"  # Or nginx would copy it to disk, for each site.
         if start:
             headers["content-range"] = f"bytes {start}-{size - 1}/{size}"
         super().__init__(None, 206 if start else 200, headers, "application/octet-stream")

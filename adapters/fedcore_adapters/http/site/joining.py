@@ -18,11 +18,11 @@ from fedcore.ports.executor import Executor
 from fedcore.ports.stage import Stage
 from fedcore.ports.task import Task
 from fedcore_adapters.http.addresses import is_loopback
-from fedcore_adapters.http.hub.keyring import check_token
 from fedcore_adapters.http.site.attendant import Attendant, Participation
 from fedcore_adapters.http.site.link import Link
 from fedcore_adapters.http.site.workshop import Equipment, Workshop
 from fedcore_adapters.http.tls import Bundle, new_context, present, read_text, trusting
+from fedcore_adapters.http.tokens import check_token
 
 Place = str | PathLike[str]
 
