@@ -6,13 +6,14 @@ import time
 from urllib.parse import urlsplit
 
 import pytest
+from anyio import to_thread
 
 from fedcore import events, open_run
 from fedcore.errors import InvalidInput, RunFailed
 from fedcore.weights import weights_sha256
 from fedcore_adapters.http import serve
 from tests.adapters.http.relay import Relay
-from tests.adapters.http.rig import NAMES, net, simulate, task_that, until
+from tests.adapters.http.rig import NAMES, federation, net, simulate, task_that, until
 
 WIDE = 8_000
 
@@ -126,6 +127,26 @@ def test_the_coordinator_restarts_under_waiting_sites(rig, simulated, tmp_path):
     result = rig.start(second, run_dir=tmp_path).result()
     assert same(result, simulated)
     assert accepted(result) == accepted(simulated)
+    assert [site.result().reason for site in sites] == ["completed"] * 3
+
+
+def test_sites_wait_through_a_stop_and_finish_the_resumed_run(rig, simulated, tmp_path):
+    coordinator = rig.coordinator(heartbeat=0.2)
+    url = rig.serve(coordinator)
+    pause = Pause(relay := rig.enter_context(Relay(url)), round=2)
+    sites = [rig.join(relay.url, "east", task=pause.task), *rig.join_all(url, NAMES[1:])]
+
+    async def stop_in_round_two():
+        async with federation(list(NAMES), coordinator, run_dir=tmp_path).start() as run:
+            await to_thread.run_sync(pause.reached.wait, 120)
+            await run.stop()
+            return await run.result()
+
+    assert rig.spawn(stop_in_round_two).result().reason == "stopped"
+    relay.down = False
+    until(lambda: len(coordinator._lobby._bells) == len(sites))
+    assert not any(site.done() for site in sites)
+    assert same(rig.start(coordinator, run_dir=tmp_path).result(), simulated)
     assert [site.result().reason for site in sites] == ["completed"] * 3
 
 
