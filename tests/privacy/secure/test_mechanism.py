@@ -130,6 +130,14 @@ def test_it_composes_with_central_dp_in_either_order(order):
     assert metric(result, "clipped_fraction") == [0.375]
 
 
+def test_an_aborted_round_has_no_noise_and_no_charge():
+    dp = CentralDP(noise_multiplier=1, delta=1e-6, clip=1)
+    result = run([0.1, 0.1, None], [dp, SecureAggregation(threshold=3)])
+    assert "threshold of 3" in result.store.last(events.RoundCompleted).skipped
+    assert not result.weights["w"].any()
+    assert not result.store.events(events.PrivacySpent)
+
+
 @pytest.mark.parametrize(("kind", "variance"), [(CentralDP, 1 / 16), (LocalDP, 1 / 4)])
 def test_noise_is_as_large_under_the_masks(kind, variance):
     dp = kind(noise_multiplier=1, delta=1e-6, clip=1, key=KEY)
