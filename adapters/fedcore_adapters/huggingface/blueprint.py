@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fedcore import codec
 from fedcore.modules import named_tensors, unwrap
-from fedcore.weights import Layout, Weights
+from fedcore.weights import Layout, Weights, is_plain
 from fedcore_adapters.huggingface.intercepts import Method, intercepted
 from fedcore_adapters.huggingface.manifest import FROZEN, MANIFEST, Manifest
 
@@ -163,7 +163,7 @@ def _adapters(model: Any) -> list[str]:
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:
     """Equal for all the views that `state_dict` and PEFT hand out of one tensor."""
-    plain = type(tensor.data) is Tensor and tensor.numel()
+    plain = is_plain(tensor) and tensor.numel()
     return (tensor.device, tensor.data_ptr(), tensor.shape) if plain else (id(tensor),)
 
 

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -148,6 +150,36 @@ def test_a_sentence_transformer_with_a_head(exported, adapter):
     assert (folder / "adapter_model.safetensors").exists() == adapter
     assert (loaded.encode("a river") == trained.encode("a river")).all()
     assert (loaded.encode("a river") != model.encode("a river")).all()
+
+
+WITHOUT_FEDCORE = """
+import sys
+
+sys.modules.update(fedcore=None, fedcore_adapters=None)  # Importing either now fails.
+
+import torch
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
+
+loaders = {"whole": AutoModelForCausalLM, "adapter": AutoPeftModelForCausalLM}
+tokens = torch.arange(16).view(2, 8)
+with torch.no_grad():
+    found = {name: kind.from_pretrained(name)(tokens).logits for name, kind in loaders.items()}
+save_file(found, "logits.safetensors")
+"""
+
+
+def test_an_export_loads_where_fedcore_cannot_be_imported(tmp_path):
+    tiny.llama().save_pretrained(tmp_path / "base")
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    expected = {}
+    for name, model in {"whole": tiny.llama(), "adapter": tiny.adapted(base)}.items():
+        run_dir = tmp_path / "runs" / name
+        expected[name] = tiny.logits(tiny.run(model, run_dir=run_dir).model)
+        assert main(["export", str(run_dir), "--out", str(tmp_path / name)]) == 0
+    subprocess.run([sys.executable, "-c", WITHOUT_FEDCORE], cwd=tmp_path, check=True)
+    torch.testing.assert_close(load_file(tmp_path / "logits.safetensors"), expected)
 
 
 def test_a_model_that_cannot_be_exported_still_trains(tmp_path):
