@@ -23,6 +23,7 @@ from fedcore.modules import unwrap
 from fedcore.results import TestResult, TrainResult
 from fedcore.tasks.annotations import lineage
 from fedcore.tasks.decorators import federate
+from fedcore.tasks.loaders import gathering
 from fedcore.tasks.signature import Spec, TesterSpec, TrainerSpec, name_of
 
 R = TypeVar("R")
@@ -59,10 +60,11 @@ class _Function:
                 arguments[name] = self._as_wanted(name, rows, batch_size, shuffle)
         if self.spec.context_parameter is not None:
             arguments[self.spec.context_parameter] = context
-        positional = [arguments.pop(name, default) for name, default in self._positional]
-        returned = self.function(*positional, **arguments)
-        if inspect.isawaitable(pending := returned):
-            returned = anyio.run(lambda: pending)
+        with gathering(arguments[name] for name in self._data if name is not None):
+            positional = [arguments.pop(name, default) for name, default in self._positional]
+            returned = self.function(*positional, **arguments)
+            if not isinstance(returned, result) and inspect.isawaitable(pending := returned):
+                returned = anyio.run(lambda: pending)
         if not isinstance(returned, result):
             raise InvalidReturnType(
                 f"{self.title} returned a {type(returned).__name__}. "

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fedcore.errors import InvalidInput
+from fedcore.work.columns import columns_of
 
 Collate = Callable[[list[Any]], Any]
 
@@ -43,20 +44,6 @@ def batches(
     return _prefetched(source, device)
 
 
-def columns_of(data: Any) -> tuple[Sequence[Tensor], Tensor | None] | None:
-    """The tensors behind a data set and its rows in them, if slicing them is the same as indexing
-    it. A subclass may transform its examples, so only the exact classes qualify."""
-    if type(data) is TensorDataset:
-        return data.tensors, None
-    if type(data) is tuple and data and all(isinstance(item, Tensor) for item in data):
-        return TensorDataset(*data).tensors, None
-    if type(data) is Subset and (inner := columns_of(data.dataset)) is not None:
-        tensors, rows = inner
-        chosen = torch.as_tensor(data.indices, dtype=torch.int64)
-        return tensors, chosen if rows is None else rows[chosen]
-    return None
-
-
 def _sliced(
     tensors: Sequence[Tensor], rows: Tensor | None, size: int, shuffle: bool
 ) -> Iterator[tuple[Tensor, ...]]:
@@ -64,7 +51,7 @@ def _sliced(
     if not count:
         return
     order = torch.randperm(count) if shuffle else torch.arange(count)
-    order = order if rows is None else rows[order] % len(tensors[0])
+    order = order if rows is None else rows[order]
     # Gathering many batches at once saves calls; a bound keeps them in the cache. It also copies,
     # so a model that works in place cannot spoil the client's data.
     batch_bytes = size * sum(tensor.nbytes // len(tensor) for tensor in tensors)

@@ -1,0 +1,31 @@
+"""The tensors behind a data set, from which a whole batch can be gathered in one call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset
+
+Columns = tuple[Sequence[Tensor], Tensor | None]
+"""The tensors, and which of their rows are the data set's, if not all."""
+
+
+def columns_of(data: Any) -> Columns | None:
+    """None unless gathering is the same as indexing row by row. A subclass may transform its
+    examples, so only the exact classes qualify."""
+    if type(data) is TensorDataset:
+        return data.tensors, None
+    if type(data) is tuple and data and all(isinstance(item, Tensor) for item in data):
+        return TensorDataset(*data).tensors, None
+    if type(data) is not Subset or (inner := columns_of(data.dataset)) is None:
+        return None
+    tensors, rows = inner
+    chosen = torch.as_tensor(data.indices, dtype=torch.int64)
+    count = len(tensors[0] if rows is None else rows)
+    if len(chosen):
+        lowest, highest = map(int, chosen.aminmax())
+        if lowest < -count or highest >= count:
+            return None  # Indexing will name the row that is not there.
+        chosen = chosen % count if lowest < 0 else chosen
+    return tensors, chosen if rows is None else rows[chosen]
