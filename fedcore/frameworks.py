@@ -11,7 +11,7 @@ from torch import nn
 from fedcore.context import Context
 from fedcore.errors import InvalidInput
 from fedcore.ports.task import Framework
-from fedcore.weights import Layout, Weights
+from fedcore.weights import Layout, Weights, apart
 
 PLAIN = "pytorch"
 
@@ -32,7 +32,7 @@ class _PlainTorch:
         partial = destination.with_name(f".{destination.name}.partial")
         try:
             destination.parent.mkdir(parents=True, exist_ok=True)
-            save_file(_apart(weights), partial, metadata)
+            save_file(apart(weights), partial, metadata)
             partial.replace(destination)
         except (OSError, SafetensorError) as error:
             if partial.exists():
@@ -40,16 +40,6 @@ class _PlainTorch:
             raise InvalidInput(
                 f"{destination} cannot be written: {error}. Choose another place."
             ) from None
-
-
-def _apart(weights: Weights) -> Weights:
-    """safetensors refuses tensors that share memory."""
-    apart, seen = {}, set()
-    for name, tensor in weights.items():
-        storage = tensor.untyped_storage().data_ptr()
-        apart[name] = (tensor.clone() if storage in seen else tensor).contiguous()
-        seen.add(storage)
-    return apart
 
 
 @cache

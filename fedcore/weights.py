@@ -104,6 +104,26 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """A complex tensor as a view with a last axis of two; any other as it is."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def apart(weights: Weights) -> Weights:
+    """The weights as safetensors takes them: contiguous, and no two in the same memory."""
+    found, seen = {}, set()
+    for name, tensor in weights.items():
+        storage = tensor.untyped_storage().data_ptr()
+        found[name] = (tensor.clone() if storage in seen else tensor).contiguous()
+        seen.add(storage)
+    return found
+
+
+def privately_held(weights: Weights) -> Weights:
+    """The weights, with a copy of each tensor that lies in another's memory, such as a mapping."""
+    return {n: t if t.untyped_storage().resizable() else t.clone() for n, t in weights.items()}
+
+
 def size_of(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 

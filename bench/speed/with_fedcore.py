@@ -1,7 +1,7 @@
 """fedcore as users run it: worker processes, the event log, and every update validated.
 
 Like the peers, it is at its fastest settings: `overlap`, one block for each worker where clients
-do not train, and for `LocalSGD`, `channels_last` and, on the linear model, `together`.
+do not train, and for `LocalSGD`, `channels_last`, `fused` and `together`.
 """
 
 import math
@@ -20,6 +20,9 @@ from fedcore.events import Event, RoundCompleted
 from fedcore.ports.policy import Draw
 from fedcore.ports.task import Task
 from fedcore.training import LocalSGD
+
+_ON_A_CPU = {"mlp": 5, "cnn": 1}
+"""How many clients to train together, if not a worker's whole share: what fits in the cache."""
 
 
 class SameCohorts(Struct, frozen=True):
@@ -48,9 +51,14 @@ def main(trial: Trial, *, built_in: bool, durable: bool) -> None:
     data: list[Any]
     share = math.ceil(trial.workload.cohort / trial.processes)
     if built_in:
-        together = share if trial.name == "linear" or trial.device != "cpu" else 1
+        together = _ON_A_CPU.get(trial.name, share) if trial.device == "cpu" else share
         task: Task = LocalSGD(
-            lr=LR, batch_size=BATCH, shuffle=False, together=together, channels_last=True
+            lr=LR,
+            batch_size=BATCH,
+            shuffle=False,
+            together=together,
+            channels_last=True,
+            fused=True,
         )
         data = [TensorDataset(*trial.examples(client)) for client in range(CLIENTS)]
     else:
@@ -63,7 +71,7 @@ def main(trial: Trial, *, built_in: bool, durable: bool) -> None:
         cohort=trial.workload.cohort,
         sampler=SameCohorts(trial),
         executor=executors.Processes(workers=trial.processes),
-        overlap=True,
+        overlap=trial.name != "big",  # It would hold one more copy of the weights.
         block_size=None if trial.workload.trains else share,
         subscribers=[note],
         run_dir=Path(trial.outputs, "run") if durable else None,

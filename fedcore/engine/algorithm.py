@@ -118,6 +118,11 @@ class Algorithm:
         }
         return Snapshot(shared, {key: value for key, value in server.items() if value})
 
+    def close(self) -> None:
+        """Drop every tensor now, rather than when the garbage collector next looks for cycles."""
+        self.weights, self.published, self._older, self._states = {}, {}, {}, {}
+        self._ask = lambda place, messages: {}
+
     def _whole(self, shared: Weights, own: Weights, *, override: bool) -> Weights:
         both = {**shared, **own} if override else {**own, **shared}
         return {name: both[name] for name in self._layout.tensors}

@@ -9,6 +9,8 @@ from torch import nn
 
 from fedcore import checks
 from fedcore.clients import ClientId, Roster
+from fedcore.compression import TopK
+from fedcore.compression.lossy import Lossy
 from fedcore.errors import InvalidInput, UnsoundMix
 from fedcore.ports.executor import Setup
 from fedcore.ports.plan import Plan
@@ -87,6 +89,12 @@ def refuse_unsound(plan: Plan) -> None:
         raise UnsoundMix(
             "over_select and round_deadline act in real time, but this strategy runs on a "
             "simulated clock. Remove them, or use a strategy without one."
+        )
+    lossy = [stage for stage in plan.stages if isinstance(stage, Lossy)]
+    if any(isinstance(stage, TopK) for stage in lossy[1:]):
+        raise UnsoundMix(
+            f"TopK needs the whole update, but {type(lossy[0]).__name__} comes before it. "
+            "Put TopK first in compression=, and only once."
         )
 
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from fedcore import rules
 from fedcore.clients import ClientId
 from fedcore.events import MetricRecorded
-from fedcore.ports.executor import Session
+from fedcore.ports.executor import Donor, Session
 from fedcore.ports.jobs import Assignment, Broadcast, Job, Kind, Outcome, Progress, Result
 from fedcore.stores.log import Log
+from fedcore.weights import Weights
 
 _WAITING_BYTES = 256 << 20
 """Results that wait for a slower job ahead of them may hold about this much memory."""
@@ -41,6 +42,7 @@ class Dispatch:
     def __init__(self, session: Session, log: Log, halt: threading.Event, model_bytes: int) -> None:
         self.overlaps: bool = getattr(session, "overlaps", False)
         self._session = session
+        self._donor = session if isinstance(session, Donor) else None
         self._log = log
         self._halt = halt
         self._room = _WAITING_BYTES // max(model_bytes, 1)
@@ -94,6 +96,10 @@ class Dispatch:
             session.abandon()
             outcomes = (Outcome(client=client, status="rejected", problem=why) for client in late)
             yield Result(outcomes=tuple(outcomes))
+
+    def keep_delta(self) -> Weights | None:
+        """The summed delta of the last result, if the executor can spare a copy of it."""
+        return None if self._donor is None else self._donor.hand_over()
 
     def _submit(self, batch: Batch) -> None:
         for index in batch.gathering.start():

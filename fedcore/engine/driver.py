@@ -129,10 +129,11 @@ class Driver:
             raise
         finally:
             self._session = None
+            loop.close()
+        # A store in memory may hold these very tensors, so the host gets a copy.
+        ending = structs.replace(ending, weights={n: t.clone() for n, t in ending.weights.items()})
         self._finish(books, RunFinished(reason, round=loop.completed))
         loop.mirror(wait=reason != "stopped")
-        if recipe.folder is None:  # The store holds these very tensors, so the host gets a copy.
-            return structs.replace(ending, weights={n: t.clone() for n, t in loop.weights.items()})
         return ending
 
     def _open(self, books: Books, first_seq: int, subscriptions: tuple[Subscription, ...]) -> None:

@@ -61,6 +61,12 @@ class Loop:
             return "stopped"
         return reason
 
+    def close(self) -> None:
+        """Let go of the executor's memory, in which the weights may lie."""
+        self._books.journal.outlast_executor()
+        self.weights, self._next = {}, None
+        self._algorithm.close()
+
     def mirror(self, *, wait: bool) -> None:
         recipe, log = self._recipe, self._books.log
         if recipe.mirror is None or recipe.folder is None:

@@ -159,7 +159,7 @@ class Round:
         total, updates = Sum(), list[Update]()
         for result in self._dispatch.results(batch, self._recipe.round_deadline):
             if result.total is not None:
-                total.add(result.total)
+                total.add(result.total, own=self._dispatch.keep_delta() if total.empty else None)
             updates += result.updates
             for outcome in result.outcomes:
                 self._trained(outcome)

@@ -31,51 +31,64 @@ class Ticket:
 
 class Mailroom:
     def __init__(self, file: int, terms: Terms) -> None:
-        self._weights = Shelf(file, terms.layout.tensors)
-        self._totals = Shelf(file, terms.layout.deltas())
+        self._shelf = Shelf(file, terms.layout)
         self._summing = not (terms.collect or terms.raw_updates)
         self._posted: dict[Region, Weights] = {}
         self._readers: Counter[Region] = Counter()
         self._pickled: tuple[Broadcast | None, bytes] = None, b""
 
-    def order(self, ticket: Ticket, known: Broadcast | None) -> Order:
-        """`known` is the broadcast of the worker's last order."""
+    def order(self, ticket: Ticket, known: bytes | None) -> Order:
+        """`known` is the last `Order.broadcast` that the worker was sent."""
         job = ticket.job
+        news = self._pickle(job.broadcast)
         if ticket.weights is None and job.broadcast.weights:
             ticket.weights = self._post(job.broadcast.weights)
         if ticket.total is None and job.kind == "train" and self._summing:
-            ticket.total = self._totals.acquire()
-        news = None if job.broadcast is known else self._pickle(job.broadcast)
-        return Order(job.id, job.kind, job.assignments, news, ticket.weights, ticket.total)
+            ticket.total = self._shelf.acquire()
+        fresh = None if news is known else news
+        return Order(job.id, job.kind, job.assignments, fresh, ticket.weights, ticket.total)
 
     def result(self, ticket: Ticket) -> Result:
         """Its summed delta is valid until the ticket is released and its region used again."""
         assert ticket.report is not None
         result = ticket.report.result
         if ticket.report.summed and ticket.total and result.total:
-            total = structs.replace(result.total, delta=self._totals.tensors(ticket.total))
+            total = structs.replace(result.total, delta=self._shelf.deltas(ticket.total))
             return structs.replace(result, total=total)
         return result
+
+    def hand_over(self, ticket: Ticket) -> Weights | None:
+        """The result's summed delta, valid for as long as the caller holds it."""
+        if ticket.report is None or not ticket.report.summed or ticket.total is None:
+            return None
+        if (delta := self._shelf.lend(ticket.total)) is not None:
+            ticket.total = None
+        return delta
 
     def release(self, ticket: Ticket) -> None:
         if ticket.weights is not None:
             self._readers[ticket.weights] -= 1
         if ticket.total is not None:
-            self._totals.release(ticket.total)
+            self._shelf.release(ticket.total)
 
     def clear(self) -> None:
-        self._weights.clear()
-        self._totals.clear()
+        self._posted.clear()
+        self._pickled = None, b""
+        self._shelf.clear()
 
     def _post(self, weights: Weights) -> Region:
         region = next((each for each, held in self._posted.items() if held is weights), None)
         if region is None:
             for unread in [each for each in self._posted if not self._readers[each]]:
+                self._shelf.release(unread)
                 del self._posted[unread]
-                self._weights.release(unread)
-            self._posted[region := self._weights.acquire()] = weights
-            for name, tensor in self._weights.tensors(region).items():
-                tensor.copy_(weights[name])
+            region = self._shelf.lent_to(weights)
+            if region is None or region in self._posted:
+                region = self._shelf.acquire()
+            self._posted[region] = weights
+            for name, place in self._shelf.weights(region).items():
+                if place.data_ptr() != weights[name].data_ptr():
+                    place.copy_(weights[name])
         self._readers[region] += 1
         return region
 

@@ -14,9 +14,10 @@ from fedcore.executors.child import Child
 from fedcore.executors.mailroom import Mailroom, Ticket
 from fedcore.executors.protocol import Broken, Done, Logged, Ready
 from fedcore.ports.executor import Setup
-from fedcore.ports.jobs import Broadcast, Finished, Job, Progress, Result
-from fedcore.work.client import timed_out
+from fedcore.ports.jobs import Finished, Job, Progress, Result
+from fedcore.weights import Weights
 from fedcore.work.examples import length_of
+from fedcore.work.failures import timed_out
 
 _PATROL = 0.05
 """Seconds between looks for workers that hang, or that died without closing their socket."""
@@ -29,7 +30,7 @@ _ATTEMPTS = 3
 class _Seat:
     child: Child
     tickets: deque[Ticket] = field(default_factory=deque)
-    broadcast: Broadcast | None = None
+    broadcast: bytes | None = None
     replacement: bool = False
     false_starts: int = 0
 
@@ -90,6 +91,9 @@ class Pool:
         self._taken = self._finished.pop(job)
         return self._mailroom.result(self._taken)
 
+    def hand_over(self) -> Weights | None:
+        return self._taken and self._mailroom.hand_over(self._taken)
+
     def abandon(self) -> None:
         for ticket in (*self._queue, *self._finished.values()):
             self._mailroom.release(ticket)
@@ -109,6 +113,9 @@ class Pool:
         for seat in self._seats:
             seat.child.reap()
             seat.child.close()
+            seat.tickets.clear()
+        self.abandon()
+        self._release_taken()
         self._mailroom.clear()
         self._selector.close()
         self._bell.close()
@@ -137,8 +144,8 @@ class Pool:
                 break
             ticket = self._queue.popleft()
             seat.tickets.append(ticket)
-            seat.child.send(self._mailroom.order(ticket, seat.broadcast))
-            seat.broadcast = ticket.job.broadcast
+            seat.child.send(order := self._mailroom.order(ticket, seat.broadcast))
+            seat.broadcast = order.broadcast or seat.broadcast
         for seat in self._seats:
             wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE * seat.child.has_mail)
             self._selector.modify(seat.child.socket, wanted, seat)

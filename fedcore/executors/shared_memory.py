@@ -8,14 +8,17 @@ import math
 import mmap
 import os
 import tempfile
+import weakref
 
 import torch
 from msgspec import Struct
 
-from fedcore.weights import Specs, Weights
+from fedcore.weights import Layout, Specs, Weights
 
 ALIGNMENT = 64
 """As torch's own allocator has it. Some kernels round differently on other alignments."""
+_LOANS = 3
+"""Enough for a round's weights, the last round's and a checkpoint. Each costs a descriptor."""
 
 
 def nameless_file() -> int:
@@ -35,40 +38,80 @@ class Region(Struct, frozen=True, array_like=True):
 
 
 class Shelf:
-    """Regions of a shared file that each hold one set of tensors of the same specs."""
+    """Regions of a shared file, each of which holds a model's weights or a sum of its deltas.
 
-    def __init__(self, file: int, specs: Specs) -> None:
+    A tensor has the same place in both, so a sum can become the next weights where it lies.
+    """
+
+    def __init__(self, file: int, layout: Layout) -> None:
         self._file = file
-        self._specs = specs
+        self._weights, self._deltas = layout.tensors, layout.deltas()
         self._offsets: dict[str, int] = {}
         size = 0
-        for name, spec in specs.items():
+        for name, spec in (self._weights | self._deltas).items():
             self._offsets[name] = size
             size += rounded_up(math.prod(spec.shape) * spec.torch_dtype.itemsize, ALIGNMENT)
         self._size = size
-        self._views: dict[Region, Weights] = {}
+        self._mapped: dict[Region, tuple[mmap.mmap, Weights, Weights]] = {}
         self._free: list[Region] = []
+        self._loans: dict[Region, weakref.ref[memoryview]] = {}
+
+    def weights(self, region: Region) -> Weights:
+        return self._map(region)[1]
+
+    def deltas(self, region: Region) -> Weights:
+        return self._map(region)[2]
 
     def acquire(self) -> Region:
-        """A region that is not in use. Only the host may ask."""
+        """A region that is not in use. Only the host may call this and the methods below."""
+        self._reclaim()
         return self._free.pop() if self._free else extend(self._file, self._size)
 
     def release(self, region: Region) -> None:
-        self._free.append(region)
+        if region not in self._loans:
+            self._free.append(region)
 
-    def tensors(self, region: Region) -> Weights:
-        if region not in self._views:
-            memory = torch.frombuffer(mapped(self._file, region), dtype=torch.uint8)
-            self._views[region] = {
-                name: memory[self._offsets[name] :]
-                .view(spec.torch_dtype)[: math.prod(spec.shape)]
-                .view(spec.shape)
-                for name, spec in self._specs.items()
-            }
-        return self._views[region]
+    def lend(self, region: Region) -> Weights | None:
+        """The region's deltas, as tensors that release it when the last of them is gone."""
+        self._reclaim()
+        if len(self._loans) >= _LOANS:
+            return None
+        loan = memoryview(self._map(region)[0])
+        self._loans[region] = weakref.ref(loan)
+        return self._tensors(loan, self._deltas)
+
+    def lent_to(self, weights: Weights) -> Region | None:
+        """The region in which all the averaged ones of these weights lie already."""
+        for region in self._loans:
+            places = self.deltas(region).items()
+            if all(weights[name].data_ptr() == place.data_ptr() for name, place in places):
+                return region
+        return None
 
     def clear(self) -> None:
-        self._views.clear()
+        self._mapped.clear()
+
+    def _reclaim(self) -> None:
+        for region in [each for each, loan in self._loans.items() if loan() is None]:
+            del self._loans[region]
+            self._free.append(region)
+
+    def _map(self, region: Region) -> tuple[mmap.mmap, Weights, Weights]:
+        if region not in self._mapped:
+            memory = mapped(self._file, region)
+            views = (self._tensors(memory, specs) for specs in (self._weights, self._deltas))
+            self._mapped[region] = memory, next(views), next(views)
+        return self._mapped[region]
+
+    def _tensors(self, memory: mmap.mmap | memoryview, specs: Specs) -> Weights:
+        return {
+            name: torch.frombuffer(
+                memory, dtype=spec.torch_dtype, count=count, offset=self._offsets[name]
+            ).view(spec.shape)
+            if (count := math.prod(spec.shape))
+            else spec.zeros()
+            for name, spec in specs.items()
+        }
 
 
 def extend(file: int, size: int) -> Region:

@@ -74,8 +74,7 @@ class _Worker(Observer):
         self._link = link
         self._status = mapped(shared_file, welcome.status)
         self._runner = Runner(setup, self, build, welcome.worker)
-        self._weights = Shelf(shared_file, setup.terms.layout.tensors)
-        self._totals = Shelf(shared_file, setup.terms.layout.deltas())
+        self._shelf = Shelf(shared_file, setup.terms.layout)
         self._broadcast = Broadcast(round=0, weights={})
         self._job = self._position = -1
 
@@ -83,12 +82,10 @@ class _Worker(Observer):
         self._job = order.job
         if order.broadcast is not None:
             self._broadcast = pickle.loads(order.broadcast)  # The host's own: it holds `config`.
-        weights = self._weights.tensors(order.weights) if order.weights else {}
+        weights = self._shelf.weights(order.weights) if order.weights else {}
         broadcast = structs.replace(self._broadcast, weights=weights)
         job = Job(id=order.job, kind=order.kind, broadcast=broadcast, assignments=order.assignments)
-        result = self._runner.perform(
-            job, self._totals.tensors(order.total) if order.total else None
-        )
+        result = self._runner.perform(job, self._shelf.deltas(order.total) if order.total else None)
         summed = result.total is not None and bool(order.total and result.total.delta)
         if summed and result.total is not None:
             result = structs.replace(result, total=structs.replace(result.total, delta={}))

@@ -116,6 +116,14 @@ class Collective(Protocol):
 
 
 @runtime_checkable
+class Donor(Protocol):
+    """A session whose sums lie where workers can read them, and so can become the next weights."""
+
+    def hand_over(self) -> Weights | None:
+        """The delta of the total just taken, for the caller to change and keep; or None."""
+
+
+@runtime_checkable
 class Farewell(Protocol):
     """A session that wants to know how the run ended, just before it is left."""
 

@@ -76,4 +76,4 @@ class Framework(Protocol):
         """Small files to keep with a new run, from which `export` can rebuild the model."""
 
     def export(self, weights: Weights, assets: Mapping[str, bytes], destination: Path) -> None:
-        """Write a folder that the library loads without fedcore."""
+        """Write a file or a folder that the library loads without fedcore."""

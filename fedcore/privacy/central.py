@@ -18,8 +18,8 @@ from fedcore.privacy.clipping import REACH, VOTE, AdaptiveClipping, Clip, norm_o
 from fedcore.privacy.gaussian import GaussianMechanism
 from fedcore.privacy.mixes import refuse, require_plain_sum
 from fedcore.privacy.primitives import Keystream
-from fedcore.privacy.randomness import Keyring, as_real, coin_flips, with_noise
-from fedcore.weights import Weights
+from fedcore.privacy.randomness import Keyring, coin_flips, with_noise
+from fedcore.weights import Weights, as_real
 
 
 class SimulatedCohort(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

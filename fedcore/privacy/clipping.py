@@ -19,8 +19,7 @@ from fedcore.checks import number
 from fedcore.errors import InvalidUpdate
 from fedcore.ports.stage import Receipt, Server, Total, Update, Visit
 from fedcore.privacy.gaussian import Protected
-from fedcore.privacy.randomness import as_real
-from fedcore.weights import Layout, Specs, TensorSpec, Weights
+from fedcore.weights import Layout, Specs, TensorSpec, Weights, as_real
 
 VOTE = "privacy/unclipped"
 REACH = "privacy/reach"

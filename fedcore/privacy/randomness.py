@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedcore.errors import InvalidInput
 from fedcore.privacy.primitives import CHUNK, Keystream, new_key
-from fedcore.weights import Weights, weights_sha256
+from fedcore.weights import Weights, as_real, weights_sha256
 
 _SHORTEST_KEY = 16
 
@@ -62,10 +62,6 @@ def with_noise(tensor: Tensor, deviation: float, stream: Keystream) -> Tensor:
         part = values[start : start + CHUNK]
         part[:] = part + deviation * normal(stream, len(part))
     return noised
-
-
-def as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def coin_flips(stream: Keystream, count: int, chance: float) -> list[int]:

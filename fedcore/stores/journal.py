@@ -22,7 +22,7 @@ from fedcore.stores.client_states import ClientStates
 from fedcore.stores.database import Database, Statement
 from fedcore.stores.log import Log
 from fedcore.stores.store import Store, checked
-from fedcore.weights import Weights, size_of
+from fedcore.weights import Weights, privately_held, size_of
 
 FILE_NAME = re.compile(r"round-\d+-\d+(\.server)?\.fct")
 _STATE_ROLES = "role IN ('weights', 'server')"
@@ -96,6 +96,13 @@ class Journal:
         events += [CheckpointDeleted(round=each) for each, file in doomed.items() if file]
         if events:
             self._commit(events, changes, [file[0] for file in doomed.values() if file])
+
+    def outlast_executor(self) -> None:
+        """Move what a run in memory keeps out of the executor's memory, so that it can be freed."""
+        held = self._store._held
+        moved = {id(each): each for each in held.values()}
+        moved = {key: privately_held(each) for key, each in moved.items()}
+        held.update({name: moved[id(each)] for name, each in held.items()})
 
     def sweep(self) -> None:
         """Remove what a crash left behind: files of ours that the log does not name."""

@@ -11,7 +11,7 @@ import torch
 from fedcore.checks import number
 from fedcore.ports.stage import Server, Stage, Total
 from fedcore.strategies.strategy import Strategy
-from fedcore.weights import Weights
+from fedcore.weights import Weights, as_real
 
 Rule = Literal["adam", "yogi", "adagrad"]
 
@@ -42,7 +42,7 @@ class Adaptive(Stage, frozen=True, kw_only=True):
 
     def step(self, delta: Weights, total: Total, server: Server) -> Weights:
         for name in server.layout.having("parameter"):
-            change = torch.view_as_real(delta[name]) if delta[name].is_complex() else delta[name]
+            change = as_real(delta[name])
             if name not in server.state:
                 server.state[name] = torch.zeros_like(change), torch.full_like(change, self.tau**2)
             m, v = server.state[name]

@@ -15,7 +15,7 @@ from fedcore.checks import number, whole_number
 from fedcore.errors import InvalidInput, RoundAborted
 from fedcore.ports.stage import Server, Stage, Update
 from fedcore.strategies.strategy import Strategy
-from fedcore.weights import Weights
+from fedcore.weights import Weights, as_real
 
 _BLOCK = 1 << 20
 """Values worked on at once, so that no rule makes a second copy of the updates."""
@@ -144,4 +144,4 @@ def _blocks(updates: Sequence[Update], result: Weights) -> Iterator[tuple[Tensor
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+    return as_real(tensor).reshape(-1)

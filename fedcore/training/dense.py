@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear
 
 from fedcore.training.batches import IGNORED
+from fedcore.training.descent import Fusion
 
 _MEAN = 1
 """The kernels' code for `reduction="mean"`."""
@@ -20,35 +21,57 @@ _aten = torch.ops.aten
 
 
 class DenseClassifier:
-    """A `Sequential` of linear layers with ReLUs between them, under cross-entropy."""
+    """A `Sequential` that ends in linear layers with ReLUs between them, under cross-entropy.
 
-    def __init__(self, layers: Sequence[nn.Linear], *, flattens: bool) -> None:
+    With a `fusion`, a matrix takes its step in the product that would have made its gradient. That
+    spares two of its three passes through memory, and rounds differently.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[nn.Linear],
+        *,
+        flattens: bool,
+        front: Sequence[nn.Module] = (),
+        fusion: Fusion | None = None,
+    ) -> None:
         self._layers = [(layer.weight, layer.bias) for layer in layers]
         self._flattens = flattens
+        self._front = _pooling_first(front)
+        self._fusion = fusion
         self._one = torch.ones(())
 
     @classmethod
-    def of(cls, model: nn.Module, loss: Any) -> "DenseClassifier | None":
-        """None unless the model and the loss are exactly that, with nothing hooked into them."""
+    def of(
+        cls, model: nn.Module, loss: Any, *, fusion: Fusion | None = None, any_front: bool = False
+    ) -> "DenseClassifier | None":
+        """None unless the model and the loss are exactly that, with nothing hooked into them.
+
+        With `any_front`, other layers may come before the `Flatten`, and autograd handles those.
+        """
         if type(model) is not nn.Sequential or not _is_cross_entropy(loss):
             return None
         modules: list[Any] = list(model)
-        flattens = bool(modules) and type(modules[0]) is nn.Flatten
-        if flattens and (modules[0].start_dim, modules[0].end_dim) != (1, -1):
+        start = max(
+            (i + 1 for i, each in enumerate(modules) if type(each) is nn.Flatten), default=0
+        )
+        front, own = modules[: max(start - 1, 0)], modules[max(start - 1, 0) :]
+        if (front and not any_front) or (start and (own[0].start_dim, own[0].end_dim) != (1, -1)):
             return None
-        layers = modules[flattens::2]
+        layers = modules[start::2]
         kinds = [nn.Linear, nn.ReLU] * len(layers)
-        if not layers or [type(module) for module in modules[flattens:]] != kinds[:-1]:
+        if not layers or [type(module) for module in modules[start:]] != kinds[:-1]:
             return None
         parameters = [p for layer in layers for p in (layer.weight, layer.bias)]
+        others = {id(p) for module in front for p in module.parameters()}
         plain = (
-            len(set(map(id, parameters))) == len(parameters)
-            and all(map(_is_plain, parameters))
-            and not any(map(_is_hooked, [model, *modules]))
+            len(set(map(id, parameters)) - others) == len(parameters)
+            and all(map(_is_ordinary, parameters))
+            and not any(map(_is_hooked, [model, *own]))
             and not any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS)
             and not torch.is_autocast_enabled("cpu")
         )
-        return cls(layers, flattens=flattens) if plain else None
+        return cls(layers, flattens=start > 0, front=front, fusion=fusion) if plain else None
 
     def takes(self, batch: Any) -> bool:
         """Whether the batch is rows of inputs with a class number for each."""
@@ -58,22 +81,23 @@ class DenseClassifier:
                 return rows and x.layout is torch.strided and (y.ndim, y.dtype) == (1, torch.int64)
         return False
 
-    @torch.no_grad()
     def backward(self, x: Tensor, y: Tensor) -> Tensor:
-        """Set each parameter's `grad`, and return the loss."""
-        inputs = [x.flatten(1)]
-        for weight, bias in self._layers[:-1]:
-            inputs.append(linear(inputs[-1], weight, bias).relu_())
-        scores = linear(inputs[-1], *self._layers[-1]).log_softmax(1)
-        against = (scores, y, None, _MEAN, IGNORED)
-        loss, counted = _aten.nll_loss_forward.default(*against)
-        grad = _aten.nll_loss_backward.default(self._one, *against, counted)
-        grad = torch._log_softmax_backward_data(grad, scores, 1, scores.dtype)
-        for weight, bias in reversed(self._layers):
-            below = inputs.pop()
-            weight.grad, bias.grad = grad.t().mm(below), grad.sum(0)
-            if inputs:
-                grad = _aten.threshold_backward.default(grad.mm(weight), below, 0)
+        """Set the `grad` of each parameter that has not taken its step, and return the loss."""
+        for module in self._front:
+            x = module(x)
+        onward = bool(self._front) and x.requires_grad
+        with torch.no_grad():
+            inputs = [x.flatten(1)]
+            for weight, bias in self._layers[:-1]:
+                inputs.append(linear(inputs[-1], weight, bias).relu_())
+            scores = linear(inputs[-1], *self._layers[-1]).log_softmax(1)
+            against = (scores, y, None, _MEAN, IGNORED)
+            loss, counted = _aten.nll_loss_forward.default(*against)
+            grad = _aten.nll_loss_backward.default(self._one, *against, counted)
+            grad = torch._log_softmax_backward_data(grad, scores, 1, scores.dtype)
+            grad = self._descend(self._layers, inputs, grad, onward=onward)
+        if onward:  # In another layout than its input's, a pool would copy everything twice.
+            x.backward(torch.empty_like(x).copy_(grad.view(x.shape)))
         return cast(Tensor, loss)
 
     @torch.no_grad()
@@ -89,12 +113,43 @@ class DenseClassifier:
         grad = (
             scores.exp_().scatter_add_(2, right, scores.new_full(right.shape, -1)).div_(y.shape[1])
         )
-        for weight, bias in reversed(layers):
-            below = inputs.pop()
-            weight.grad, bias.grad = torch.bmm(grad.mT, below), grad.sum(1)
-            if inputs:
-                grad = _aten.threshold_backward.default(grad.bmm(weight), below, 0)
+        self._descend(layers, inputs, grad)
         return losses
+
+    def _descend(
+        self,
+        layers: Sequence[tuple[Tensor, Tensor]],
+        inputs: list[Tensor],
+        grad: Tensor,
+        *,
+        onward: bool = False,
+    ) -> Tensor:
+        """From the last layer to the first. If `onward`, it returns the first one's input's."""
+        stacked = grad.ndim == 3
+        times = Tensor.bmm if stacked else Tensor.mm
+        add_product = Tensor.baddbmm_ if stacked else Tensor.addmm_
+        for weight, bias in reversed(layers):
+            above, below = grad, inputs.pop()
+            if inputs:
+                grad = _aten.threshold_backward.default(times(above, weight), below, 0)
+            elif onward:
+                grad = times(above, weight)
+            bias.grad = above.sum(-2)
+            if (fusion := self._fusion) is None:
+                weight.grad = times(above.mT, below)
+            else:
+                add_product(weight, above.mT, below, beta=fusion.keep, alpha=fusion.rate)
+        return grad
+
+
+def _pooling_first(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    """A ReLU and a max pool commute, and after the pool the ReLU has far less to do."""
+    ordered = list(modules)
+    for place in range(len(ordered) - 1):
+        pair = ordered[place : place + 2]
+        if list(map(type, pair)) == [nn.ReLU, nn.MaxPool2d] and not any(map(_is_hooked, pair)):
+            ordered[place : place + 2] = pair[::-1]
+    return ordered
 
 
 def _is_cross_entropy(loss: Any) -> bool:
@@ -108,7 +163,7 @@ def _is_hooked(module: nn.Module) -> bool:
     return "forward" in vars(module) or any(getattr(module, hooks) for hooks in _HOOKS)
 
 
-def _is_plain(parameter: Any) -> bool:
+def _is_ordinary(parameter: Any) -> bool:
     return (
         type(parameter) is nn.Parameter
         and parameter.requires_grad

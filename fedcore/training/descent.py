@@ -1,10 +1,23 @@
 """Steps of stochastic gradient descent, with or without a `torch.optim` optimizer."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+
+class Fusion(NamedTuple):
+    """A step as the factors of one matrix product: `weight = keep * weight + rate * gradient`."""
+
+    keep: float
+    rate: float
+
+
+def fusion(*, lr: float, momentum: float, weight_decay: float) -> Fusion | None:
+    """None if momentum, or something that hooks optimizers, needs the gradient itself."""
+    return None if momentum or _is_hooked() else Fusion(keep=1 - lr * weight_decay, rate=-lr)
 
 
 def stepper(
@@ -15,7 +28,7 @@ def stepper(
     On a small model an optimizer's bookkeeping costs as much as its arithmetic, so there is one
     only when something, such as FedProx, hooks optimizers. Both ways give the same bits.
     """
-    if _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+    if _is_hooked():
         return torch.optim.SGD(parameters, lr, momentum=momentum, weight_decay=weight_decay).step
     velocities: dict[int, Tensor] = {}
     detached = [parameter.detach() for parameter in parameters]
@@ -38,3 +51,7 @@ def stepper(
         torch._foreach_add_(weights, changes, alpha=-lr)
 
     return step
+
+
+def _is_hooked() -> bool:
+    return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)

@@ -17,7 +17,7 @@ from fedcore.metrics import Split
 from fedcore.results import TestResult, TrainResult
 from fedcore.training.batches import TARGET_KEYS, Collate, batches
 from fedcore.training.dense import DenseClassifier
-from fedcore.training.descent import stepper
+from fedcore.training.descent import fusion, stepper
 from fedcore.training.stacked import train_stacked
 from fedcore.weights import Weights
 
@@ -62,6 +62,9 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
     channels_last: bool = False
     """Convolve in the layout that is fastest on most hardware. The rounding changes, and a model
     that calls `view` on a convolution's output fails."""
+    fused: bool = False
+    """On a CPU, step the linear layers that end a `Sequential` without making their gradients.
+    The rounding changes."""
     together: int = 1
     """Train up to this many clients in one computation, which pays for small models."""
     metrics: Mapping[str, Criterion] = {}
@@ -110,10 +113,10 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
                 if weight.ndim == 4:  # The activations follow the weights' layout.
                     weight.data = weight.data.to(memory_format=torch.channels_last)
         parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
-        step = stepper(
-            parameters, lr=task.lr, momentum=task.momentum, weight_decay=task.weight_decay
-        )
-        loss, dense = _Mean(), DenseClassifier.of(model, task.loss)
+        rates = {"lr": task.lr, "momentum": task.momentum, "weight_decay": task.weight_decay}
+        step, loss = stepper(parameters, **rates), _Mean()
+        fusing = fusion(**rates) if task.fused and task.max_grad_norm is None else None
+        dense = DenseClassifier.of(model, task.loss, fusion=fusing, any_front=task.fused)
         for batch in islice(task._epochs(data.train, context.device), task.steps):
             for parameter in parameters:
                 parameter.grad = None
@@ -139,7 +142,7 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
         task = self._configured(config)
         if task.loss is None or task.collate or task.steps or task.max_grad_norm:
             return [None] * len(clients)
-        names = ("lr", "epochs", "batch_size", "momentum", "weight_decay", "shuffle")
+        names = ("lr", "epochs", "batch_size", "momentum", "weight_decay", "shuffle", "fused")
         settings = {name: getattr(task, name) for name in names}
         return train_stacked(model, task.loss, [each.train for each in clients], seeds, **settings)
 

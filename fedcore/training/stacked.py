@@ -16,13 +16,10 @@ from torch.func import functional_call, vmap
 
 from fedcore.modules import unwrap
 from fedcore.results import TrainResult
-from fedcore.training.batches import columns_of
 from fedcore.training.dense import DenseClassifier
-from fedcore.training.descent import stepper
+from fedcore.training.descent import fusion, stepper
 from fedcore.weights import Weights
-
-Rows = tuple[Sequence[Tensor], Tensor | None]
-"""A client's (inputs, targets), and which of their rows are its own, if not all."""
+from fedcore.work.columns import Columns, columns_of
 
 
 def train_stacked(
@@ -37,6 +34,7 @@ def train_stacked(
     momentum: float,
     weight_decay: float,
     shuffle: bool,
+    fused: bool = False,
 ) -> list[tuple[TrainResult, Weights] | None]:
     """Clients with equally many rows go together. None is for one that has to be trained alone."""
     trained: list[tuple[TrainResult, Weights] | None] = [None] * len(data)
@@ -45,18 +43,21 @@ def train_stacked(
         return trained
     start = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
     device = next(iter(start.values())).device
+    rates = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+    dense = DenseClassifier.of(model, loss, fusion=fusion(**rates) if fused else None)
     for count, group in _by_length(data).items():
         stacked = {name: p.repeat(len(group), *[1] * p.ndim) for name, p in start.items()}
         parameters = list(stacked.values())
-        step = stepper(parameters, lr=lr, momentum=momentum, weight_decay=weight_decay)
+        step = stepper(parameters, **rates)
         generators = (
             [torch.Generator().manual_seed(seeds[place]) for place in group] if shuffle else None
         )
-        dense = DenseClassifier.of(model, loss)
         backward = partial(_vmapped_backward, model, loss, stacked)
         total = torch.zeros(len(group), dtype=torch.float64, device=device)
         for _ in range(epochs):
             for x, y in _epoch(list(group.values()), count, batch_size, generators, device):
+                for parameter in parameters:
+                    parameter.grad = None
                 if dense is not None and dense.takes((x[0], y[0])) and y.min() >= 0:
                     losses = dense.backward_stacked(parameters, x, y)
                 else:
@@ -69,8 +70,8 @@ def train_stacked(
     return trained
 
 
-def _by_length(data: Sequence[Any]) -> dict[int, dict[int, Rows]]:
-    groups: dict[int, dict[int, Rows]] = defaultdict(dict)
+def _by_length(data: Sequence[Any]) -> dict[int, dict[int, Columns]]:
+    groups: dict[int, dict[int, Columns]] = defaultdict(dict)
     for place, each in enumerate(data):
         if (found := columns_of(each)) is not None and len(found[0]) == 2:
             tensors, rows = found
@@ -79,14 +80,14 @@ def _by_length(data: Sequence[Any]) -> dict[int, dict[int, Rows]]:
 
 
 def _epoch(
-    clients: list[Rows],
+    clients: list[Columns],
     count: int,
     size: int,
     generators: list[torch.Generator] | None,
     device: torch.device,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Batches of the shape (clients, size, ...). One epoch of all the clients is in memory."""
-    orders = [rows if rows is None else rows % len(tensors[0]) for tensors, rows in clients]
+    orders = [rows for _, rows in clients]
     if generators is not None:
         drawn = [torch.randperm(count, generator=generator) for generator in generators]
         orders = [new if old is None else old[new] for old, new in zip(orders, drawn, strict=True)]
@@ -117,7 +118,7 @@ def _vmapped_backward(
         return loss(functional_call(model, parameters, (x,)), y)
 
     for tensor in stacked.values():
-        tensor.requires_grad_().grad = None
+        tensor.requires_grad_()
     losses: Tensor = vmap(one)(stacked, x.clone(), y)
     losses.sum().backward()
     return losses.detach()

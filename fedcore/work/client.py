@@ -2,34 +2,34 @@
 
 import copy
 import time
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from msgspec import structs
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fedcore import seeds, states
+from fedcore import states
 from fedcore.clients import ClientData, ClientId
-from fedcore.context import Context
-from fedcore.errors import InvalidInput, InvalidUpdate
+from fedcore.errors import InvalidInput
 from fedcore.frameworks import framework_named
-from fedcore.metrics import Metrics, Split, as_name, as_number, numbers
+from fedcore.metrics import Metrics, Split, numbers
 from fedcore.ports.executor import Setup
 from fedcore.ports.jobs import Assignment, Broadcast, Outcome
-from fedcore.ports.stage import Update, Visit
+from fedcore.ports.stage import Update
 from fedcore.ports.task import BlockTask
 from fedcore.results import TrainResult
+from fedcore.weights import Weights
 from fedcore.work import uploads
 from fedcore.work.examples import count_examples, length_of
+from fedcore.work.failures import failure, timed_out
 from fedcore.work.intake import check_finite, check_specs
 from fedcore.work.replica import Replica
 from fedcore.work.seeding import seed_globals, seed_loader
+from fedcore.work.turn import Turn, opened, seed_of
 
-_MAX_ERROR_LENGTH = 20_000
+R = TypeVar("R")
 
 
 class Observer:
@@ -69,11 +69,16 @@ class Client:
         self._deltas = terms.layout.deltas()
         self._sends_deltas = uploads.sends_deltas(terms)
 
-    def train(self, assignment: Assignment, broadcast: Broadcast) -> tuple[Outcome, Update | None]:
-        """The update is as it would be sent, and is valid until this object's next call."""
+    def train(
+        self, assignment: Assignment, broadcast: Broadcast, loaded: Weights | None = None
+    ) -> tuple[Outcome, Update | None]:
+        """The update is as it would be sent, and is valid until this object's next call.
+
+        `loaded` is the last update's `delta`, if it has been set to the broadcast's weights.
+        """
         started = time.time()
         try:
-            outcome, update = self._train(assignment, broadcast)
+            outcome, update = self._train(assignment, broadcast, loaded)
         except (Exception, SystemExit) as error:
             outcome, update = failure(assignment.client, error), None
         return structs.replace(outcome, started=started, seconds=time.time() - started), update
@@ -86,11 +91,9 @@ class Client:
         names = [each.client for each in assignments if each.client is not None]
         try:
             data = [self._data(name) for name in names]
-            own_seeds = [
-                seeds.derive(terms.seed, "train", broadcast.round, n) % 2**32 for n in names
-            ]
+            seeds = [seed_of(terms, "train", broadcast.round, name) for name in names]
             self._replica.reset(broadcast.weights, training=True)
-            trained = task.train_together(self._replica.model, data, own_seeds, broadcast.config)
+            trained = task.train_together(self._replica.model, data, seeds, broadcast.config)
         except Exception:  # Alone, the client that is to blame fails, and the others do not.
             return {}
         found: dict[ClientId | None, tuple[Outcome, Update]] = {}
@@ -116,37 +119,27 @@ class Client:
         assert client is not None
         try:
             ((place, message),) = assignment.notes.items()
-            memory = _opened(assignment.memory)
+            memory = opened(assignment.memory)
             reply = self._terms.stages[place].answer(message, client, memory.setdefault(place, {}))
             return Outcome(client=client, reply=reply, memory=states.pack(memory))
         except (Exception, SystemExit) as error:
             return structs.replace(failure(client, error), status="failed")
 
-    def _train(self, assignment: Assignment, broadcast: Broadcast) -> tuple[Outcome, Update]:
+    def _train(
+        self, assignment: Assignment, broadcast: Broadcast, loaded: Weights | None
+    ) -> tuple[Outcome, Update]:
         terms, client = self._terms, assignment.client
         assert client is not None
         data = self._data(client)
-        state, memory = _opened(assignment.state), _opened(assignment.memory)
-        context, visits = self._begin("train", data, assignment, broadcast, state, memory)
-        with ExitStack() as hooks:
-            for stage, visit in zip(terms.stages, visits, strict=True):
-                hooks.enter_context(stage.training(visit))
-            with self._calling(context):
-                result = self._setup.task.train(
-                    self._replica.model, data, broadcast.config, context
-                )
-
+        turn = self._begin("train", data, assignment, broadcast, loaded)
+        result = self._call(turn, self._setup.task.train, data, broadcast.config)
         examples = count_examples(result.examples, data.train, terms.max_examples)
         if not terms.client_metrics:
             examples = min(examples, 1)
         update = self._update(client, examples, broadcast)
-        for stage, visit in zip(terms.stages, visits, strict=True):
+        for stage, visit in zip(terms.stages, turn.visits, strict=True):
             update = stage.send(update, visit)
-        kept = {
-            "state": _closed(state, assignment.state),
-            "memory": _closed(memory, assignment.memory),
-        }
-        return self._outcome(result, data, update, broadcast, **kept), update
+        return self._outcome(result, data, update, broadcast, **turn.kept()), update
 
     def _outcome(
         self,
@@ -187,13 +180,8 @@ class Client:
             rows = getattr(data, split)
             if rows is None or not task.tests or (client is not None and length_of(rows) == 0):
                 continue
-            state = _opened(assignment.state)
-            context, visits = self._begin(split, data, assignment, broadcast, state, {})
-            with ExitStack() as hooks:
-                for stage, visit in zip(self._terms.stages, visits, strict=True):
-                    hooks.enter_context(stage.testing(visit))
-                with self._calling(context):
-                    result = task.test(self._replica.model, data, split, broadcast.config, context)
+            turn = self._begin(split, data, assignment, broadcast)
+            result = self._call(turn, task.test, data, split, broadcast.config)
             metrics[split] = numbers(result.loss, result.metrics)
             unsized = result.examples is None and not length_of(rows)
             limit = self._terms.max_examples
@@ -206,7 +194,7 @@ class Client:
             return central if isinstance(central, ClientData) else ClientData(test=central)
         assert clients is not None
         if type(clients) is not dict:  # A lazy mapping that draws its data gets the same each time.
-            seed_globals(seeds.derive(self._terms.seed, "data", 0, client) % 2**32, self._device)
+            seed_globals(seed_of(self._terms, "data", 0, client), self._device)
         return as_client_data(client, clients[client])
 
     def _begin(
@@ -215,69 +203,40 @@ class Client:
         data: ClientData,
         assignment: Assignment,
         broadcast: Broadcast,
-        state: dict[Any, Any],
-        memory: dict[Any, Any],
-    ) -> tuple[Context, list[Visit]]:
+        loaded: Weights | None = None,
+    ) -> Turn:
         """Wipe what the last client left, in the model and in the process."""
-        terms, client, replica = self._terms, assignment.client, self._replica
-        seed = seeds.derive(terms.seed, split, broadcast.round, client) % 2**32
+        turn = Turn(self._terms, split, assignment, broadcast, self._device, self._observer.logged)
         if torch.get_num_threads() != self._setup.threads:
             torch.set_num_threads(self._setup.threads)
         if not torch.is_grad_enabled():
             torch.set_grad_enabled(True)
         if torch.get_default_dtype() is not self._dtype:
             torch.set_default_dtype(self._dtype)
-        replica.reset(broadcast.weights, training=split == "train")
-        seed_globals(seed, self._device)
+        self._replica.reset(broadcast.weights, training=split == "train", loaded=loaded)
+        seed_globals(turn.context.seed, self._device)
         for rows in (data.train, data.val, data.test):
             if isinstance(rows, DataLoader):
-                seed_loader(rows, seed)
+                seed_loader(rows, turn.context.seed)
+        return turn
 
-        def log(name: str, value: Any) -> None:
-            number = as_number(value)
-            if number is not None and (terms.client_metrics or client is None):
-                self._observer.logged(client, split, as_name(name), number)
-
-        context = Context(
-            client=client,
-            round=broadcast.round,
-            rounds=terms.rounds,
-            seed=seed,
-            device=self._device,
-            state=state.setdefault("user", {}),
-            log=log,
-        )
-        return context, [
-            Visit(
-                round=broadcast.round,
-                seed=terms.seed,
-                layout=terms.layout,
-                weights=broadcast.weights,
-                staleness=broadcast.staleness,
-                announced=broadcast.announced.get(place, {}),
-                model=replica.model,
-                tensors=replica.tensors,
-                context=context,
-                state=state.setdefault(place, {}),
-                note=assignment.notes.get(place, b""),
-                memory=memory.setdefault(place, {}),
-            )
-            for place in range(len(terms.stages))
-        ]
-
-    @contextmanager
-    def _calling(self, context: Context) -> Iterator[None]:
+    def _call(self, turn: Turn, function: Callable[..., R], *arguments: Any) -> R:
+        """`function(model, *arguments, context)`, inside the stages' and the framework's hooks."""
+        model, context = self._replica.model, turn.context
         timeout = None if context.client is None else self._setup.client_timeout
-        with self._framework.calling(self._replica.model, context):
-            self._observer.calling(timeout is not None)
+        with turn.hooked(self._replica), self._framework.calling(model, context):
+            if timeout is None:
+                return function(model, *arguments, context)
+            self._observer.calling(True)
             started = time.monotonic()
             try:
-                yield
+                result = function(model, *arguments, context)
             finally:
                 self._observer.calling(False)
             # An executor that can end a call has done so by now. This is for those that cannot.
-            if timeout is not None and time.monotonic() - started > timeout:
+            if time.monotonic() - started > timeout:
                 raise TimeoutError(timed_out(timeout))
+            return result
 
 
 def as_client_data(client: ClientId, data: Any) -> ClientData:
@@ -286,24 +245,3 @@ def as_client_data(client: ClientId, data: Any) -> ClientData:
             f"clients[{client!r}] is a {type(data).__name__}. Wrap it: ClientData(train=...)."
         )
     return data
-
-
-def timed_out(timeout: float) -> str:
-    return f"timed out: the call took longer than client_timeout={timeout:g} seconds"
-
-
-def failure(client: ClientId | None, error: BaseException) -> Outcome:
-    if isinstance(error, InvalidUpdate):
-        return Outcome(client=client, status="rejected", problem=str(error))
-    text = "".join(traceback.format_exception(error))[-_MAX_ERROR_LENGTH:]
-    return Outcome(client=client, status="failed", problem=text.encode(errors="replace").decode())
-
-
-def _opened(packed: bytes | None) -> dict[Any, Any]:
-    """A client's state or memory: one dict for the user, and one for each stage by its place."""
-    return {} if packed is None else dict(states.unpack(packed))
-
-
-def _closed(parts: dict[Any, Any], before: bytes | None) -> bytes | None:
-    used = {owner: part for owner, part in parts.items() if part}
-    return states.pack(used) if used or before is not None else None

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 
-import torch
 from msgspec import structs
 from torch import Tensor
 
@@ -11,9 +10,14 @@ from fedcore.errors import InvalidUpdate
 from fedcore.ports.executor import Terms
 from fedcore.ports.jobs import Broadcast
 from fedcore.ports.stage import Receipt, Update, extras_of, overrides
-from fedcore.weights import Specs, TensorSpec
+from fedcore.weights import Specs, TensorSpec, as_real
 from fedcore.work.examples import checked_count
 from fedcore.work.uploads import sends_deltas, subtract
+
+_LARGE = 8 << 20
+"""Bytes of weights from which a pass over them goes to memory rather than to a cache."""
+_MODEST = 1e37
+"""If two tensors' sums of squares are below this, that of their difference fits in a float32."""
 
 
 class Intake:
@@ -31,6 +35,25 @@ class Intake:
             for place, stage in enumerate(terms.stages)
             if overrides(stage, "receive") and (seal is None or stage is seal)
         ]
+        sizes = (math.prod(s.shape) * s.torch_dtype.itemsize for s in self._deltas.values())
+        self._vouching = (
+            self._trained == self._deltas
+            and not (self._receivers or self._extras or terms.collect or terms.raw_updates)
+            and sum(sizes) >= _LARGE
+        )
+        self._modest: dict[tuple[int, int], bool] = {}
+
+    def vouches(self, update: Update, broadcast: Broadcast) -> bool:
+        """Whether `accept` would do no more than subtract the weights from a `Client`'s update.
+
+        Telling takes one reading of a large model, and leaves subtracting to `Sum.add_trained`.
+        """
+        if not self._vouching or not update.weight:
+            return False
+        if (version := (broadcast.round, broadcast.staleness)) not in self._modest:
+            start = (broadcast.weights[name] for name in self._deltas)
+            self._modest = {version: all(map(_is_modest, start))}
+        return self._modest[version] and all(map(_is_modest, update.delta.values()))
 
     def accept(self, update: Update, broadcast: Broadcast) -> Update:
         """The update, ready to sum, or else `InvalidUpdate`. Its tensors are changed in place."""
@@ -88,11 +111,18 @@ def check_finite(tensors: Mapping[str, Tensor]) -> None:
     """
     for name, tensor in tensors.items():
         dtype = tensor.dtype
-        if dtype.is_floating_point or dtype.is_complex:
-            flat = (torch.view_as_real(tensor) if dtype.is_complex else tensor).flatten()
-            if dtype.itemsize < 4:
-                flat = flat.float()
-            if not math.isfinite(flat.dot(flat).item()):
-                finite = bool(flat.isfinite().all())
-                what = "values too large to sum" if finite else "non-finite values (NaN or Inf)"
-                raise InvalidUpdate(f"tensor {name!r} has {what}")
+        if (dtype.is_floating_point or dtype.is_complex) and not math.isfinite(_squares(tensor)):
+            finite = bool((tensor.float() if dtype.itemsize < 4 else tensor).isfinite().all())
+            what = "values too large to sum" if finite else "non-finite values (NaN or Inf)"
+            raise InvalidUpdate(f"tensor {name!r} has {what}")
+
+
+def _is_modest(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous() and _squares(tensor) < _MODEST
+
+
+def _squares(tensor: Tensor) -> float:
+    flat = as_real(tensor).flatten()
+    if tensor.dtype.itemsize < 4:
+        flat = flat.float()
+    return float(flat.dot(flat).item())

@@ -26,8 +26,13 @@ class Replica:
         self._device = device
         self._rebuild()
 
-    def reset(self, weights: Mapping[str, Tensor], *, training: bool) -> None:
-        """Make the model as it was handed in, but with these weights and no gradients."""
+    def reset(
+        self, weights: Mapping[str, Tensor], *, training: bool, loaded: Weights | None = None
+    ) -> None:
+        """Make the model as it was handed in, but with these weights and no gradients.
+
+        `loaded` are tensors from the last `trained` that have been given these weights since.
+        """
         if any(tensor._version != version for tensor, version in self._watched) or any(
             type(module) is not kind for module, kind in self._classes
         ):
@@ -42,7 +47,8 @@ class Replica:
         for data, original in self._restored:
             data.copy_(original)
         for name, data in self._data.items():
-            data.copy_(weights[name])
+            if not loaded or self._entangled or loaded.get(name) is not data:
+                data.copy_(weights[name])
         if not training:
             self.model.eval()
 
@@ -86,6 +92,9 @@ class Replica:
         self._guard(
             [t for t in everything.values() if not is_plain(t) or t.data_ptr() not in travelling]
         )
+        homes = {data.untyped_storage().data_ptr() for data in self._data.values()}
+        # Restoring a view of a federated tensor writes into that tensor too.
+        self._entangled = any(t.untyped_storage().data_ptr() in homes for t, _ in self._restored)
 
     def _guard(self, staying: list[Tensor]) -> None:
         self._restored: list[tuple[Tensor, Tensor]] = []

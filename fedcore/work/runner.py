@@ -12,7 +12,8 @@ from fedcore.ports.jobs import Broadcast, Job, Outcome, Result
 from fedcore.ports.stage import Update, overrides
 from fedcore.ports.task import together_of
 from fedcore.weights import Weights
-from fedcore.work.client import Client, Observer, failure
+from fedcore.work.client import Client, Observer
+from fedcore.work.failures import failure
 from fedcore.work.intake import Intake
 from fedcore.work.sums import Block
 
@@ -45,19 +46,26 @@ class Runner:
         if self._batches and job.kind == "train" and not any(a.excuse for a in job.assignments):
             self._observer.began(0)
             together = self._client.train_together(job.assignments, broadcast)
+        loaded: Weights = {}
         for position, assignment in enumerate(job.assignments):
             self._observer.began(position)
             if (excuse := assignment.excuse) is not None:
                 block.add(Outcome(client=assignment.client, status="failed", problem=excuse))
-            elif job.kind == "train":
-                trained = together.get(assignment.client) or self._client.train(
-                    assignment, broadcast
-                )
-                block.add(*self._checked(*trained, broadcast))
             elif job.kind == "test":
                 block.add(self._client.test(assignment, broadcast))
-            else:
+            elif job.kind == "ask":
                 block.add(self._client.answer(assignment))
+            elif assignment.client in together:
+                block.add(*self._checked(*together[assignment.client], broadcast))
+            else:
+                outcome, update = self._client.train(assignment, broadcast, loaded)
+                if update is not None and self._intake.vouches(update, broadcast):
+                    outcome = structs.replace(outcome, worker=self._worker)
+                    block.add_trained(outcome, update, broadcast.weights)
+                    loaded = update.delta
+                else:
+                    block.add(*self._checked(outcome, update, broadcast))
+                    loaded = {}
         return block.result()
 
     def _checked(

@@ -12,6 +12,9 @@ from fedcore.ports.jobs import Outcome, Result
 from fedcore.ports.stage import Total, Update
 from fedcore.weights import Weights
 
+_PIECE = 1 << 18
+"""Numbers of which three sets fit in a cache, and yet outweigh the cost of a call."""
+
 
 class Sum:
     """A running total. It copies what it keeps, so its inputs may be reused."""
@@ -25,24 +28,40 @@ class Sum:
         self._weight = 0.0
         self._clients: list[ClientId] = []
 
-    def add(self, part: Update | Total) -> None:
+    @property
+    def empty(self) -> bool:
+        return not self._clients
+
+    def add(self, part: Update | Total, *, own: Weights | None = None) -> None:
+        """`own` is the first total's delta, if the sum may go on in that memory."""
         scale = part.weight if isinstance(part, Update) else 1
-        for name, tensor in part.delta.items():
-            if name in self._delta:
-                self._delta[name].add_(tensor, alpha=scale)
-            else:
-                out = self._into[name] if self._into and tensor.is_cpu else None
-                self._delta[name] = torch.mul(tensor, scale, out=out)
-        for name, tensor in part.counters.items():
-            held = self._counters.get(name)
-            self._counters[name] = (
-                tensor.clone() if held is None else held.where(held > tensor, tensor)
-            )
-        for name, tensor in part.extras.items():
-            held = self._extras.get(name)
-            self._extras[name] = tensor.clone() if held is None else held.add_(tensor)
-        self._weight += part.weight
-        self._clients += [part.client] if isinstance(part, Update) else part.clients
+        if own is not None:
+            self._delta = own
+        else:
+            for name, tensor in part.delta.items():
+                if name in self._delta:
+                    self._delta[name].add_(tensor, alpha=scale)
+                else:
+                    out = self._into[name] if self._into and tensor.is_cpu else None
+                    self._delta[name] = torch.mul(tensor, scale, out=out)
+        self._add_the_rest(part)
+
+    def add_trained(self, update: Update, start: Weights) -> None:
+        """`add` for an update whose `delta` still holds the trained weights, and then `start`.
+
+        A piece is subtracted, added and put back while it is in the cache. The bits are the same.
+        """
+        for name, trained in update.delta.items():
+            if first := name not in self._delta:
+                self._delta[name] = self._into[name] if self._into else torch.empty_like(trained)
+            whole = (self._delta[name], trained, start[name])
+            for total, new, old in zip(*(t.view(-1).split(_PIECE) for t in whole), strict=True):
+                if first:
+                    torch.mul(new.sub_(old), update.weight, out=total)
+                else:
+                    total.add_(new.sub_(old), alpha=update.weight)
+                new.copy_(old)
+        self._add_the_rest(update)
 
     def total(self) -> Total | None:
         if not self._clients:
@@ -55,6 +74,18 @@ class Sum:
             counters={name: tensor.cpu() for name, tensor in self._counters.items()},
             extras={name: tensor.cpu() for name, tensor in self._extras.items()},
         )
+
+    def _add_the_rest(self, part: Update | Total) -> None:
+        for name, tensor in part.counters.items():
+            held = self._counters.get(name)
+            self._counters[name] = (
+                tensor.clone() if held is None else held.where(held > tensor, tensor)
+            )
+        for name, tensor in part.extras.items():
+            held = self._extras.get(name)
+            self._extras[name] = tensor.clone() if held is None else held.add_(tensor)
+        self._weight += part.weight
+        self._clients += [part.client] if isinstance(part, Update) else part.clients
 
 
 class Block:
@@ -81,6 +112,11 @@ class Block:
             self._updates.append(structs.replace(update, **kept))
             update = structs.replace(update, delta={})
         self._sum.add(update)
+
+    def add_trained(self, outcome: Outcome, update: Update, start: Weights) -> None:
+        """For an update that `Intake.vouches` for. See `Sum.add_trained`."""
+        self._outcomes.append(outcome)
+        self._sum.add_trained(update, start)
 
     def result(self) -> Result:
         outcomes, updates = tuple(self._outcomes), tuple(self._updates)

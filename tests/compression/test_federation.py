@@ -5,6 +5,7 @@ from fedcore import Federation, events, executors, open_run
 from fedcore.checkpointing import KeepLastN
 from fedcore.compression import Quantize, TopK
 from fedcore.data import load
+from fedcore.errors import UnsoundMix
 from fedcore.training import LocalSGD, linear
 from fedcore.weights import size_of
 from tests.codec.samples import assert_same
@@ -40,6 +41,12 @@ def test_error_feedback_makes_up_for_sparse_uploads(run):
 
     exact, forgetful = loss(), loss(TopK(0.05, error_feedback=False), Quantize(4))
     assert loss(TopK(0.05), Quantize(4)) - exact < (forgetful - exact) / 2
+
+
+@pytest.mark.parametrize("first", [Quantize(), TopK(0.5)], ids=str)
+def test_top_k_after_another_lossy_stage_is_refused_before_any_round(run, first):
+    with pytest.raises(UnsoundMix, match="Put TopK first"):
+        run(rounds=1, compression=[first, TopK()])
 
 
 def test_bytes_are_raw_sizes_unless_they_are_measured(run):

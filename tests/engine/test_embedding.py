@@ -223,7 +223,10 @@ def test_running_leaves_the_host_as_it_was(capfd):
 
 
 def test_importing_is_light_and_silent():
-    code = "import sys, fedcore; assert not {'transformers', 'fedcore_adapters'} & set(sys.modules)"
+    code = (
+        "import sys, fedcore; fedcore.ports.stage.Stage; from fedcore import *;"
+        "assert not {'transformers', 'fedcore_adapters'} & set(sys.modules)"
+    )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -24,6 +25,7 @@ from fedcore import (
     executors,
     federate,
 )
+from fedcore.checkpointing import KeepEvery, KeepLastN
 from fedcore.executors import cargo
 from fedcore.executors.cores import usable_cores
 from fedcore.executors.processes import spread
@@ -52,6 +54,32 @@ def test_the_bytes_do_not_depend_on_the_workers_even_for_a_million_lazy_clients(
     assert results[0].weights_sha256 == results[1].weights_sha256
     assert results[0].metrics == results[1].metrics
     assert {event.worker for event in results[1].store.events(events.UpdateAccepted)} == {0, 1, 2}
+
+
+def shared():
+    return sum("memfd:fedcore" in line.path for line in psutil.Process().memory_maps(False))
+
+
+@pytest.mark.parametrize(
+    ("keeping", "overlap", "regions"), [(KeepLastN(1), False, 3), (KeepEvery(2), True, 7)]
+)
+def test_sums_become_weights_in_place_and_checkpoints_outlast_the_workers(
+    keeping, overlap, regions
+):
+    counts = []
+    settings = {"rounds": 20, "checkpointing": keeping, "block_size": 2, "overlap": overlap}
+    expected = small.federation(**settings).run().store
+    gc.collect()
+    before = shared()
+    result = small.federation(
+        executor=executors.Processes(1),
+        subscribers=[lambda event: counts.append(shared() - before)],
+        **settings,
+    ).run()
+    assert 3 <= max(counts) - 1 <= regions  # One more holds the worker's status.
+    assert shared() == before
+    assert result.store.checkpoints() == expected.checkpoints()
+    assert all(small.same(result.store.load(r), expected.load(r)) for r in expected.checkpoints())
 
 
 def misbehaving(**faults):
@@ -101,9 +129,7 @@ async def test_cancelling_leaves_no_process_and_no_shared_memory():
         context.log("worker", os.getpid())
         time.sleep(600)
 
-    def shared():
-        return sum("memfd:fedcore" in line.path for line in psutil.Process().memory_maps(False))
-
+    gc.collect()
     before = shared()
     with anyio.CancelScope() as scope:
         async with small.federation(hang, executor=executors.Processes(1)).start() as run:

@@ -5,11 +5,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import torch
-
 from fedcore import codec
 from fedcore.errors import InvalidInput, RunDamaged
-from fedcore.weights import Weights
+from fedcore.weights import Weights, apart
 from fedcore_adapters.huggingface.manifest import FROZEN, MANIFEST, Manifest
 
 _PREPROCESSING = (
@@ -52,7 +50,7 @@ def export(weights: Weights, assets: Mapping[str, bytes], destination: Path) -> 
     for path, content in files.items():
         path.write_bytes(content)
     for path, named in tensors.items():
-        save_file(dict(_apart(named)), path, metadata={"format": "pt"})
+        save_file(apart(named), path, metadata={"format": "pt"})
     for path in _preprocessing_at(manifest.source):
         with suppress(shutil.SameFileError):
             shutil.copyfile(path, destination / path.name)
@@ -62,15 +60,6 @@ def _inside(destination: Path, path: str) -> Path:
     if Path(path).anchor or ".." in Path(path).parts:
         raise RunDamaged(f"The run's {MANIFEST} names {path!r}, which is outside the export.")
     return destination / path
-
-
-def _apart(tensors: Weights) -> Iterator[tuple[str, torch.Tensor]]:
-    """safetensors refuses tensors that share memory."""
-    storages = set()
-    for name, tensor in tensors.items():
-        storage = tensor.untyped_storage().data_ptr()
-        yield name, (tensor.clone() if storage in storages else tensor).contiguous()
-        storages.add(storage)
 
 
 def _preprocessing_at(source: str) -> Iterator[Path]:

@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fedcore.errors import RunFailed
 from fedcore.ports.jobs import Progress, Result
-from fedcore.work.client import timed_out
+from fedcore.work.failures import timed_out
 from fedcore_adapters.ray.actor import Began, Calling
 from fedcore_adapters.ray.desk import Desk, Ticket
 from fedcore_adapters.ray.freight import from_array

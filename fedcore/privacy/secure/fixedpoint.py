@@ -14,8 +14,7 @@ from torch import Tensor
 from fedcore.errors import InvalidInput, InvalidUpdate, RoundAborted
 from fedcore.ports.stage import Total, Update
 from fedcore.privacy.primitives import Words
-from fedcore.privacy.randomness import as_real
-from fedcore.weights import Specs, TensorSpec, Weights
+from fedcore.weights import Specs, TensorSpec, Weights, as_real
 
 _HEADER = 2
 _FEWEST_FRACTION_BITS = 16
