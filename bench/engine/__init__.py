@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -149,14 +150,21 @@ def balance() -> str:
     sizes = np.random.default_rng(0).lognormal(np.log(50), 1, 1000).clip(1, 5000).astype(int)
     x, y = torch.rand(5000, 784), torch.randint(10, (5000,))
     clients = {i: ClientData(TensorDataset(x[:size], y[:size])) for i, size in enumerate(sizes)}
-    federation = Federation(
-        LocalSGD(), mlp((784,), 10), clients, 31, cohort=50, executor=executors.Processes(2)
-    )
-    store = federation.run().store
-    turns = [turn for turn in store.events(events.UpdateAccepted) if turn.round > 1]
+    marks = []
+
+    def mark(event: events.Event) -> None:
+        if isinstance(event, events.RoundCompleted) and event.round in (5, 55):
+            working = sum(sum(each.cpu_times()[:2]) for each in psutil.Process().children())
+            marks.append((time.perf_counter(), working))
+
+    settings: dict[str, Any] = {"executor": executors.Processes(2), "subscribers": [mark]}
+    run = Federation(LocalSGD(), mlp((784,), 10), clients, 60, cohort=50, **settings).run()
+    elapsed, working = np.subtract(marks[1], marks[0])
+    turns = [turn for turn in run.store.events(events.UpdateAccepted) if 5 < turn.round <= 55]
     span = max(t.started + t.seconds for t in turns) - min(t.started for t in turns)
     return (
-        f"2 workers are {sum(t.seconds for t in turns) / (2 * span):.1%} busy on log-normal sizes"
+        f"on log-normal sizes, 2 workers are on a core for {working / (2 * elapsed):.1%} of the "
+        f"time, and inside a client's turn for {sum(t.seconds for t in turns) / (2 * span):.1%}"
     )
 
 

@@ -3,6 +3,7 @@
 import argparse
 
 import torch
+from torch import nn
 
 from bench.machine import hardware
 from bench.scaling import measure
@@ -12,6 +13,8 @@ from fedcore.executors.cores import usable_cores
 from fedcore.training import LocalSGD, linear, mlp
 
 _TOLERANCE = 0.25
+_TRIES = 3
+"""Of each row, of which the one with the median error counts: a machine's speed drifts."""
 
 
 def main(argv: list[str]) -> int:
@@ -43,21 +46,28 @@ def _print_costs(costs: Costs) -> None:
 def _check(costs: Costs) -> float:
     print()
     _head("Model", "Cohort", "A client", "Workers", "Predicted", "Measured", "Error")
-    task, errors = LocalSGD(), []
+    errors = []
     for build, cohort in ((mlp, 100), (linear, 400)):
         model = build((1, 28, 28), 10)
-        work = Workload(
-            cohort=cohort,
-            model_bytes=sum(each.nbytes for each in model.parameters()),
-            client_seconds=measure.client_seconds(task, model, measure.IMAGES, cohort),
-        )
         for workers in (1, 2):
-            predicted = estimate(costs, work, Machines(workers=workers, cores=usable_cores())).round
-            took = measure.round_seconds(task, model, measure.IMAGES, cohort, Processes(workers))
+            tries = [_try(costs, model, cohort, workers) for _ in range(_TRIES)]
+            client, predicted, took = sorted(tries, key=lambda t: t[1] / t[2])[_TRIES // 2]
             errors.append(predicted / took - 1)
-            setting = (build.__name__, cohort, f"{work.client_seconds * 1e3:.1f} ms", workers)
+            setting = (build.__name__, cohort, f"{client * 1e3:.1f} ms", workers)
             _row(*setting, f"{predicted:.3f} s", f"{took:.3f} s", f"{errors[-1]:+.0%}")
     return max(map(abs, errors))
+
+
+def _try(costs: Costs, model: nn.Module, cohort: int, workers: int) -> tuple[float, float, float]:
+    """A client's seconds, as timed before and after, and a round's as predicted and as measured."""
+    setting = (LocalSGD(), model, measure.IMAGES, cohort)
+    before = measure.client_seconds(*setting)
+    took = measure.round_seconds(*setting, Processes(workers))
+    client = (before + measure.client_seconds(*setting)) / 2
+    size = sum(each.nbytes for each in model.parameters())
+    work = Workload(cohort=cohort, model_bytes=size, client_seconds=client)
+    machines = Machines(workers=workers, cores=usable_cores())
+    return client, estimate(costs, work, machines).round, took
 
 
 def _extrapolate(costs: Costs, options: argparse.Namespace) -> None:

@@ -96,7 +96,7 @@ def leader_costs() -> Costs:
 
 def _typical(call: Callable[[], object]) -> float:
     times = []
-    for _ in range(9):
+    for _ in range(5):
         started = time.perf_counter()
         call()
         times.append(time.perf_counter() - started)

@@ -12,7 +12,7 @@ class Runner(Struct, frozen=True, kw_only=True):
     """What a peer's venv holds. Peers open sockets, so they also run in the sandbox."""
     usual: tuple[str, ...] = tuple(WORKLOADS)
     """Its workloads when no runner is asked for by name, chosen to keep the whole run short."""
-    repeats: int = 2
+    repeats: int = 3
 
 
 RUNNERS = {

@@ -70,11 +70,11 @@ def _cnn() -> nn.Sequential:
 
 
 WORKLOADS = {
-    "mlp": Workload(model=lambda: _dense(784, 200, 200, 10), cohort=50, rounds=16),
-    "cnn": Workload(model=_cnn, cohort=50, rounds=3, threads_pay=True),
-    "linear": Workload(model=lambda: _dense(784, 10), cohort=50, rounds=12),
-    "noop": Workload(model=lambda: _dense(10, 2), cohort=100, rounds=12, trains=False),
+    "mlp": Workload(model=lambda: _dense(784, 200, 200, 10), cohort=50, rounds=24),
+    "cnn": Workload(model=_cnn, cohort=50, rounds=4, threads_pay=True),
+    "linear": Workload(model=lambda: _dense(784, 10), cohort=50, rounds=40),
+    "noop": Workload(model=lambda: _dense(10, 2), cohort=100, rounds=40, trains=False),
     "big": Workload(
-        model=lambda: _dense(*[1000] * 26), cohort=20, rounds=3, trains=False, threads_pay=True
+        model=lambda: _dense(*[1000] * 26), cohort=20, rounds=5, trains=False, threads_pay=True
     ),
 }

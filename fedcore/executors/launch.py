@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 
 _PR_SET_PDEATHSIG = 1
 
@@ -21,6 +22,13 @@ def _end_with(host: int) -> None:
         os._exit(1)
 
 
+def _yield_on_waking() -> None:
+    """A worker that took the host's core on getting a job would keep the next one from its own."""
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _watch(host: int) -> None:
     while os.getppid() == host:
         time.sleep(0.2)
@@ -30,6 +38,7 @@ def _watch(host: int) -> None:
 if __name__ == "__main__":
     parent, *descriptors = map(int, sys.argv[1:])
     _end_with(parent)
+    _yield_on_waking()
     # A scheduler sends these to all of a job's processes. The host decides what they mean: a
     # worker that died of one would make its client look faulty. Unlike SIG_IGN, a handler is not
     # passed on to programs that the trainer starts.
