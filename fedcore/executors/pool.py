@@ -92,7 +92,7 @@ class Pool:
         return self._mailroom.result(self._taken)
 
     def hand_over(self) -> Weights | None:
-        return self._taken and self._mailroom.hand_over(self._taken)
+        return None if self._taken is None else self._mailroom.hand_over(self._taken)
 
     def abandon(self) -> None:
         for ticket in (*self._queue, *self._finished.values()):

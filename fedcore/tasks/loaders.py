@@ -6,7 +6,7 @@ model's step. The batches and the draws on the random generators stay exactly to
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -45,8 +45,8 @@ class _GatheringLoader(DataLoader[Any]):
 class _Batches:
     def __init__(self, loader: DataLoader[Any], columns: Columns) -> None:
         self._tensors, self._rows = columns
-        self._sampler: Any = loader.batch_sampler
-        self._indices: Iterator[list[int]] = iter(self._sampler)
+        self._sampler = cast(BatchSampler, loader.batch_sampler)
+        self._indices = iter(self._sampler)
         # torch draws a seed for a loader's workers here, even if it has none.
         torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
 
