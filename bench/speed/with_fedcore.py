@@ -1,7 +1,7 @@
 """fedcore as users run it: worker processes, the event log, and every update validated.
 
-Like the peers, it is at its fastest settings: `overlap`, one block for each worker where clients
-do not train, and for `LocalSGD`, `channels_last`, `fused` and `together`.
+Like the peers, it is at its fastest settings: `overlap`, one block for each worker with the
+user's own trainer, and for `LocalSGD`, `channels_last`, `fused` and `together`.
 """
 
 import math
@@ -16,9 +16,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from bench.speed.trial import Trial
 from bench.speed.workloads import BATCH, CLIENTS, LR
 from fedcore import ClientData, Context, Federation, FLTask, TrainResult, executors, federate
-from fedcore.events import Event, RoundCompleted
+from fedcore.events import RoundCompleted
 from fedcore.ports.policy import Draw
 from fedcore.ports.task import Task
+from fedcore.subscribers import Subscription
 from fedcore.training import LocalSGD
 
 _ON_A_CPU = {"mlp": 5, "cnn": 1}
@@ -44,10 +45,6 @@ def own_trainer(trial: Trial) -> Task:
 
 
 def main(trial: Trial, *, built_in: bool, durable: bool) -> None:
-    def note(event: Event) -> None:
-        if isinstance(event, RoundCompleted):
-            trial.end(event.time)
-
     data: list[Any]
     share = math.ceil(trial.workload.cohort / trial.processes)
     if built_in:
@@ -72,8 +69,8 @@ def main(trial: Trial, *, built_in: bool, durable: bool) -> None:
         sampler=SameCohorts(trial),
         executor=executors.Processes(workers=trial.processes),
         overlap=trial.name != "big",  # It would hold one more copy of the weights.
-        block_size=None if trial.workload.trains else share,
-        subscribers=[note],
+        block_size=None if built_in else share,
+        subscribers=[Subscription(lambda event: trial.end(event.time), kinds=(RoundCompleted,))],
         run_dir=Path(trial.outputs, "run") if durable else None,
     )
     trial.finish(federation.run().weights)
