@@ -58,6 +58,8 @@ def merge(points: Sequence[tuple[float, float]], rule: Merge = _mean) -> float:
 
 def as_number(value: Any) -> float | None:
     """The value as a float, or None for what is not one number, such as text or a vector."""
+    if type(value) is float:
+        return value
     if isinstance(value, str | bytes):
         return None
     try:
@@ -72,7 +74,8 @@ def as_name(name: Any) -> str:
 
 def numbers(loss: Any, metrics: Any) -> dict[str, float]:
     """A result's numbers by name. Nested mappings give `outer/inner`; the rest is dropped."""
-    found = dict(islice(_flatten(metrics, "", depth=4), MAX_METRICS))
+    none = type(metrics) is dict and not metrics
+    found = {} if none else dict(islice(_flatten(metrics, "", depth=4), MAX_METRICS))
     if (number := as_number(loss)) is not None:
         found["loss"] = number
     return found

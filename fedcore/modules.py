@@ -30,16 +30,23 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def named_tensors(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
     """The live parameters and persistent buffers; tied ones come once for each name."""
-    model = unwrap(model)
+    found: list[tuple[str, Tensor]] = []
+    _collect(model, prefix, found)
+    return iter(found)
+
+
+def _collect(model: nn.Module, prefix: str, found: list[tuple[str, Tensor]]) -> None:
+    if model._modules:
+        model = unwrap(model)
     for name, parameter in model._parameters.items():
         if parameter is not None:
-            yield prefix + name, parameter
+            found.append((prefix + name, parameter))
     for name, buffer in model._buffers.items():
         if buffer is not None and name not in model._non_persistent_buffers_set:
-            yield prefix + name, buffer
+            found.append((prefix + name, buffer))
     for name, child in model._modules.items():
         if child is not None:
-            yield from named_tensors(child, f"{prefix}{name}.")
+            _collect(child, f"{prefix}{name}.", found)
 
 
 def layout_of(model: nn.Module, stays_local: Callable[[str], bool] = lambda name: False) -> Layout:

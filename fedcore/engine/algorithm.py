@@ -94,15 +94,18 @@ class Algorithm:
             total = Total(delta=zeros, weight=0, clients=(), extras=blank)
         for place, stage in reversed(self._stages):
             total = stage.combine(total, self._server(place))
+        divisor = None
         if (aggregator := self._recipe.plan.strategy.aggregator) is not None and updates:
             delta = aggregator.aggregate(updates, self._server(_AGGREGATOR))
+        elif total.weight > 0 and self._owns_delta:  # Each tensor then passes the cache once.
+            delta, divisor = total.delta, total.weight
         elif total.weight > 0:
             delta = {name: tensor.div_(total.weight) for name, tensor in total.delta.items()}
         else:
             raise RoundAborted("no update had any weight")
         for place, stage in self._stages:
             delta = stage.step(delta, total, self._server(place))
-        self.weights = {**self.weights, **total.counters, **self._moved(delta, server_lr)}
+        self.weights = {**self.weights, **total.counters, **self._moved(delta, server_lr, divisor)}
 
     def publish(self) -> None:
         self.published = self.weights
@@ -127,7 +130,8 @@ class Algorithm:
         both = {**shared, **own} if override else {**own, **shared}
         return {name: both[name] for name in self._layout.tensors}
 
-    def _moved(self, delta: Weights, server_lr: float) -> Weights:
+    def _moved(self, delta: Weights, server_lr: float, divisor: float | None) -> Weights:
+        """With a `divisor`, `delta` is a sum that is still to be divided, and is used up."""
         try:
             check_specs(delta, self._layout.deltas())
         except InvalidUpdate as error:
@@ -138,7 +142,7 @@ class Algorithm:
         for name, spec in self._layout.averaged().items():
             rate = server_lr if spec.role == "parameter" else 1
             start = self.weights[name].to(delta[name].dtype)
-            out = delta[name] if self._owns_delta else None
+            out = None if divisor is None else delta[name].div_(divisor)
             moved[name] = torch.add(start, delta[name], alpha=rate, out=out).to(spec.torch_dtype)
             if not _is_finite(moved[name]):
                 raise RoundAborted(f"the step would have made tensor {name!r} non-finite")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from fedcore.clients import ClientId
 from fedcore.errors import RunFailed
 from fedcore.executors.child import Child
 from fedcore.executors.mailroom import Mailroom, Ticket
@@ -46,6 +47,7 @@ class Pool:
         self._mailroom = mailroom
         self._timeout = setup.client_timeout
         self._clients = setup.clients
+        self._lengths: dict[ClientId | None, int] = {}
         self._seats: list[_Seat] = []
         self._queue: deque[Ticket] = deque()
         self._finished: dict[int, Ticket] = {}
@@ -126,7 +128,10 @@ class Pool:
             return math.inf  # The round's commit waits for it.
         if type(self._clients) is not dict:  # Asking a lazy mapping would load the data.
             return 0
-        return sum(length_of(self._clients[each.client].train) or 0 for each in job.assignments)
+        for each in job.assignments:
+            if each.client not in self._lengths:
+                self._lengths[each.client] = length_of(self._clients[each.client].train) or 0
+        return sum(self._lengths[each.client] for each in job.assignments)
 
     def _release_taken(self) -> None:
         if self._taken is not None:

@@ -27,7 +27,7 @@ class Broadcast(Struct, frozen=True, kw_only=True, eq=False):
     config: Mapping[str, Any] = {}
 
 
-class Assignment(Struct, frozen=True):
+class Assignment(Struct, frozen=True, omit_defaults=True):
     """One client's part of a job. `client` is None for the central test."""
 
     client: ClientId | None
@@ -56,7 +56,7 @@ class Job(Struct, frozen=True, kw_only=True):
         return structs.replace(self, assignments=tuple(assignments))
 
 
-class Outcome(Struct, frozen=True, kw_only=True):
+class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What became of one assignment."""
 
     client: ClientId | None

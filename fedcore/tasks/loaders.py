@@ -4,8 +4,7 @@ torch indexes such a data set row by row and stacks the rows again, which takes 
 model's step. The batches and the draws on the random generators stay exactly torch's.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any, Self, cast
 
 import torch
@@ -23,16 +22,18 @@ from fedcore.weights import is_plain
 from fedcore.work.columns import Columns, columns_of
 
 
-@contextmanager
-def gathering(values: Iterable[Any]) -> Iterator[None]:
-    """Speed up the plain loaders among the values. They stay the same objects."""
-    loaders = [value for value in values if type(value) is DataLoader]
-    for loader in loaders:
-        object.__setattr__(loader, "__class__", _GatheringLoader)
-    try:
-        yield
-    finally:
-        for loader in loaders:
+class Gathering:
+    """Within it, the plain loaders among the values are faster. They stay the same objects."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self._loaders = [value for value in values if type(value) is DataLoader]
+
+    def __enter__(self) -> None:
+        for loader in self._loaders:
+            object.__setattr__(loader, "__class__", _GatheringLoader)
+
+    def __exit__(self, *failure: object) -> None:
+        for loader in self._loaders:
             object.__setattr__(loader, "__class__", DataLoader)
 
 

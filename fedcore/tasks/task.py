@@ -23,7 +23,7 @@ from fedcore.modules import unwrap
 from fedcore.results import TestResult, TrainResult
 from fedcore.tasks.annotations import lineage
 from fedcore.tasks.decorators import federate
-from fedcore.tasks.loaders import gathering
+from fedcore.tasks.loaders import Gathering
 from fedcore.tasks.signature import Spec, TesterSpec, TrainerSpec, name_of
 
 R = TypeVar("R")
@@ -53,14 +53,14 @@ class _Function:
         config: Mapping[str, Any],
         context: Context,
     ) -> R:
-        arguments = {**config, self.spec.net_parameter: model}
+        arguments: dict[Any, Any] = {**config, self.spec.net_parameter: model}
         for place, (name, rows) in enumerate(zip(self._data, splits, strict=True)):
             if name is not None:
                 shuffle = result is TrainResult and place == 0
                 arguments[name] = self._as_wanted(name, rows, batch_size, shuffle)
         if self.spec.context_parameter is not None:
             arguments[self.spec.context_parameter] = context
-        with gathering(arguments[name] for name in self._data if name is not None):
+        with Gathering(map(arguments.get, self._data)):
             positional = [arguments.pop(name, default) for name, default in self._positional]
             returned = self.function(*positional, **arguments)
             if not isinstance(returned, result) and inspect.isawaitable(pending := returned):

@@ -5,16 +5,19 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler, TensorDataset
 
 from fedcore.errors import InvalidUpdate
 from fedcore.metrics import as_number
 
+_PARTIAL = (SubsetRandomSampler, DistributedSampler)
+
 
 def length_of(data: Any) -> int | None:
     if isinstance(data, DataLoader):
-        partial = isinstance(data.sampler, SubsetRandomSampler | DistributedSampler)
-        data = data.sampler if partial else data.dataset
+        data = data.sampler if isinstance(data.sampler, _PARTIAL) else data.dataset
+    if type(data) is TensorDataset:
+        return len(data)
     columns = list(data.values()) if isinstance(data, Mapping) else data
     if (
         isinstance(data, tuple | Mapping)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+import torch
 from msgspec import structs
 from torch import Tensor
 
@@ -55,12 +56,16 @@ class Intake:
             self._modest = {version: all(map(_is_modest, start))}
         return self._modest[version] and all(map(_is_modest, update.delta.values()))
 
-    def accept(self, update: Update, broadcast: Broadcast) -> Update:
-        """The update, ready to sum, or else `InvalidUpdate`. Its tensors are changed in place."""
+    def accept(self, update: Update, broadcast: Broadcast, *, fitted: bool = False) -> Update:
+        """The update, ready to sum, or else `InvalidUpdate`. Its tensors are changed in place.
+
+        A `fitted` one is straight from `Client.train`, which has checked the weights' specs.
+        """
         examples = checked_count(update.examples, self._terms.max_examples)
         delta = update.delta
         if self._trained is not None:
-            check_specs(delta, self._trained)
+            if not fitted:
+                check_specs(delta, self._trained)
             delta = subtract(delta, broadcast.weights, self._deltas)
         update = structs.replace(update, weight=examples, delta=delta)
         for place, stage in reversed(self._receivers):
@@ -112,7 +117,7 @@ def check_finite(tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         dtype = tensor.dtype
         if (dtype.is_floating_point or dtype.is_complex) and not math.isfinite(_squares(tensor)):
-            finite = bool((tensor.float() if dtype.itemsize < 4 else tensor).isfinite().all())
+            finite = bool(_real_and_wide(tensor).isfinite().all())
             what = "values too large to sum" if finite else "non-finite values (NaN or Inf)"
             raise InvalidUpdate(f"tensor {name!r} has {what}")
 
@@ -122,7 +127,10 @@ def _is_modest(tensor: Tensor) -> bool:
 
 
 def _squares(tensor: Tensor) -> float:
-    flat = as_real(tensor).flatten()
-    if tensor.dtype.itemsize < 4:
-        flat = flat.float()
+    flat = tensor if tensor.dtype is torch.float32 else _real_and_wide(tensor)
+    flat = flat if flat.ndim == 1 else flat.flatten()
     return float(flat.dot(flat).item())
+
+
+def _real_and_wide(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype.itemsize < 4 else as_real(tensor)

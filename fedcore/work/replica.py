@@ -33,8 +33,8 @@ class Replica:
 
         `loaded` are tensors from the last `trained` that have been given these weights since.
         """
-        if any(tensor._version != version for tensor, version in self._watched) or any(
-            type(module) is not kind for module, kind in self._classes
+        if list(map(type, self._modules)) != self._classes or (
+            self._watched and any(tensor._version != version for tensor, version in self._watched)
         ):
             self._rebuild()
         self._restore_attributes()
@@ -42,8 +42,10 @@ class Replica:
             tensor.grad = None
             tensor.data = data
             tensor.requires_grad = requires_grad
-            for hooks in filter(None, (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)):
-                hooks.clear()
+            if tensor._backward_hooks:
+                tensor._backward_hooks.clear()
+            if tensor._post_accumulate_grad_hooks:
+                tensor._post_accumulate_grad_hooks.clear()
         for data, original in self._restored:
             data.copy_(original)
         for name, data in self._data.items():
@@ -77,8 +79,8 @@ class Replica:
         self._names = set(live)
         self._data = {name: tensor.data for name, tensor in self.tensors.items()}
 
-        modules = list(self.model.modules())
-        self._classes = [(module, type(module)) for module in modules]
+        self._modules = modules = list(self.model.modules())
+        self._classes = list(map(type, modules))
         attributes = [value for module in modules for value in vars(module).values()]
         containers: list[Any] = [vars(module) for module in modules]
         containers += [value for value in attributes if isinstance(value, dict | list | set)]

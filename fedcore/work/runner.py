@@ -64,16 +64,16 @@ class Runner:
                     block.add_trained(outcome, update, broadcast.weights)
                     loaded = update.delta
                 else:
-                    block.add(*self._checked(outcome, update, broadcast))
+                    block.add(*self._checked(outcome, update, broadcast, fitted=True))
                     loaded = {}
         return block.result()
 
     def _checked(
-        self, outcome: Outcome, update: Update | None, broadcast: Broadcast
+        self, outcome: Outcome, update: Update | None, broadcast: Broadcast, *, fitted: bool = False
     ) -> tuple[Outcome, Update | None]:
         if update is not None and not self._terms.raw_updates:
             try:
-                update = self._intake.accept(update, broadcast)
+                update = self._intake.accept(update, broadcast, fitted=fitted)
             except InvalidUpdate as error:
                 outcome, update = failure(outcome.client, error), None
         return structs.replace(outcome, worker=self._worker), update

@@ -4,7 +4,7 @@ from torch import nn
 from torch.utils.data import DataLoader, RandomSampler, Subset, TensorDataset
 
 from fedcore import ClientData, TrainResult, errors, federate
-from fedcore.tasks.loaders import gathering
+from fedcore.tasks.loaders import Gathering
 from fedcore.training import LocalSGD
 from tests import small
 
@@ -41,10 +41,10 @@ def epochs(make):
 def test_batches_and_random_draws_are_those_of_torch(data, settings, gathered):
     expected = epochs(lambda: DataLoader(data, 5, **settings()))
     loader = DataLoader(data, 5, **settings())
-    with gathering([loader]):
+    with Gathering([loader]):
         found = epochs(lambda: loader)
         batches = iter(loader)
-        assert (type(batches).__module__ == gathering.__module__) == gathered
+        assert (type(batches).__module__ == Gathering.__module__) == gathered
         assert len(batches) == len(loader)
     torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)
     assert [type(batch) for batch, _ in found] == [type(batch) for batch, _ in expected]
