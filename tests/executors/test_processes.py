@@ -66,17 +66,24 @@ def shared():
 def test_sums_become_weights_in_place_and_checkpoints_outlast_the_workers(
     keeping, overlap, regions
 ):
-    counts = []
-    settings = {"rounds": 20, "checkpointing": keeping, "block_size": 2, "overlap": overlap}
-    expected = small.federation(**settings).run().store
+    counts, in_place = [], []
+
+    class Watching:
+        def checkpointing(self, round, store):
+            newest = list(store._held.values())[-1]
+            in_place.append(not newest["0.weight"].untyped_storage().resizable())
+            counts.append(shared() - before)
+            return keeping.checkpointing(round, store)
+
+    settings = {"rounds": 20, "block_size": 2, "overlap": overlap}
+    expected = small.federation(checkpointing=keeping, **settings).run().store
     gc.collect()
     before = shared()
-    result = small.federation(
-        executor=executors.Processes(1),
-        subscribers=[lambda event: counts.append(shared() - before)],
-        **settings,
-    ).run()
-    assert 3 <= max(counts) - 1 <= regions  # One more holds the worker's status.
+    workers = executors.Processes(1)
+    result = small.federation(checkpointing=Watching(), executor=workers, **settings).run()
+    assert in_place[:2] == [True, True]
+    assert all(in_place) == isinstance(keeping, KeepLastN)  # Kept rounds use up the loans.
+    assert max(counts) <= regions + 1  # One more holds the worker's status.
     assert shared() == before
     assert result.store.checkpoints() == expected.checkpoints()
     assert all(small.same(result.store.load(r), expected.load(r)) for r in expected.checkpoints())
