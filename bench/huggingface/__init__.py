@@ -12,7 +12,9 @@ def main(argv: list[str]) -> int:
         prog="python -m bench huggingface", epilog="Further options go to the Banking77 example."
     )
     parser.add_argument("only", nargs="?", choices=["resume", "memory"])
-    arguments, flags = parser.parse_known_args(argv)
+    # argparse would take the value of an option that it does not know for `only`.
+    own = 1 if argv and (argv[0] in ("-h", "--help") or not argv[0].startswith("-")) else 0
+    arguments, flags = parser.parse_args(argv[:own]), argv[own:]
     print(hardware())
     met = []
     if arguments.only != "memory":
