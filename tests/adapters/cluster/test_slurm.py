@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,7 @@ def test_the_sbatch_script_stops_at_the_warning_and_resumes_exactly(slurm, capsy
     wait_until(lambda: reaches("JobState=PENDING Restarts=1"))
     folder = slurm.home / f"runs/slurm-{job}"
     assert (folder / "status.txt").read_text().startswith("stopped, ")
+    time.sleep(2)  # slurmd refuses to launch a job in the same second in which it was killed.
     slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now")  # Not in two minutes.
     wait_until(lambda: reaches("JobState=COMPLETED"))
 
