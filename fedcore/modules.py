@@ -36,8 +36,7 @@ def named_tensors(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, Ten
 
 
 def _collect(model: nn.Module, prefix: str, found: list[tuple[str, Tensor]]) -> None:
-    if model._modules:
-        model = unwrap(model)
+    model = unwrap(model)
     for name, parameter in model._parameters.items():
         if parameter is not None:
             found.append((prefix + name, parameter))

@@ -1,6 +1,7 @@
 """Named tensors, and the layout that says how each of a model's tensors is federated."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
@@ -30,6 +31,10 @@ class TensorSpec(Struct, frozen=True):
     @property
     def torch_dtype(self) -> torch.dtype:
         return _DTYPES[self.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.torch_dtype.itemsize
 
     def widened(self) -> "TensorSpec":
         """The spec of this tensor's differences and sums: float32 or wider."""

@@ -4,7 +4,6 @@ A frame is the tensors' memory, then MessagePack that points into it, then that 
 Reading one copies nothing, which matters because one leader reads every worker's sums.
 """
 
-import math
 import struct
 from typing import Any
 
@@ -43,7 +42,7 @@ def decode(frame: Tensor, kind: Any) -> Any:
 
     def view(_: type, found: Any) -> Tensor:
         spec, start = convert(found, tuple[TensorSpec, int])
-        size = math.prod(spec.shape) * spec.torch_dtype.itemsize
+        size = spec.nbytes
         return frame[start : start + size].view(spec.torch_dtype).view(spec.shape)
 
     memory = raw_bytes(frame)

@@ -25,7 +25,7 @@ from fedcore.errors import FedcoreError, RunFailed
 from fedcore.events import RunFinished
 from fedcore.ports.executor import Collective, Ending, Executor, Farewell, Session, Venue
 from fedcore.subscribers import Subscription
-from fedcore.weights import size_of
+from fedcore.weights import privately_held, size_of
 
 _LAST_WORDS = 0.25
 """Seconds to let subscribers catch up, so that one that fails is logged before the run's end."""
@@ -130,11 +130,12 @@ class Driver:
         finally:
             self._session = None
             loop.close()
-        # A store in memory may hold these very tensors, so the host gets a copy.
-        ending = structs.replace(ending, weights={n: t.clone() for n, t in ending.weights.items()})
         self._finish(books, RunFinished(reason, round=loop.completed))
         loop.mirror(wait=reason != "stopped")
-        return ending
+        if recipe.folder is None:  # The store may hold these very tensors, so the host gets a copy.
+            copies = {name: tensor.clone() for name, tensor in ending.weights.items()}
+            return structs.replace(ending, weights=copies)
+        return structs.replace(ending, weights=privately_held(ending.weights))
 
     def _open(self, books: Books, first_seq: int, subscriptions: tuple[Subscription, ...]) -> None:
         self.opened = Opened(books, first_seq, subscriptions)

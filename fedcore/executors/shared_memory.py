@@ -50,7 +50,7 @@ class Shelf:
         size = 0
         for name, spec in (self._weights | self._deltas).items():
             self._offsets[name] = size
-            size += rounded_up(math.prod(spec.shape) * spec.torch_dtype.itemsize, ALIGNMENT)
+            size += rounded_up(spec.nbytes, ALIGNMENT)
         self._size = size
         self._mapped: dict[Region, tuple[mmap.mmap, Weights, Weights]] = {}
         self._free: list[Region] = []
@@ -99,8 +99,8 @@ class Shelf:
     def _map(self, region: Region) -> tuple[mmap.mmap, Weights, Weights]:
         if region not in self._mapped:
             memory = mapped(self._file, region)
-            views = (self._tensors(memory, specs) for specs in (self._weights, self._deltas))
-            self._mapped[region] = memory, next(views), next(views)
+            weights = self._tensors(memory, self._weights)
+            self._mapped[region] = memory, weights, self._tensors(memory, self._deltas)
         return self._mapped[region]
 
     def _tensors(self, memory: mmap.mmap | memoryview, specs: Specs) -> Weights:

@@ -52,15 +52,16 @@ class DenseClassifier:
         if type(model) is not nn.Sequential or not _is_cross_entropy(loss):
             return None
         modules: list[Any] = list(model)
-        start = max(
-            (i + 1 for i, each in enumerate(modules) if type(each) is nn.Flatten), default=0
-        )
-        front, own = modules[: max(start - 1, 0)], modules[max(start - 1, 0) :]
-        if (front and not any_front) or (start and (own[0].start_dim, own[0].end_dim) != (1, -1)):
+        cut = max((i for i, each in enumerate(modules) if type(each) is nn.Flatten), default=0)
+        front, own = modules[:cut], modules[cut:]
+        if front and not any_front:
             return None
-        layers = modules[start::2]
+        flattens = bool(own) and type(own[0]) is nn.Flatten
+        if flattens and (own[0].start_dim, own[0].end_dim) != (1, -1):
+            return None
+        layers = own[flattens::2]
         kinds = [nn.Linear, nn.ReLU] * len(layers)
-        if not layers or [type(module) for module in modules[start:]] != kinds[:-1]:
+        if not layers or [type(module) for module in own[flattens:]] != kinds[:-1]:
             return None
         parameters = [p for layer in layers for p in (layer.weight, layer.bias)]
         others = {id(p) for module in front for p in module.parameters()}
@@ -71,7 +72,7 @@ class DenseClassifier:
             and not any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS)
             and not torch.is_autocast_enabled("cpu")
         )
-        return cls(layers, flattens=start > 0, front=front, fusion=fusion) if plain else None
+        return cls(layers, flattens=flattens, front=front, fusion=fusion) if plain else None
 
     def takes(self, batch: Any) -> bool:
         """Whether the batch is rows of inputs with a class number for each."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
 
 from fedcore.errors import InvalidUpdate
 from fedcore.metrics import as_number
@@ -16,8 +16,6 @@ _PARTIAL = (SubsetRandomSampler, DistributedSampler)
 def length_of(data: Any) -> int | None:
     if isinstance(data, DataLoader):
         data = data.sampler if isinstance(data.sampler, _PARTIAL) else data.dataset
-    if type(data) is TensorDataset:
-        return len(data)
     columns = list(data.values()) if isinstance(data, Mapping) else data
     if (
         isinstance(data, tuple | Mapping)

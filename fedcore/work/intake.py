@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from msgspec import structs
@@ -36,11 +37,10 @@ class Intake:
             for place, stage in enumerate(terms.stages)
             if overrides(stage, "receive") and (seal is None or stage is seal)
         ]
-        sizes = (math.prod(s.shape) * s.torch_dtype.itemsize for s in self._deltas.values())
         self._vouching = (
             self._trained == self._deltas
             and not (self._receivers or self._extras or terms.collect or terms.raw_updates)
-            and sum(sizes) >= _LARGE
+            and sum(spec.nbytes for spec in self._deltas.values()) >= _LARGE
         )
         self._modest: dict[tuple[int, int], bool] = {}
 
@@ -69,14 +69,7 @@ class Intake:
             delta = subtract(delta, broadcast.weights, self._deltas)
         update = structs.replace(update, weight=examples, delta=delta)
         for place, stage in reversed(self._receivers):
-            receipt = Receipt(
-                round=broadcast.round,
-                seed=self._terms.seed,
-                layout=self._terms.layout,
-                weights=broadcast.weights,
-                staleness=broadcast.staleness,
-                announced=broadcast.announced.get(place, {}),
-            )
+            receipt = Receipt(**receipt_fields(self._terms, broadcast, place))
             try:
                 update = stage.receive(update, receipt)
             except InvalidUpdate:
@@ -94,6 +87,18 @@ class Intake:
         if not 0 <= update.weight < math.inf:
             raise InvalidUpdate(f"its weight is {update.weight}")
         return update
+
+
+def receipt_fields(terms: Terms, broadcast: Broadcast, place: int) -> dict[str, Any]:
+    """What both halves of the stage at this place are told: a `Receipt`, and so a `Visit` too."""
+    return {
+        "round": broadcast.round,
+        "seed": terms.seed,
+        "layout": terms.layout,
+        "weights": broadcast.weights,
+        "staleness": broadcast.staleness,
+        "announced": broadcast.announced.get(place, {}),
+    }
 
 
 def check_specs(tensors: Mapping[str, Tensor], specs: Specs) -> None:

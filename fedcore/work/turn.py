@@ -13,6 +13,7 @@ from fedcore.metrics import Split, as_name, as_number
 from fedcore.ports.executor import Terms
 from fedcore.ports.jobs import Assignment, Broadcast
 from fedcore.ports.stage import Visit
+from fedcore.work.intake import receipt_fields
 from fedcore.work.replica import Replica
 
 
@@ -79,14 +80,8 @@ class Turn:
         }
 
     def _visit(self, place: int, replica: Replica) -> Visit:
-        broadcast = self._broadcast
         return Visit(
-            round=broadcast.round,
-            seed=self._terms.seed,
-            layout=self._terms.layout,
-            weights=broadcast.weights,
-            staleness=broadcast.staleness,
-            announced=broadcast.announced.get(place, {}),
+            **receipt_fields(self._terms, self._broadcast, place),
             model=replica.model,
             tensors=replica.tensors,
             context=self.context,
