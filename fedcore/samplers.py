@@ -10,13 +10,13 @@ from typing import ClassVar
 import numpy as np
 from msgspec import Struct
 
-from fedcore.checks import number, whole_number
 from fedcore.clients import ClientId
 from fedcore.errors import InvalidInput
 from fedcore.events import MetricRecorded
 from fedcore.metrics import Split, check_split
-from fedcore.ports.policy import Draw
+from fedcore.ports.policy import SampleRequest
 from fedcore.seeds import numpy_generator
+from fedcore.settings.checks import number, whole_number
 
 __all__ = ["ByLoss", "Poisson", "Uniform", "Weighted"]
 
@@ -26,7 +26,7 @@ class Uniform(Struct, frozen=True):
 
     reads_store: ClassVar[bool] = False
 
-    def sample(self, draw: Draw) -> list[ClientId]:
+    def sample(self, draw: SampleRequest) -> list[ClientId]:
         return _named(draw, _places(draw, draw.size, _generator(draw)))
 
 
@@ -39,7 +39,7 @@ class Poisson(Struct, frozen=True):
     reads_store: ClassVar[bool] = False
     independent: ClassVar[bool] = True
 
-    def sample(self, draw: Draw) -> list[ClientId]:
+    def sample(self, draw: SampleRequest) -> list[ClientId]:
         # The same distribution as a coin for each client, without a million coins.
         generator = _generator(draw)
         count = generator.binomial(len(draw.clients), draw.size / len(draw.clients))
@@ -62,7 +62,7 @@ class Weighted(Struct, frozen=True):
         if not any(values):
             raise InvalidInput("No client has a weight above 0. Give at least one a chance.")
 
-    def sample(self, draw: Draw) -> list[ClientId]:
+    def sample(self, draw: SampleRequest) -> list[ClientId]:
         weights = np.fromiter(map(self._weight, draw.clients), np.float64, len(draw.clients))
         eligible = np.flatnonzero(weights)
         # The largest log weights, after Gumbel noise, are such a draw.
@@ -93,7 +93,7 @@ class ByLoss(Struct, frozen=True, kw_only=True):
         whole_number("window", self.window, at_least=1)
         check_split(self.split)
 
-    def sample(self, draw: Draw) -> list[ClientId]:
+    def sample(self, draw: SampleRequest) -> list[ClientId]:
         losses = {
             event.client: event.value
             for round in range(max(draw.round - self.window, 1), draw.round)
@@ -108,15 +108,15 @@ class ByLoss(Struct, frozen=True, kw_only=True):
         return _named(draw, places[: draw.size])
 
 
-def _generator(draw: Draw) -> np.random.Generator:
+def _generator(draw: SampleRequest) -> np.random.Generator:
     return numpy_generator(draw.seed, "cohort", draw.round)
 
 
-def _places(draw: Draw, count: int, generator: np.random.Generator) -> list[int]:
+def _places(draw: SampleRequest, count: int, generator: np.random.Generator) -> list[int]:
     """Distinct places in random order. NumPy takes a few of a large range without making it."""
     places: list[int] = generator.choice(len(draw.clients), count, replace=False).tolist()
     return places
 
 
-def _named(draw: Draw, places: list[int]) -> list[ClientId]:
+def _named(draw: SampleRequest, places: list[int]) -> list[ClientId]:
     return [draw.clients[place] for place in sorted(places)]

@@ -6,11 +6,11 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from fedcore import checks
 from fedcore.errors import InvalidInput
 from fedcore.metrics import Direction, Split, as_cost, check_split, direction_of
 from fedcore.ports.policy import Settings
 from fedcore.ports.store import EventStore
+from fedcore.settings import checks
 
 __all__ = ["Plateau"]
 

@@ -4,10 +4,10 @@ import math
 
 from msgspec import Struct
 
-from fedcore import checks
 from fedcore.events import RoundCompleted
 from fedcore.metrics import Direction, Split, as_cost, check_split, direction_of
 from fedcore.ports.store import EventStore
+from fedcore.settings import checks
 
 __all__ = ["EarlyStopping", "TargetMetric", "TimeBudget"]
 

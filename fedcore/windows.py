@@ -7,10 +7,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from fedcore import checks
 from fedcore.errors import InvalidInput
 from fedcore.events import Event, MetricRecorded, RoundCompleted
 from fedcore.metrics import Split, check_split
+from fedcore.settings import checks
 
 __all__ = ["MetricWindow", "Window"]
 

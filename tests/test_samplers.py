@@ -7,7 +7,7 @@ from pytest import approx
 
 from fedcore.errors import InvalidInput
 from fedcore.events import UpdateAccepted
-from fedcore.ports.policy import Draw
+from fedcore.ports.policy import SampleRequest
 from fedcore.samplers import ByLoss, Poisson, Uniform, Weighted
 from fedcore.strategies import FedAvg
 from tests.strategies.toys import Bowl, run
@@ -15,7 +15,7 @@ from tests.strategies.toys import Bowl, run
 
 def cohorts(sampler, clients, size, rounds=2000, seed=0):
     draws = (
-        Draw(clients=clients, size=size, round=round, seed=seed, store=None)
+        SampleRequest(clients=clients, size=size, round=round, seed=seed, store=None)
         for round in range(1, rounds + 1)
     )
     return [tuple(sampler.sample(draw)) for draw in draws]

@@ -28,7 +28,7 @@ from fedcore import (
     federate,
 )
 from fedcore.stores.database import Database
-from fedcore.stores.log import Log
+from fedcore.stores.log import EventLog
 from fedcore.training import LocalSGD, mlp
 
 
@@ -94,7 +94,7 @@ def store() -> str:
     count = 300_000
     with tempfile.TemporaryDirectory() as folder:
         database = Database(Path(folder, "log.sqlite"), writable=True)
-        log, began = Log(database, lambda batch: None), time.perf_counter()
+        log, began = EventLog(database, lambda batch: None), time.perf_counter()
         for round in range(count // 5000):
             for client in range(5000):
                 log.append(events.MetricRecorded("loss", 0.5, 50, "train", client, round=round))

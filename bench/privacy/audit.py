@@ -21,7 +21,7 @@ from fedcore import ClientData, Context, Federation, FLTask, TrainResult, execut
 from fedcore.checkpointing import KeepEvery
 from fedcore.events import PrivacySpent
 from fedcore.ports.plan import Plan
-from fedcore.ports.stage import Server, Stage, Total
+from fedcore.ports.stage import ServerContext, Stage, Total
 from fedcore.privacy import CentralDP
 from fedcore.privacy.clipping import REACH
 
@@ -40,7 +40,7 @@ class Cut(Stage, frozen=True, kw_only=True):
         noise, clip = plan.protection
         return structs.replace(plan, protection=(noise, self, clip))
 
-    def combine(self, total: Total, server: Server) -> Total:
+    def combine(self, total: Total, server: ServerContext) -> Total:
         return structs.replace(total, extras=total.extras | {REACH: total.extras[REACH] / self.by})
 
 

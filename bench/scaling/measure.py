@@ -13,11 +13,11 @@ from torch.utils.data import Dataset, TensorDataset
 from bench.scaling.model import Costs
 from fedcore import ClientData, Federation, FLTask, LazyClients, TrainResult, events, federate
 from fedcore.executors import InProcess, Processes
-from fedcore.modules import layout_of, weights_of
-from fedcore.ports.executor import Executor, Setup, Terms
+from fedcore.ports.executor import Executor, ProtocolConfig, WorkerConfig
 from fedcore.ports.jobs import Assignment, Broadcast, Job
 from fedcore.ports.stage import Total
 from fedcore.ports.task import Task
+from fedcore.weights.modules import layout_of, weights_of
 from fedcore.work.runner import Runner
 from fedcore.work.sums import Sum
 from fedcore_adapters import frames
@@ -65,8 +65,8 @@ def round_seconds(
 
 def client_seconds(task: Task, model: nn.Module, clients: LazyClients, count: int) -> float:
     """One client's turn as a worker runs it, with no engine and no executor."""
-    terms = Terms(seed=0, rounds=1, layout=layout_of(model))
-    runner = Runner(Setup(terms=terms, task=task, model=model, clients=clients))
+    terms = ProtocolConfig(seed=0, rounds=1, layout=layout_of(model))
+    runner = Runner(WorkerConfig(terms=terms, task=task, model=model, clients=clients))
     broadcast = Broadcast(round=1, weights=weights_of(model, terms.layout))
     block = tuple(map(Assignment, range(count)))
     job = Job(id=0, kind="train", broadcast=broadcast, assignments=block)

@@ -4,7 +4,7 @@ import math
 
 from msgspec import Struct
 
-from fedcore.rules import blocks
+from fedcore.engine.scheduling import blocks
 
 
 class Costs(Struct, frozen=True, kw_only=True):

@@ -17,7 +17,7 @@ from bench.speed.trial import Trial
 from bench.speed.workloads import BATCH, CLIENTS, LR
 from fedcore import ClientData, Context, Federation, FLTask, TrainResult, executors, federate
 from fedcore.events import RoundCompleted
-from fedcore.ports.policy import Draw
+from fedcore.ports.policy import SampleRequest
 from fedcore.ports.task import Task
 from fedcore.subscribers import Subscription
 from fedcore.training import LocalSGD
@@ -32,7 +32,7 @@ class SameCohorts(Struct, frozen=True):
     trial: Trial
     reads_store: ClassVar[bool] = False
 
-    def sample(self, draw: Draw) -> list[int]:
+    def sample(self, draw: SampleRequest) -> list[int]:
         return self.trial.begin(draw.round)
 
 

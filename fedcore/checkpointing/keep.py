@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from fedcore import checks
 from fedcore.checkpointing.strategy import CheckpointingStrategy, actions
 from fedcore.metrics import Direction, Split, check_split, direction_of
 from fedcore.ports.policy import Delete, Save
 from fedcore.ports.store import EventStore
+from fedcore.settings import checks
 
 
 @dataclass(frozen=True)

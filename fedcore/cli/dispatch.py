@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import entry_points, version
 
-from fedcore.checks import did_you_mean
 from fedcore.cli.signals import interruptible, postponed_stops
 from fedcore.cli.text import printable
 from fedcore.errors import FedcoreError, InvalidInput
+from fedcore.settings.checks import did_you_mean
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 

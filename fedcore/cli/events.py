@@ -5,10 +5,10 @@ import time
 from pathlib import Path
 
 from fedcore import events, open_run
-from fedcore.checks import did_you_mean
 from fedcore.cli.options import parser_for
 from fedcore.cli.text import json_line
 from fedcore.harness.history import ending, has_started
+from fedcore.settings.checks import did_you_mean
 
 _PAGE = 10_000
 _POLL_SECONDS = 0.1

@@ -7,10 +7,10 @@ import tomllib
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fedcore.checks import did_you_mean
 from fedcore.errors import InvalidInput
 from fedcore.harness.experiment import Experiment
 from fedcore.harness.provenance import remembered
+from fedcore.settings.checks import did_you_mean
 
 _MANY = {"nargs": "+", "action": "extend"}
 _FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {

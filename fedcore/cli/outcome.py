@@ -27,7 +27,7 @@ class Spent(Struct, frozen=True):
         return f"epsilon {self.epsilon:.4g} at delta {self.delta:g}"
 
 
-class Outcome(Struct, frozen=True, kw_only=True):
+class RunOutcome(Struct, frozen=True, kw_only=True):
     rounds: int
     reason: str
     clients: int
@@ -51,7 +51,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
         *,
         clients: int,
         trace: Path | None,
-    ) -> "Outcome":
+    ) -> "RunOutcome":
         with result.store as store:
             splits, last = latest_metrics(store), store.last(events.RoundCompleted)
             headline = splits.get("test") or splits.get("train", {})

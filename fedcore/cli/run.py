@@ -14,7 +14,7 @@ from fedcore import events, get_platform, open_run
 from fedcore.cli import text
 from fedcore.cli.display import display
 from fedcore.cli.options import add_run_flags, experiment_of, parser_for
-from fedcore.cli.outcome import Outcome
+from fedcore.cli.outcome import RunOutcome
 from fedcore.cli.signals import on_stop
 from fedcore.cli.streams import output_to_stderr
 from fedcore.data import FederatedData
@@ -24,7 +24,7 @@ from fedcore.harness import Experiment, federation, write_trace
 from fedcore.harness.arguments import located
 from fedcore.harness.dataset import load_data
 from fedcore.harness.history import has_started, paged
-from fedcore.harness.pieces import describe
+from fedcore.harness.registry import describe
 from fedcore.ports.executor import Executor
 
 
@@ -85,7 +85,7 @@ def conduct(
             if trace is not None and has_started(run_dir):
                 with open_run(run_dir) as store:
                     write_trace(store, trace)
-        outcome = Outcome.of(result, run_dir, data, clients=clients, trace=trace)
+        outcome = RunOutcome.of(result, run_dir, data, clients=clients, trace=trace)
         print(*map(text.printable, outcome.lines()), sep="\n")
     if arguments.json:
         print(text.json_line(outcome))

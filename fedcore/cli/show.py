@@ -14,7 +14,7 @@ from fedcore.cli.text import duration, figure, json_line, last_line, printable, 
 from fedcore.data.wording import counted
 from fedcore.errors import InvalidInput
 from fedcore.harness.history import Best, best_checkpoint, ending, latest_metrics, paged
-from fedcore.harness.pieces import describe
+from fedcore.harness.registry import describe
 from fedcore.harness.timing import STRAGGLES_AT, Straggler, phases, stragglers
 from fedcore.metrics import Metrics
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from fedcore.codec import device_planes, parallel
 from fedcore.codec.dtypes import TORCH_WORD, UNSIGNED, Bytes, Words
 from fedcore.codec.layout import Chunk
-from fedcore.codec.records import Record
+from fedcore.codec.records import ChunkRecord
 from fedcore.codec.words import as_words, blocks
 from fedcore.codec.workspace import Workspace
 
@@ -157,7 +157,7 @@ def download(
 
 
 def upload(
-    records: Iterable[Record],
+    records: Iterable[ChunkRecord],
     target: Callable[[int], Tensor | None],
     bases: Mapping[int, Tensor],
     device: torch.device,
@@ -165,7 +165,7 @@ def upload(
 ) -> None:
     """Decode records into the flat words that `target` gives for each wanted position."""
     base_words, lane = _words(bases), _Lane(device)
-    waiting: dict[int, Record] = {}
+    waiting: dict[int, ChunkRecord] = {}
 
     def chunks() -> Iterator[Chunk]:
         for record in records:
@@ -200,7 +200,7 @@ def upload(
         lane.drain()
 
 
-def _expand(job: tuple[Record, Bytes], space: Workspace) -> None:
+def _expand(job: tuple[ChunkRecord, Bytes], space: Workspace) -> None:
     record, room = job
     for row, plane in zip(room, record.planes(room, space), strict=True):
         np.copyto(row, plane)

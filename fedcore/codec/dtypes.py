@@ -16,7 +16,7 @@ SIGNED = {width: np.dtype(f"i{width}") for width in (1, 2, 4, 8)}
 TORCH_WORD = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Kind(msgspec.Struct, frozen=True):
+class WordType(msgspec.Struct, frozen=True):
     """A dtype as the format sees it. A complex number is two floating words."""
 
     name: str
@@ -25,10 +25,10 @@ class Kind(msgspec.Struct, frozen=True):
     floating: bool
 
 
-def _kind(dtype: torch.dtype) -> Kind:
+def _kind(dtype: torch.dtype) -> WordType:
     width = dtype.itemsize // 2 if dtype.is_complex else dtype.itemsize
     floating = width > 1 and (dtype.is_floating_point or dtype.is_complex)
-    return Kind(str(dtype).removeprefix("torch."), dtype, width, floating)
+    return WordType(str(dtype).removeprefix("torch."), dtype, width, floating)
 
 
 # The scale of a quantized tensor lies outside its bytes, so these are not plain data.

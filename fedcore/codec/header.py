@@ -7,8 +7,8 @@ from typing import Annotated
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from fedcore.codec.dtypes import BY_NAME, Kind
-from fedcore.codec.streams import Source
+from fedcore.codec.dtypes import BY_NAME, WordType
+from fedcore.codec.streams import ByteSource
 from fedcore.errors import CodecError, NewerFormat
 
 VERSION = 1
@@ -40,7 +40,7 @@ class Entry(msgspec.Struct, frozen=True, array_like=True, forbid_unknown_fields=
         return self.raw_name.decode(errors="surrogatepass")
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> WordType:
         return BY_NAME[self.dtype]
 
     @property
@@ -71,7 +71,7 @@ def pack_header(entries: list[Entry]) -> tuple[Header, bytes]:
     return Header(entries, checksum), packed
 
 
-def read_header(source: Source) -> Header:
+def read_header(source: ByteSource) -> Header:
     start = source.take(_PREAMBLE.size + _CHECK.size)
     magic, version, length = _PREAMBLE.unpack_from(start)
     if magic != _MAGIC:

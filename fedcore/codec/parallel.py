@@ -34,7 +34,7 @@ def run(jobs: Iterable[Job], work: Callable[[Job, Workspace], Finish | None], th
     is. At most two jobs a thread wait for their turn, which bounds memory.
     """
     if threads > 1:
-        _Crew(jobs, work, threads).run()
+        _ThreadPool(jobs, work, threads).run()
         return
     space = borrow()
     for job in jobs:
@@ -43,7 +43,7 @@ def run(jobs: Iterable[Job], work: Callable[[Job, Workspace], Finish | None], th
     give_back(space)
 
 
-class _Desk:
+class _OrderedQueue:
     """What stays with one thread, because its core has that memory in cache."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class _Desk:
             self.spaces.append(space)
 
 
-class _Crew(Generic[Job]):
+class _ThreadPool(Generic[Job]):
     """A thread that is ahead leaves its `Finish` to the one behind, rather than sleep."""
 
     def __init__(
@@ -66,19 +66,19 @@ class _Crew(Generic[Job]):
     ) -> None:
         self._jobs = enumerate(jobs)
         self._work = work
-        self._desks = [_Desk() for _ in range(threads)]
+        self._desks = [_OrderedQueue() for _ in range(threads)]
         self._taking = threading.Lock()
         self._room = threading.Semaphore(2 * threads)
         self._handing = threading.Lock()
-        self._waiting: dict[int, tuple[Finish, Workspace, _Desk]] = {}
+        self._waiting: dict[int, tuple[Finish, Workspace, _OrderedQueue]] = {}
         self._turn = 0
         self._errors: list[BaseException] = []
 
     def run(self) -> None:
         started = []
         try:
-            for desk in self._desks[1:]:
-                thread = threading.Thread(target=self._serve, args=[desk], name="fedcore-codec")
+            for ordered in self._desks[1:]:
+                thread = threading.Thread(target=self._serve, args=[ordered], name="fedcore-codec")
                 thread.start()
                 started.append(thread)
             self._serve(self._desks[0])
@@ -88,21 +88,21 @@ class _Crew(Generic[Job]):
             thread.join()
         if self._errors:
             raise self._errors[0]
-        for desk in self._desks:
-            desk.clear()
-            for space in desk.spaces:
+        for ordered in self._desks:
+            ordered.clear()
+            for space in ordered.spaces:
                 give_back(space)
 
-    def _serve(self, desk: _Desk) -> None:
+    def _serve(self, ordered: _OrderedQueue) -> None:
         try:
             while taken := self._take():
                 number, job = taken
-                space = desk.spaces.pop() if desk.spaces else borrow()
+                space = ordered.spaces.pop() if ordered.spaces else borrow()
                 if finish := self._work(job, space):
-                    self._hand_in(number, finish, space, desk)
-                    desk.clear()
+                    self._hand_in(number, finish, space, ordered)
+                    ordered.clear()
                 else:
-                    desk.spaces.append(space)
+                    ordered.spaces.append(space)
                     self._room.release()
         except BaseException as error:
             self._fail(error)
@@ -112,13 +112,15 @@ class _Crew(Generic[Job]):
         with self._taking:
             return None if self._errors else next(self._jobs, None)
 
-    def _hand_in(self, number: int, finish: Finish, space: Workspace, desk: _Desk) -> None:
+    def _hand_in(
+        self, number: int, finish: Finish, space: Workspace, ordered: _OrderedQueue
+    ) -> None:
         with self._handing:
-            self._waiting[number] = finish, space, desk
+            self._waiting[number] = finish, space, ordered
             due = self._waiting.pop(self._turn, None)
         while due and not self._errors:
-            finish, space, desk = due
-            desk.finished.append((finish(), space))
+            finish, space, ordered = due
+            ordered.finished.append((finish(), space))
             self._room.release()
             with self._handing:
                 self._turn += 1

@@ -10,8 +10,8 @@ from fedcore.codec import parallel, planes
 from fedcore.codec.dtypes import Words
 from fedcore.codec.header import Entry, Header, damaged, read_header
 from fedcore.codec.layout import chunks_of
-from fedcore.codec.records import Record, read_record, skip_record
-from fedcore.codec.streams import FileSource, MemorySource, Readable, Source
+from fedcore.codec.records import ChunkRecord, read_record, skip_record
+from fedcore.codec.streams import ByteSource, FileSource, MemorySource, Readable
 from fedcore.codec.targets import Targets
 from fedcore.codec.words import HostWords, counterpart, flat_words
 from fedcore.codec.workspace import Workspace
@@ -79,7 +79,7 @@ class _Reader:
                 "If that is expected, raise max_bytes."
             )
 
-    def records(self, source: Source) -> Iterator[Record]:
+    def records(self, source: ByteSource) -> Iterator[ChunkRecord]:
         for chunk in chunks_of(self._header.entries):
             if any(piece.position in self._wanted for piece in chunk.pieces):
                 yield read_record(source, self._header, chunk)
@@ -87,7 +87,7 @@ class _Reader:
                 skip_record(source, chunk)
 
     def tensors(
-        self, records: Iterable[Record], device: torch.device, threads: int | None
+        self, records: Iterable[ChunkRecord], device: torch.device, threads: int | None
     ) -> dict[str, Tensor]:
         threads = parallel.thread_count(threads, self._nbytes)
         bases, streamed = self._bases(), pipeline.has_streams(device)
@@ -138,14 +138,14 @@ def _choose(entries: list[Entry], names: Iterable[str] | None) -> dict[str, int]
 
 
 def _merge_on_host(
-    records: Iterable[Record], targets: Targets, bases: HostWords, threads: int
+    records: Iterable[ChunkRecord], targets: Targets, bases: HostWords, threads: int
 ) -> None:
-    def jobs() -> Iterator[tuple[Record, list[Words | None]]]:
+    def jobs() -> Iterator[tuple[ChunkRecord, list[Words | None]]]:
         for record in records:
             flats = (targets.words(piece.position) for piece in record.chunk.pieces)
             yield record, [None if flat is None else flat_words(flat) for flat in flats]
 
-    def merge(job: tuple[Record, list[Words | None]], space: Workspace) -> None:
+    def merge(job: tuple[ChunkRecord, list[Words | None]], space: Workspace) -> None:
         record, flats = job
         chunk, base = record.chunk, None
         expanded = record.planes(space.array("planes", (chunk.width, chunk.words)), space)

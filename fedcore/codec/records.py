@@ -10,7 +10,7 @@ from fedcore.codec import entropy
 from fedcore.codec.dtypes import Bytes, Words
 from fedcore.codec.header import CHECKSUM, Header, damaged
 from fedcore.codec.layout import Chunk
-from fedcore.codec.streams import Source
+from fedcore.codec.streams import ByteSource
 from fedcore.codec.workspace import Workspace
 from fedcore.errors import CodecError
 
@@ -34,7 +34,7 @@ def pack(
     return [memoryview(fields + _checksum(header, chunk, [memoryview(fields), *body])), *body]
 
 
-class Record(NamedTuple):
+class ChunkRecord(NamedTuple):
     """A chunk as it was read, not yet checked."""
 
     header: Header
@@ -64,16 +64,16 @@ class Record(NamedTuple):
             )
 
 
-def read_record(source: Source, header: Header, chunk: Chunk) -> Record:
+def read_record(source: ByteSource, header: Header, chunk: Chunk) -> ChunkRecord:
     head, size = _read_head(source, chunk)
-    return Record(header, chunk, head, source.take(size))
+    return ChunkRecord(header, chunk, head, source.take(size))
 
 
-def skip_record(source: Source, chunk: Chunk) -> None:
+def skip_record(source: ByteSource, chunk: Chunk) -> None:
     source.skip(_read_head(source, chunk)[1])
 
 
-def _read_head(source: Source, chunk: Chunk) -> tuple[memoryview, int]:
+def _read_head(source: ByteSource, chunk: Chunk) -> tuple[memoryview, int]:
     head = source.take(_FIELDS[chunk.width, chunk.differenced].size + CHECKSUM.size)
     lengths = _lengths(chunk, head)
     if min(lengths) < 1 or max(lengths) > chunk.words:

@@ -14,7 +14,7 @@ class Writable(Protocol):
     def write(self, data: memoryview, /) -> int | None: ...
 
 
-class Source(Protocol):
+class ByteSource(Protocol):
     def take(self, size: int) -> memoryview:
         """Exactly the next `size` bytes."""
 

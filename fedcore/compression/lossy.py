@@ -7,7 +7,7 @@ from msgspec import structs
 from torch import Tensor
 
 from fedcore.errors import InvalidInput, InvalidUpdate
-from fedcore.ports.stage import Receipt, Stage, Update, Visit
+from fedcore.ports.stage import ClientContext, ReceiveContext, Stage, Update
 from fedcore.weights import Layout, TensorSpec, Weights
 
 WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -29,7 +29,7 @@ class Lossy(Stage, frozen=True, kw_only=True):
                 f"error_feedback must be True or False, not {self.error_feedback!r}."
             )
 
-    def compress(self, tensors: Weights, visit: Visit) -> Weights:
+    def compress(self, tensors: Weights, visit: ClientContext) -> Weights:
         """New tensors that stand for these, under names that no model has."""
         raise NotImplementedError
 
@@ -37,7 +37,7 @@ class Lossy(Stage, frozen=True, kw_only=True):
         """Remove from `sent` what `compress` made, check it, and return what it stands for."""
         raise NotImplementedError
 
-    def send(self, update: Update, visit: Visit) -> Update:
+    def send(self, update: Update, visit: ClientContext) -> Update:
         buffers, parameters = visit.layout.having("buffer"), visit.layout.having("parameter")
         chosen = {n: t for n, t in update.delta.items() if t.dtype in WIDE and n not in buffers}
         chosen = {name: tensor for name, tensor in chosen.items() if tensor.numel()}
@@ -52,7 +52,7 @@ class Lossy(Stage, frozen=True, kw_only=True):
         exact = {name: tensor for name, tensor in update.delta.items() if name not in chosen}
         return structs.replace(update, delta=exact | sent)
 
-    def receive(self, update: Update, receipt: Receipt) -> Update:
+    def receive(self, update: Update, receipt: ReceiveContext) -> Update:
         rest = dict(update.delta)
         restored = self.restore(rest, receipt.layout)
         if twice := restored.keys() & rest.keys():

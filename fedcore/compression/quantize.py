@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fedcore.checks import whole_number
 from fedcore.compression.lossy import take
 from fedcore.compression.rounding import Rounding
 from fedcore.errors import InvalidInput, InvalidUpdate
+from fedcore.settings.checks import whole_number
 from fedcore.weights import Weights
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from fedcore import seeds
 from fedcore.compression.lossy import WIDE, Lossy, count_reals, from_reals, reals
 from fedcore.errors import InvalidUpdate
-from fedcore.ports.stage import Visit
+from fedcore.ports.stage import ClientContext
 from fedcore.weights import Layout, Weights
 
 
@@ -24,7 +24,7 @@ class Rounding(Lossy, frozen=True, kw_only=True):
         """Take the parts from `sent`. `length` is only a claim until they bear it out."""
         raise NotImplementedError
 
-    def compress(self, tensors: Weights, visit: Visit) -> Weights:
+    def compress(self, tensors: Weights, visit: ClientContext) -> Weights:
         seed = seeds.derive(visit.seed, "rounding", visit.round, visit.context.client)
         generators: dict[torch.device, torch.Generator] = {}
         sent: Weights = {}

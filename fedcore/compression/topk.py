@@ -2,10 +2,10 @@
 
 import torch
 
-from fedcore.checks import number
 from fedcore.compression.lossy import Lossy, count_reals, from_reals, reals, take
 from fedcore.errors import InvalidInput, InvalidUpdate
-from fedcore.ports.stage import Visit
+from fedcore.ports.stage import ClientContext
+from fedcore.settings.checks import number
 from fedcore.weights import Layout, Specs, Weights
 
 _GAPS, _VALUES = "TopK:gaps", "TopK:values"
@@ -24,7 +24,7 @@ class TopK(Lossy, frozen=True):
         super().__post_init__()
         number("fraction", self.fraction, above=0, at_most=1)
 
-    def compress(self, tensors: Weights, visit: Visit) -> Weights:
+    def compress(self, tensors: Weights, visit: ClientContext) -> Weights:
         specs = _parameters(visit.layout)
         if tensors.keys() != specs.keys():
             raise InvalidInput("TopK needs the whole update. Put it first in compression=.")

@@ -8,17 +8,17 @@ import torch
 
 from fedcore import seeds
 from fedcore.clients import ClientId
-from fedcore.engine.recipe import Recipe
+from fedcore.engine.run_config import RunConfig
 from fedcore.errors import InvalidInput, InvalidUpdate, RoundAborted
 from fedcore.events import Event
-from fedcore.ports.plan import Lineup
-from fedcore.ports.policy import Draw
-from fedcore.ports.stage import Server, Total, Update, extras_of
+from fedcore.ports.plan import Cohort
+from fedcore.ports.policy import SampleRequest
+from fedcore.ports.stage import ServerContext, Total, Update, extras_of
 from fedcore.ports.store import EventStore
 from fedcore.samplers import Uniform
-from fedcore.stores.journal import Snapshot
+from fedcore.stores.committer import Snapshot
 from fedcore.weights import Weights
-from fedcore.work.intake import check_specs
+from fedcore.work.validation import check_specs
 
 Ask = Callable[[int, Mapping[ClientId, bytes]], dict[ClientId, bytes]]
 
@@ -31,19 +31,19 @@ class Algorithm:
 
     def __init__(
         self,
-        recipe: Recipe,
+        run_config: RunConfig,
         store: EventStore,
         record: Callable[[Event], None],
         round: int,
         snapshot: Snapshot,
     ) -> None:
-        self._recipe = recipe
+        self._run_config = run_config
         self._store = store
         self._record = record
-        self._stages = list(enumerate(recipe.plan.stages))
-        self._layout = recipe.setup.terms.layout
+        self._stages = list(enumerate(run_config.plan.stages))
+        self._layout = run_config.setup.terms.layout
         # A stage or an aggregator might hand back, as the delta, a tensor that it goes on using.
-        self._owns_delta = not (self._stages or recipe.plan.strategy.aggregator)
+        self._owns_delta = not (self._stages or run_config.plan.strategy.aggregator)
         self._round = round
         self._ask: Ask = lambda place, messages: {}
         saved = snapshot.server
@@ -59,10 +59,10 @@ class Algorithm:
     def begin(self, round: int, ask: Ask) -> None:
         self._round, self._ask, self.metrics = round, ask, {}
 
-    def lineup(self, size: int) -> Lineup:
-        pacing = self._recipe.plan.strategy.pacing
+    def lineup(self, size: int) -> Cohort:
+        pacing = self._run_config.plan.strategy.pacing
         if pacing is None:
-            return Lineup(self._sample(size, 0))
+            return Cohort(self._sample(size, 0))
         return pacing.lineup(size, self._sample, self._server(_PACING))
 
     def starting_point(self, staleness: int) -> Weights:
@@ -89,13 +89,13 @@ class Algorithm:
         """Move the weights by the round's updates, or raise `RoundAborted`."""
         if total is None:
             zeros = {name: spec.zeros() for name, spec in self._layout.deltas().items()}
-            extras = extras_of(self._recipe.plan.stages, self._layout)
+            extras = extras_of(self._run_config.plan.stages, self._layout)
             blank = {name: spec.zeros() for name, spec in extras.items()}
             total = Total(delta=zeros, weight=0, clients=(), extras=blank)
         for place, stage in reversed(self._stages):
             total = stage.combine(total, self._server(place))
         divisor = None
-        if (aggregator := self._recipe.plan.strategy.aggregator) is not None and updates:
+        if (aggregator := self._run_config.plan.strategy.aggregator) is not None and updates:
             delta = aggregator.aggregate(updates, self._server(_AGGREGATOR))
         elif total.weight > 0 and self._owns_delta:  # Each tensor then passes the cache once.
             delta, divisor = total.delta, total.weight
@@ -149,11 +149,11 @@ class Algorithm:
         return moved
 
     def _sample(self, count: int, draw: int) -> Sequence[ClientId]:
-        roster, seed = self._recipe.roster, self._recipe.setup.terms.seed
-        sampler = self._recipe.plan.sampler or Uniform()
+        roster, seed = self._run_config.roster, self._run_config.setup.terms.seed
+        sampler = self._run_config.plan.sampler or Uniform()
         cohort = list(
             sampler.sample(
-                Draw(
+                SampleRequest(
                     clients=roster,
                     size=min(count, len(roster)),
                     round=self._round,
@@ -166,11 +166,11 @@ class Algorithm:
             raise InvalidInput(f"{type(sampler).__name__} chose a client twice. It must not.")
         return cohort
 
-    def _server(self, place: int) -> Server:
-        plan = self._recipe.plan
-        return Server(
+    def _server(self, place: int) -> ServerContext:
+        plan = self._run_config.plan
+        return ServerContext(
             round=self._round,
-            seed=self._recipe.setup.terms.seed,
+            seed=self._run_config.setup.terms.seed,
             layout=self._layout,
             weights=self.weights,
             population=plan.population,

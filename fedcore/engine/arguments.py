@@ -7,18 +7,18 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from fedcore import checks
 from fedcore.clients import ClientId, Roster
 from fedcore.compression import TopK
 from fedcore.compression.lossy import Lossy
 from fedcore.errors import InvalidInput, UnsoundMix
-from fedcore.ports.executor import Setup
+from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.plan import Plan
 from fedcore.ports.platform import Mirror
 from fedcore.ports.stage import overrides
 from fedcore.ports.task import Task, together_of
 from fedcore.samplers import Uniform
-from fedcore.stores.kinds import by_name
+from fedcore.settings import checks
+from fedcore.stores.event_codec import by_name
 from fedcore.subscribers import Subscription
 from fedcore.work.client import as_client_data
 
@@ -114,7 +114,7 @@ def block_size(asked: int | None, task: Task) -> int | None:
 
 
 def refuse_untested(
-    policies: Iterable[Any], setup: Setup, tested: Sequence[ClientId] | None
+    policies: Iterable[Any], setup: WorkerConfig, tested: Sequence[ClientId] | None
 ) -> None:
     """A policy that waits for a test metric that can never come would silently do nothing."""
     if setup.test_data is None and tested is not None and not tested:
@@ -146,7 +146,7 @@ def checked_device(device: str | torch.device | None, model: nn.Module) -> str:
 
 
 def clients_to_test(
-    named: Iterable[ClientId] | None, setup: Setup, roster: Roster
+    named: Iterable[ClientId] | None, setup: WorkerConfig, roster: Roster
 ) -> Sequence[ClientId] | None:
     if not (setup.task.tests and setup.terms.client_metrics):
         return ()

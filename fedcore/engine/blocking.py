@@ -5,13 +5,13 @@ from concurrent.futures import Future
 
 import anyio
 
-from fedcore.engine.recipe import Recipe
 from fedcore.engine.run import RunResult, started
+from fedcore.engine.run_config import RunConfig
 
 _GLANCE = 0.05
 
 
-def run(recipe: Recipe) -> RunResult:
+def run(run_config: RunConfig) -> RunResult:
     """The loop gets a thread of its own, since the caller's may have one running already, and
     since asyncio would take over Ctrl-C on the main thread."""
     result: Future[RunResult] = Future()
@@ -21,7 +21,7 @@ def run(recipe: Recipe) -> RunResult:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(cancel_on_interrupt, tasks.cancel_scope)
             try:
-                async with started(recipe) as handle:
+                async with started(run_config) as handle:
                     outcome = await handle.result()
                 result.set_result(outcome)
             except anyio.get_cancelled_exc_class():

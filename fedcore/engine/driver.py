@@ -14,25 +14,31 @@ import torch
 from msgspec import Struct, structs
 from torch import nn
 
-from fedcore import modules
-from fedcore.bus import Bus
-from fedcore.engine.dispatch import Dispatch
-from fedcore.engine.loop import Loop
-from fedcore.engine.recipe import Recipe
-from fedcore.engine.recovery import Books, open_books, recover
-from fedcore.engine.surroundings import Surroundings
+from fedcore.engine.bus import Bus
+from fedcore.engine.guarded_platform import GuardedPlatform
+from fedcore.engine.job_scheduler import JobScheduler
+from fedcore.engine.loop import RoundLoop
+from fedcore.engine.recovery import RunStorage, open_storage, recover
+from fedcore.engine.run_config import RunConfig
 from fedcore.errors import FedcoreError, RunFailed
 from fedcore.events import RunFinished
-from fedcore.ports.executor import Collective, Ending, Executor, Farewell, Session, Venue
+from fedcore.ports.executor import (
+    ClusterInfo,
+    Collective,
+    Executor,
+    FinalState,
+    Session,
+    SupportsFinish,
+)
 from fedcore.subscribers import Subscription
-from fedcore.weights import privately_held, size_of
+from fedcore.weights import modules, privately_held, size_of
 
-_LAST_WORDS = 0.25
+_CATCH_UP_SECONDS = 0.25
 """Seconds to let subscribers catch up, so that one that fails is logged before the run's end."""
 
 
-class Opened(Struct, frozen=True):
-    books: Books
+class OpenedRun(Struct, frozen=True):
+    storage: RunStorage
     first_seq: int
     """The events of this start are those above it."""
     subscriptions: tuple[Subscription, ...]
@@ -41,19 +47,19 @@ class Opened(Struct, frozen=True):
 class Driver:
     """Its public attributes are written by its thread, which then rings the bus's bell."""
 
-    def __init__(self, recipe: Recipe, bus: Bus) -> None:
-        self.opened: Opened | None = None
+    def __init__(self, run_config: RunConfig, bus: Bus) -> None:
+        self.opened: OpenedRun | None = None
         self.rounds_over = False
-        self.outcome: tuple[Ending, nn.Module] | BaseException | None = None
+        self.outcome: tuple[FinalState, nn.Module] | BaseException | None = None
         self.closed = False
-        self.heard = threading.Event()
+        self.caught_up = threading.Event()
         """The host sets it once subscribers have caught up with the last round."""
-        self._recipe = recipe
+        self._run_config = run_config
         self._bus = bus
-        self._loop: Loop | None = None
+        self._loop: RoundLoop | None = None
         self._session: Session | None = None
-        self._halt = threading.Event()
-        self._wind_down = threading.Event()
+        self._stop_now = threading.Event()
+        self._stop_after_round = threading.Event()
         self._released = threading.Event()
         threading.Thread(target=self._main, name="fedcore-run", daemon=True).start()
 
@@ -62,9 +68,9 @@ class Driver:
         return self._loop.current if self._loop else 0
 
     def stop(self, *, finish_round: bool = False) -> None:
-        self._wind_down.set()
+        self._stop_after_round.set()
         if not finish_round:
-            self._halt.set()
+            self._stop_now.set()
             if (session := self._session) is not None:
                 session.wake()
 
@@ -87,70 +93,84 @@ class Driver:
             self.closed = True
             self._bus.end()
 
-    def _run(self, stack: ExitStack) -> tuple[Ending, nn.Module]:
-        recipe = self._recipe
-        around = Surroundings(recipe)
-        executor = around.executor()
-        venue = Venue(
-            roster=recipe.roster,
-            cohort=(recipe.plan.cohort or len(recipe.roster)) + recipe.over_select,
-            rank=around.rank,
-            addresses=around.addresses,
+    def _run(self, stack: ExitStack) -> tuple[FinalState, nn.Module]:
+        run_config = self._run_config
+        guarded = GuardedPlatform(run_config)
+        executor = guarded.executor()
+        cluster = ClusterInfo(
+            roster=run_config.roster,
+            cohort=(run_config.plan.cohort or len(run_config.roster)) + run_config.over_select,
+            rank=guarded.rank,
+            addresses=guarded.addresses,
         )
-        if isinstance(executor, Collective) and not executor.leads(venue):
-            nowhere = structs.replace(recipe, folder=None, mirror=None)
-            self._open(stack.enter_context(open_books(nowhere, around, self._bus.deliver)), 0, ())
-            ending = executor.follow(recipe.setup, venue)
-        else:
-            books = stack.enter_context(open_books(recipe, around, self._bus.deliver))
-            ending = self._lead(
-                books, around, executor, structs.replace(venue, run_id=books.run_id)
+        if isinstance(executor, Collective) and not executor.leads(cluster):
+            in_memory = structs.replace(run_config, folder=None, mirror=None)
+            self._open(
+                stack.enter_context(open_storage(in_memory, guarded, self._bus.deliver)), 0, ()
             )
-        return ending, modules.with_weights(recipe.setup.model, ending.weights)
+            final = executor.follow(run_config.setup, cluster)
+        else:
+            storage = stack.enter_context(open_storage(run_config, guarded, self._bus.deliver))
+            final = self._lead(
+                storage, guarded, executor, structs.replace(cluster, run_id=storage.run_id)
+            )
+        return final, modules.with_weights(run_config.setup.model, final.weights)
 
-    def _lead(self, books: Books, around: Surroundings, executor: Executor, venue: Venue) -> Ending:
-        recipe, first_seq = self._recipe, books.log.head
-        self._loop = loop = Loop(recipe, books, *recover(recipe, around, books))
-        for failure in around.failures:
-            books.log.append(structs.replace(failure, round=loop.current))
+    def _lead(
+        self,
+        storage: RunStorage,
+        guarded: GuardedPlatform,
+        executor: Executor,
+        cluster: ClusterInfo,
+    ) -> FinalState:
+        run_config, first_seq = self._run_config, storage.log.head
+        self._loop = loop = RoundLoop(run_config, storage, *recover(run_config, guarded, storage))
+        for failure in guarded.failures:
+            storage.log.append(structs.replace(failure, round=loop.current))
         try:
-            with executor.open(recipe.setup, venue) as session:
+            with executor.open(run_config.setup, cluster) as session:
                 self._session = session
-                self._open(books, first_seq, recipe.subscriptions + around.subscriptions)
+                self._open(storage, first_seq, run_config.subscriptions + guarded.subscriptions)
                 size = size_of(loop.weights.values())
-                reason = loop.run(Dispatch(session, books.log, self._halt, size), self._wind_down)
-                ending = Ending(loop.weights, loop.completed, reason)
-                if isinstance(session, Farewell):
-                    session.conclude(ending)
+                reason = loop.run(
+                    JobScheduler(session, storage.log, self._stop_now, size), self._stop_after_round
+                )
+                final = FinalState(loop.weights, loop.completed, reason)
+                if isinstance(session, SupportsFinish):
+                    session.conclude(final)
         except BaseException as error:
             with suppress(Exception):  # The disk may be why it failed.
                 text = "".join(traceback.format_exception_only(error)).strip()
-                self._finish(books, RunFinished("failed", text, round=loop.completed))
+                self._finish(storage, RunFinished("failed", text, round=loop.completed))
             raise
         finally:
             self._session = None
             loop.close()
-        self._finish(books, RunFinished(reason, round=loop.completed))
+        self._finish(storage, RunFinished(reason, round=loop.completed))
         loop.mirror(wait=reason != "stopped")
-        if recipe.folder is None:  # The store may hold these very tensors, so the host gets a copy.
-            copies = {name: tensor.clone() for name, tensor in ending.weights.items()}
-            return structs.replace(ending, weights=copies)
-        return structs.replace(ending, weights=privately_held(ending.weights))
+        if (
+            run_config.folder is None
+        ):  # The store may hold these very tensors, so the host gets a copy.
+            copies = {name: tensor.clone() for name, tensor in final.weights.items()}
+            return structs.replace(final, weights=copies)
+        return structs.replace(final, weights=privately_held(final.weights))
 
-    def _open(self, books: Books, first_seq: int, subscriptions: tuple[Subscription, ...]) -> None:
-        self.opened = Opened(books, first_seq, subscriptions)
+    def _open(
+        self, storage: RunStorage, first_seq: int, subscriptions: tuple[Subscription, ...]
+    ) -> None:
+        self.opened = OpenedRun(storage, first_seq, subscriptions)
         self._bus.bell.ring()
 
-    def _finish(self, books: Books, event: RunFinished) -> None:
-        books.log.commit()
+    def _finish(self, storage: RunStorage, event: RunFinished) -> None:
+        storage.log.commit()
         self.rounds_over = True
         self._bus.bell.ring()
-        if self.opened is not None and not self._halt.is_set():
-            self.heard.wait(_LAST_WORDS)
-        books.log.commit(event)
+        if self.opened is not None and not self._stop_now.is_set():
+            self.caught_up.wait(_CATCH_UP_SECONDS)
+        storage.log.commit(event)
 
     def _explained(self, error: BaseException) -> BaseException:
-        folder = self._recipe.folder
+        folder = self._run_config.folder
         storage = (
             isinstance(error, sqlite3.OperationalError) or getattr(error, "errno", None) in _DISK
         )

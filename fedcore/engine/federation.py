@@ -9,23 +9,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from fedcore import checks, modules
 from fedcore.checkpointing import ComposedCheckpointingStrategy, KeepLastN
 from fedcore.clients import ClientData, ClientId, Roster
 from fedcore.engine import arguments, blocking
 from fedcore.engine.arguments import one, several
-from fedcore.engine.recipe import Recipe
 from fedcore.engine.run import Run, RunResult, started
+from fedcore.engine.run_config import RunConfig
 from fedcore.errors import InvalidInput
 from fedcore.metrics import Merge, merge_rule
 from fedcore.platform import checked_platform, get_platform
-from fedcore.ports.executor import Executor, Setup, Terms
-from fedcore.ports.plan import Mechanism, Plan, Strategy
+from fedcore.ports.executor import Executor, ProtocolConfig, WorkerConfig
+from fedcore.ports.plan import Mechanism, Plan, StrategyLike
 from fedcore.ports.platform import Mirror, Platform
 from fedcore.ports.policy import Checkpointing, Sampler, Schedule, Stopping
 from fedcore.ports.stage import Stage
 from fedcore.ports.task import Task
+from fedcore.settings import checks
 from fedcore.strategies import FedAvg
+from fedcore.weights import modules
 
 
 class Federation:
@@ -43,7 +44,7 @@ class Federation:
         rounds: int,
         *,
         cohort: int | None = None,
-        strategy: Strategy | None = None,
+        strategy: StrategyLike | None = None,
         sampler: Sampler | None = None,
         config: Mapping[str, Any] | Callable[[int], Mapping[str, Any]] | None = None,
         schedules: Schedule | Sequence[Schedule] | None = None,
@@ -107,7 +108,7 @@ class Federation:
         arguments.refuse_unsound(plan)
 
         inner = modules.unwrap(model)
-        terms = Terms(
+        terms = ProtocolConfig(
             seed=checks.whole_number("seed", seed, at_least=0, below=2**63),
             rounds=plan.rounds,
             layout=modules.layout_of(
@@ -119,7 +120,7 @@ class Federation:
             measure_bytes=measure_bytes,
             max_examples=checks.whole_number("max_examples", max_examples, at_least=1, below=2**53),
         )
-        setup = Setup(
+        setup = WorkerConfig(
             terms=terms,
             task=task,
             model=model,
@@ -132,7 +133,7 @@ class Federation:
         keeping = several("checkpointing", checkpointing, "checkpointing", "KeepLastN(1)")
         tested = arguments.clients_to_test(test_clients, setup, roster)
         arguments.refuse_untested([*keeping, *plan.stopping, *planned], setup, tested)
-        self._recipe = Recipe(
+        self._run_config = RunConfig(
             setup=setup,
             plan=plan,
             roster=roster,
@@ -158,8 +159,8 @@ class Federation:
 
     def start(self) -> AbstractAsyncContextManager[Run]:
         """Run in the background of an `async with` block. Leaving it stops the run, resumably."""
-        return started(self._recipe)
+        return started(self._run_config)
 
     def run(self) -> RunResult:
         """Run to the end. It works in any thread, even one with an event loop, as in a notebook."""
-        return blocking.run(self._recipe)
+        return blocking.run(self._run_config)

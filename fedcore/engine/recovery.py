@@ -6,93 +6,95 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from fedcore import modules
 from fedcore.engine import identity
-from fedcore.engine.recipe import Recipe
-from fedcore.engine.surroundings import Surroundings
+from fedcore.engine.guarded_platform import GuardedPlatform
+from fedcore.engine.run_config import RunConfig
 from fedcore.errors import RunDamaged
 from fedcore.events import Event, RunStarted, StateDamaged
-from fedcore.frameworks import framework_named
 from fedcore.stores import Store, folder
+from fedcore.stores.committer import RoundCommitter, Snapshot
 from fedcore.stores.database import Database
-from fedcore.stores.journal import Journal, Snapshot
-from fedcore.stores.log import Log
+from fedcore.stores.log import EventLog
+from fedcore.weights import modules
+from fedcore.work.frameworks import framework_named
 
 
-class Books(Struct, frozen=True):
+class RunStorage(Struct, frozen=True):
     """A run's storage, open for writing."""
 
     store: Store
-    log: Log
-    journal: Journal
+    log: EventLog
+    committer: RoundCommitter
     run_id: str
 
 
 @contextmanager
-def open_books(
-    recipe: Recipe, around: Surroundings, announce: Callable[[list[Event]], None]
-) -> Iterator[Books]:
+def open_storage(
+    run_config: RunConfig, guarded: GuardedPlatform, announce: Callable[[list[Event]], None]
+) -> Iterator[RunStorage]:
     """A folder that is refused is left as it was."""
-    path, run_id = recipe.folder, ""
+    path, run_id = run_config.folder, ""
     with ExitStack() as stack:
         if path is not None:
             stack.enter_context(folder.locked(path))
-            if recipe.mirror is not None:
-                recipe.mirror.restore(path)
+            if run_config.mirror is not None:
+                run_config.mirror.restore(path)
             run_id = folder.claim(path)
             _refuse_lost_log(path)
         database = Database(path and path / folder.LOG, writable=True)
         stack.callback(database.close)
         store = Store(database, path)
         if (before := store.last(RunStarted)) is not None:
-            identity.check_same(path, before, _opening(recipe, around))
-        log = Log(database, announce)
+            identity.check_same(path, before, _opening(run_config, guarded))
+        log = EventLog(database, announce)
         stack.callback(log.close)
-        checkpoints = path and around.checkpoint_folder(path, run_id)
-        yield Books(store, log, Journal(database, store, log, checkpoints), run_id)
+        checkpoints = path and guarded.checkpoint_folder(path, run_id)
+        yield RunStorage(store, log, RoundCommitter(database, store, log, checkpoints), run_id)
 
 
-def recover(recipe: Recipe, around: Surroundings, books: Books) -> tuple[int, Snapshot]:
+def recover(
+    run_config: RunConfig, guarded: GuardedPlatform, storage: RunStorage
+) -> tuple[int, Snapshot]:
     """Log the start, void what was unfinished, and return the newest round that is whole."""
-    log, journal, setup = books.log, books.journal, recipe.setup
-    opening = _opening(recipe, around)
+    log, committer, setup = storage.log, storage.committer, run_config.setup
+    opening = _opening(run_config, guarded)
     damage: list[StateDamaged] = []
-    for round in journal.saved_rounds():
+    for round in committer.saved_rounds():
         try:
-            snapshot = journal.restore(round)
+            snapshot = committer.restore(round)
         except RunDamaged as error:
             damage.append(StateDamaged(str(error), round=round))
             continue
         log.commit(structs.replace(opening, round=round), *damage)
         log.abandon_after(round)
         if not damage:
-            journal.sweep()
+            committer.sweep()
         return round, snapshot
     if damage:
         problems = " ".join(each.problem for each in damage)
-        raise RunDamaged(f"No saved state in {recipe.folder} is whole. {problems}")
+        raise RunDamaged(f"No saved state in {run_config.folder} is whole. {problems}")
 
     library = framework_named(setup.task.framework).assets(setup.model, setup.terms.layout)
-    log.commit(opening, also=journal.keep_assets({**library, **recipe.assets}))
-    journal.sweep()
+    log.commit(opening, also=committer.keep_assets({**library, **run_config.assets}))
+    committer.sweep()
     # The starting weights are saved too: the script that resumes may build another random model.
     weights, layout = modules.weights_of(setup.model, setup.terms.layout), setup.terms.layout
     local = {name: weights[name] for name in layout.having("local")}
     snapshot = Snapshot(layout.shared(weights), {"weights": local} if local else {})
-    journal.complete(0, snapshot, None)
+    committer.complete(0, snapshot, None)
     return 0, snapshot
 
 
-def _opening(recipe: Recipe, around: Surroundings) -> RunStarted:
-    terms = recipe.setup.terms
+def _opening(run_config: RunConfig, guarded: GuardedPlatform) -> RunStarted:
+    terms = run_config.setup.terms
     return RunStarted(
         rounds=terms.rounds,
-        clients=len(recipe.roster),
+        clients=len(run_config.roster),
         seed=terms.seed,
         layout=terms.layout,
-        strategy=identity.describe(recipe.plan),
-        context=around.context,
-        framework=recipe.setup.task.framework,
+        strategy=identity.describe(run_config.plan),
+        context=guarded.context,
+        framework=run_config.setup.task.framework,
     )
 
 

@@ -5,19 +5,19 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 
-from fedcore import rules
 from fedcore.clients import ClientId
+from fedcore.engine import scheduling
 from fedcore.engine.algorithm import Algorithm
-from fedcore.engine.dispatch import Batch, Dispatch, Share
-from fedcore.engine.recipe import Recipe
-from fedcore.engine.scoreboard import Scoreboard
+from fedcore.engine.job_scheduler import JobGroup, JobScheduler, JobSpec
+from fedcore.engine.round_metrics import RoundMetrics
+from fedcore.engine.run_config import RunConfig
 from fedcore.errors import AllClientsFailed, RoundAborted, RunFailed
 from fedcore.events import RoundStarted
 from fedcore.ports.jobs import Assignment, Broadcast, Outcome
 from fedcore.ports.policy import Settings
 from fedcore.ports.stage import Total, Update
 from fedcore.stores.client_states import ClientStates
-from fedcore.stores.log import Log
+from fedcore.stores.log import EventLog
 from fedcore.work.sums import Sum
 
 
@@ -37,35 +37,35 @@ class Round:
         self,
         number: int,
         settings: Settings,
-        recipe: Recipe,
+        run_config: RunConfig,
         algorithm: Algorithm,
-        dispatch: Dispatch,
+        scheduler: JobScheduler,
         states: ClientStates,
-        log: Log,
+        log: EventLog,
         *,
         early: bool,
     ) -> None:
         """An `early` round is prepared before the last one is committed, and logs nothing yet."""
-        self.board = Scoreboard(number, log, recipe.merge)
+        self.metrics_log = RoundMetrics(number, log, run_config.merge)
         self.skipped: str | None = None
         self.number = number
         self._settings = settings
-        self._recipe = recipe
+        self._run_config = run_config
         self._algorithm = algorithm
-        self._dispatch = dispatch
+        self._scheduler = scheduler
         self._states = states
         self._log = log
         self._early = early
         self._cohort = 0
-        self._training: Batch | None = None
+        self._training: JobGroup | None = None
         self._memories: dict[ClientId | None, bytes] = {}
         self._testable: list[ClientId] = []
 
     def prepare(self) -> None:
         """Choose the cohort and set it training."""
-        recipe, algorithm = self._recipe, self._algorithm
+        run_config, algorithm = self._run_config, self._algorithm
         algorithm.begin(self.number, self._ask)
-        lineup = algorithm.lineup(self._settings.cohort + recipe.over_select)
+        lineup = algorithm.lineup(self._settings.cohort + run_config.over_select)
         self._cohort = len(lineup.clients)
         if not self._early:
             self._log.append(RoundStarted(self._cohort, round=self.number))
@@ -88,33 +88,33 @@ class Round:
             )
             for age, weights in starts.items()
         }
-        shares: list[Share] = []
+        specs: list[JobSpec] = []
         for age, run in itertools.groupby(notes, lambda each: lineup.staleness.get(each, 0)):
-            shares += self._shares(broadcasts[age], list(run), recipe.block_size)
+            specs += self._specs(broadcasts[age], list(run), run_config.block_size)
 
         def assign(client: ClientId | None) -> Assignment:
             assert client is not None
             state = self._states.get(client, self.number - 1)
             return Assignment(client, state, self._memories.get(client), notes[client])
 
-        goal = self._settings.cohort if recipe.over_select else None
-        racing = recipe.plan.real_time
-        self._training = self._dispatch.start("train", shares, assign, racing=racing, goal=goal)
+        goal = self._settings.cohort if run_config.over_select else None
+        racing = run_config.plan.real_time
+        self._training = self._scheduler.start("train", specs, assign, racing=racing, goal=goal)
 
-    def train(self, watch: rules.FailureWatch, stopwatch: Stopwatch) -> None:
+    def train(self, detector: scheduling.FailureDetector, stopwatch: Stopwatch) -> None:
         """Gather the updates, and move the weights by them."""
-        algorithm, plan = self._algorithm, self._recipe.plan
+        algorithm, plan = self._algorithm, self._run_config.plan
         if self._early:
             self._log.append(RoundStarted(self._cohort, round=self.number))
         if self._training is not None:
             total, updates = self._gather(self._training)
             self._training = None  # It holds the old weights.
             stopwatch.lap("train")
-            if watch.is_broken(
-                self._cohort, self.board.failed, last_round=self.number == plan.rounds
+            if detector.is_broken(
+                self._cohort, self.metrics_log.failed, last_round=self.number == plan.rounds
             ):
                 raise AllClientsFailed(
-                    f"Every client failed in round {self.number}. {self.board.first_error}"
+                    f"Every client failed in round {self.number}. {self.metrics_log.first_error}"
                 )
             try:
                 if (count := len(total.clients) if total else 0) < plan.quorum:
@@ -127,46 +127,46 @@ class Round:
         self._states.settle(self.number, counts=self.skipped is None)
         algorithm.publish()
         for name, value in algorithm.metrics.items():
-            self.board.record("train", name, value)
+            self.metrics_log.record("train", name, value)
 
-    def start_test(self) -> Batch:
+    def start_test(self) -> JobGroup:
         def assign(client: ClientId | None) -> Assignment:
             state = None if client is None else self._states.get(client, self.number)
             return Assignment(client, state)
 
-        recipe, weights = self._recipe, self._algorithm.published
-        shares: list[Share] = []
-        if self.number % recipe.test_every == 0:
+        run_config, weights = self._run_config, self._algorithm.published
+        specs: list[JobSpec] = []
+        if self.number % run_config.test_every == 0:
             broadcast = Broadcast(round=self.number, weights=weights, config=self._settings.config)
-            shares = [] if recipe.setup.test_data is None else [(broadcast, [None])]
-            clients = self._testable if recipe.test_clients is None else recipe.test_clients
-            shares += self._shares(broadcast, clients)
-        return self._dispatch.start("test", shares, assign)
+            specs = [] if run_config.setup.test_data is None else [(broadcast, [None])]
+            clients = self._testable if run_config.test_clients is None else run_config.test_clients
+            specs += self._specs(broadcast, clients)
+        return self._scheduler.start("test", specs, assign)
 
-    def finish_test(self, batch: Batch) -> None:
-        for result in self._dispatch.results(batch):
+    def finish_test(self, group: JobGroup) -> None:
+        for result in self._scheduler.results(group):
             for outcome in result.outcomes:
                 if outcome.status == "done":
-                    self.board.measured(outcome)
+                    self.metrics_log.measured(outcome)
                 elif outcome.client is None:
                     raise RunFailed(
                         f"The central test failed in round {self.number}: {outcome.problem}"
                     )
                 else:
-                    self.board.failure(outcome, "test")
+                    self.metrics_log.failure(outcome, "test")
 
-    def _gather(self, batch: Batch) -> tuple[Total | None, list[Update]]:
+    def _gather(self, group: JobGroup) -> tuple[Total | None, list[Update]]:
         total, updates = Sum(), list[Update]()
-        for result in self._dispatch.results(batch, self._recipe.round_deadline):
+        for result in self._scheduler.results(group, self._run_config.round_deadline):
             if result.total is not None:
-                total.add(result.total, own=self._dispatch.keep_delta() if total.empty else None)
+                total.add(result.total, own=self._scheduler.keep_delta() if total.empty else None)
             updates += result.updates
             for outcome in result.outcomes:
                 self._trained(outcome)
         return total.total(), updates
 
     def _trained(self, outcome: Outcome) -> None:
-        self.board.trained(outcome)
+        self.metrics_log.trained(outcome)
         if outcome.status == "done" and outcome.client is not None:
             if outcome.state is not None:
                 self._states.put(outcome.client, self.number, outcome.state)
@@ -181,21 +181,23 @@ class Round:
             return Assignment(client, None, self._memories.get(client), {place: messages[client]})
 
         replies = {}
-        shares = self._shares(Broadcast(round=self.number, weights={}), list(messages))
-        for result in self._dispatch.results(self._dispatch.start("ask", shares, assign)):
+        specs = self._specs(Broadcast(round=self.number, weights={}), list(messages))
+        for result in self._scheduler.results(self._scheduler.start("ask", specs, assign)):
             for outcome in result.outcomes:
                 if outcome.status != "done" or outcome.client is None:
-                    self.board.failure(outcome, "train")
+                    self.metrics_log.failure(outcome, "train")
                     continue
                 replies[outcome.client] = outcome.reply
                 if outcome.memory is not None:
                     self._memories[outcome.client] = outcome.memory
         return replies
 
-    def _shares(
+    def _specs(
         self, broadcast: Broadcast, clients: Sequence[ClientId], size: int | None = None
-    ) -> list[Share]:
+    ) -> list[JobSpec]:
         count = size and math.ceil(len(clients) / size)
-        if self._recipe.plan.real_time:  # A straggler must not take the rest of its block with it.
+        if (
+            self._run_config.plan.real_time
+        ):  # A straggler must not take the rest of its block with it.
             count = len(clients)
-        return [(broadcast, block) for block in rules.blocks(clients, count)]
+        return [(broadcast, block) for block in scheduling.blocks(clients, count)]

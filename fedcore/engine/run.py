@@ -10,14 +10,14 @@ from anyio.abc import TaskGroup
 from msgspec import Struct, structs
 from torch import nn
 
-from fedcore.bus import Bell, Bus, Stream
-from fedcore.engine.delivery import Delivery
-from fedcore.engine.driver import Driver, Opened
-from fedcore.engine.recipe import Recipe
+from fedcore.engine.bus import Bell, Bus, Stream
+from fedcore.engine.driver import Driver, OpenedRun
+from fedcore.engine.run_config import RunConfig
+from fedcore.engine.subscriber_runner import SubscriberRunner
 from fedcore.errors import InvalidInput
 from fedcore.events import Event, RoundCompleted
 from fedcore.metrics import Metrics
-from fedcore.stores import Store, kinds
+from fedcore.stores import Store, event_codec
 from fedcore.weights import Weights, weights_sha256
 
 E = TypeVar("E", bound=Event)
@@ -50,35 +50,35 @@ class RunResult(Struct, frozen=True, kw_only=True, eq=False):
         return f"RunResult(rounds={self.rounds}, reason={self.reason!r}, metrics={self.metrics})"
 
 
-class _Crew:
+class _ShieldedTasks:
     """The run's own tasks. They outlast a cancellation of the host's, in order to clean up."""
 
     def __init__(self, tasks: TaskGroup) -> None:
         self._tasks = tasks
-        self._shelters: list[anyio.CancelScope] = []
+        self._scopes: list[anyio.CancelScope] = []
 
     def start(self, work: Callable[[], Awaitable[None]]) -> None:
-        async def sheltered() -> None:
-            with shelter:
+        async def shielded_work() -> None:
+            with scope:
                 await work()
 
-        self._shelters.append(shelter := anyio.CancelScope(shield=True))
-        self._tasks.start_soon(sheltered)
+        self._scopes.append(scope := anyio.CancelScope(shield=True))
+        self._tasks.start_soon(shielded_work)
 
     def close(self) -> None:
-        for shelter in self._shelters:
-            shelter.cancel()
+        for scope in self._scopes:
+            scope.cancel()
 
 
 class Run:
     """What `async with federation.start()` gives."""
 
-    def __init__(self, driver: Driver, bus: Bus, opened: Opened) -> None:
-        self.store = opened.books.store
+    def __init__(self, driver: Driver, bus: Bus, opened: OpenedRun) -> None:
+        self.store = opened.storage.store
         self._driver = driver
         self._bus = bus
         self._opened = opened
-        self._deliveries: list[Delivery] = []
+        self._subscribers: list[SubscriberRunner] = []
         self._result: RunResult | None = None
         self._asked = False
 
@@ -103,7 +103,7 @@ class Run:
 
     def publish(self, event: Event) -> None:
         """Add an event of your own to the log and its streams. Any thread may call this."""
-        kinds.check_publishable(event)
+        event_codec.check_publishable(event)
         if self._driver.closed:
             raise InvalidInput("The run is closed. Publish inside its 'async with' block.")
         self._append(event)
@@ -121,50 +121,52 @@ class Run:
         await self._caught_up(self._bus.head, _GRACE)
         if isinstance(outcome, BaseException):
             raise outcome
-        ending, model = outcome
+        final, model = outcome
         self._result = self._result or RunResult(
-            model=model, store=self.store, **structs.asdict(ending)
+            model=model, store=self.store, **structs.asdict(final)
         )
         return self._result
 
     def _append(self, event: Event) -> None:
-        self._opened.books.log.append(structs.replace(event, round=self._driver.round))
+        self._opened.storage.log.append(structs.replace(event, round=self._driver.round))
 
-    def _subscribe(self, crew: _Crew) -> None:
+    def _subscribe(self, shielded: _ShieldedTasks) -> None:
         for each in self._opened.subscriptions:
             after = 0 if each.replay else self._opened.first_seq
             stream = self.events(*each.kinds, after=after, live=each.live)
-            self._deliveries.append(delivery := Delivery(each.callback, stream, self._append))
-            crew.start(delivery.run)
-        crew.start(self._tell_when_heard)
+            self._subscribers.append(
+                subscriber := SubscriberRunner(each.callback, stream, self._append)
+            )
+            shielded.start(subscriber.run)
+        shielded.start(self._tell_when_caught_up)
 
-    async def _tell_when_heard(self) -> None:
+    async def _tell_when_caught_up(self) -> None:
         await _until(self._bus, lambda: self._driver.rounds_over)
         await self._caught_up(self._bus.head, math.inf)
-        self._driver.heard.set()
+        self._driver.caught_up.set()
 
     async def _caught_up(self, seq: int, seconds: float) -> None:
         with anyio.move_on_after(seconds):
-            while not all(delivery.has_reached(seq) for delivery in self._deliveries):
+            while not all(subscriber.has_reached(seq) for subscriber in self._subscribers):
                 await anyio.sleep(0.002)
 
 
 @asynccontextmanager
-async def started(recipe: Recipe) -> AsyncIterator[Run]:
+async def started(run_config: RunConfig) -> AsyncIterator[Run]:
     """Whatever ends the block, the workers are gone and the folder unlocked when it returns."""
     failure: BaseException | None = None
     with closing(Bell()) as bell:
         bus = Bus(bell)
         async with anyio.create_task_group() as tasks:
-            driver, crew, run = Driver(recipe, bus), _Crew(tasks), None
+            driver, shielded, run = Driver(run_config, bus), _ShieldedTasks(tasks), None
             try:
-                crew.start(bell.listen)
+                shielded.start(bell.listen)
                 await _until(bus, lambda: driver.opened is not None or driver.outcome is not None)
                 if driver.opened is None:
                     assert isinstance(driver.outcome, BaseException)
                     raise driver.outcome
                 run = Run(driver, bus, driver.opened)
-                run._subscribe(crew)
+                run._subscribe(shielded)
                 yield run
                 await run.stop()
                 await run._caught_up(bus.head, math.inf)
@@ -175,7 +177,7 @@ async def started(recipe: Recipe) -> AsyncIterator[Run]:
             except BaseException as error:
                 failure = error  # Raised below, where no task group wraps it in an exception group.
             finally:
-                with closing(crew), anyio.CancelScope(shield=True):
+                with closing(shielded), anyio.CancelScope(shield=True):
                     await _shut_down(driver, bus, run)
     if failure is not None:
         raise failure

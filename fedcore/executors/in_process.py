@@ -9,7 +9,7 @@ import torch
 
 from fedcore.clients import ClientId
 from fedcore.metrics import Split
-from fedcore.ports.executor import Setup, Venue
+from fedcore.ports.executor import ClusterInfo, WorkerConfig
 from fedcore.ports.jobs import Finished, Job, Progress, Result
 from fedcore.work.client import Observer
 from fedcore.work.runner import Runner, require_data
@@ -27,9 +27,9 @@ class InProcess:
     """
 
     @contextmanager
-    def open(self, setup: Setup, venue: Venue) -> Iterator["_Session"]:
+    def open(self, setup: WorkerConfig, venue: ClusterInfo) -> Iterator["_InProcessSession"]:
         require_data(setup, "InProcess")
-        session = _Session(setup)
+        session = _InProcessSession(setup)
         try:
             yield session
         finally:
@@ -40,11 +40,11 @@ class _Dropped(BaseException):
     """Ends an abandoned job between two of its clients."""
 
 
-class _Session(Observer):
+class _InProcessSession(Observer):
     capacity = 1
     starting = False
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: WorkerConfig) -> None:
         self._setup = setup
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._news: queue.SimpleQueue[Progress | Finished | BaseException | None] = (

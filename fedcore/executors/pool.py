@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 
 from fedcore.clients import ClientId
 from fedcore.errors import RunFailed
-from fedcore.executors.child import Child
-from fedcore.executors.mailroom import Mailroom, Ticket
-from fedcore.executors.protocol import Broken, Done, Logged, Ready
-from fedcore.ports.executor import Setup
+from fedcore.executors.job_buffers import Mailroom, Ticket
+from fedcore.executors.protocol import JobDone, JobProgress, WorkerError, WorkerReady
+from fedcore.executors.worker_process import WorkerProcess
+from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Finished, Job, Progress, Result
 from fedcore.weights import Weights
 from fedcore.work.examples import length_of
@@ -29,18 +29,22 @@ _ATTEMPTS = 3
 
 @dataclass(slots=True, eq=False)
 class _Seat:
-    child: Child
+    child: WorkerProcess
     tickets: deque[Ticket] = field(default_factory=deque)
     broadcast: bytes | None = None
     replacement: bool = False
     false_starts: int = 0
 
 
-class Pool:
+class ProcessPool:
     overlaps = True
 
     def __init__(
-        self, size: int, spawn: Callable[[int], Child], mailroom: Mailroom, setup: Setup
+        self,
+        size: int,
+        spawn: Callable[[int], WorkerProcess],
+        mailroom: Mailroom,
+        setup: WorkerConfig,
     ) -> None:
         self.capacity = size
         self._spawn = spawn
@@ -152,7 +156,7 @@ class Pool:
             seat.child.send(order := self._mailroom.order(ticket, seat.broadcast))
             seat.broadcast = order.broadcast or seat.broadcast
         for seat in self._seats:
-            wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE * seat.child.has_mail)
+            wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE * seat.child.has_unsent)
             self._selector.modify(seat.child.socket, wanted, seat)
 
     def _hear(self, seat: _Seat) -> None:
@@ -160,17 +164,17 @@ class Pool:
         for report in seat.child.receive():
             wanted = bool(seat.tickets) and seat.tickets[0].drop_at is None
             match report:
-                case Ready():
+                case WorkerReady():
                     seat.child.ready, seat.false_starts = True, 0
-                case Logged(progress) if wanted and progress.job == seat.tickets[0].job.id:
+                case JobProgress(progress) if wanted and progress.job == seat.tickets[0].job.id:
                     self._news.append(progress)
-                case Done() if wanted:
+                case JobDone() if wanted:
                     self._finished[report.job] = ticket = seat.tickets.popleft()
                     ticket.report = report
                     self._news.append(Finished(report.job))
-                case Done():
+                case JobDone():
                     self._mailroom.release(seat.tickets.popleft())
-                case Broken(error):
+                case WorkerError(error):
                     raise RunFailed(
                         "A worker process cannot run this task. Mend the error below, or pass "
                         f"executor=executors.InProcess().\n\n{error}"
@@ -211,7 +215,7 @@ class Pool:
                 if ticket.reruns >= _ATTEMPTS:
                     raise RunFailed(f"Workers keep dying between clients: {ending}.")
             self._queue.appendleft(ticket)
-        new = self._spawn(old.welcome.worker)
+        new = self._spawn(old.init.worker)
         self._selector.unregister(old.socket)
         old.close()
         seat.child, seat.broadcast, seat.replacement = new, None, True

@@ -7,17 +7,17 @@ from contextlib import ExitStack, contextmanager
 import torch
 from msgspec import structs
 
-from fedcore import checks
 from fedcore.errors import InvalidInput
-from fedcore.executors.cargo import Packer
-from fedcore.executors.child import Child
 from fedcore.executors.cores import usable_cores
-from fedcore.executors.mailroom import Mailroom
-from fedcore.executors.pool import Pool
-from fedcore.executors.protocol import STATUS, TorchSettings, Welcome
+from fedcore.executors.job_buffers import Mailroom
+from fedcore.executors.payload import PayloadWriter
+from fedcore.executors.pool import ProcessPool
+from fedcore.executors.protocol import STATUS, TorchSettings, WorkerInit
 from fedcore.executors.shared_memory import extend, nameless_file
-from fedcore.modules import named_tensors
-from fedcore.ports.executor import Setup, Venue
+from fedcore.executors.worker_process import WorkerProcess
+from fedcore.ports.executor import ClusterInfo, WorkerConfig
+from fedcore.settings import checks
+from fedcore.weights.modules import named_tensors
 from fedcore.work.runner import require_data
 
 
@@ -38,31 +38,31 @@ class Processes:
         )
 
     @contextmanager
-    def open(self, setup: Setup, venue: Venue) -> Iterator[Pool]:
+    def open(self, setup: WorkerConfig, venue: ClusterInfo) -> Iterator[ProcessPool]:
         require_data(setup, "Processes")
         device = torch.device(setup.device)
         devices = spread(device, _visible(device))
         room = usable_cores() // setup.threads if device.type == "cpu" else len(devices)
         count = self.workers or max(1, min(room, venue.cohort))
         with ExitStack() as stack:
-            stack.callback(os.close, cargo_file := nameless_file())
+            stack.callback(os.close, payload_file := nameless_file())
             stack.callback(os.close, shared_file := nameless_file())
-            packer = Packer(cargo_file)
+            writer = PayloadWriter(payload_file)
             live = dict(named_tensors(setup.model))
-            model = packer.pack(
+            model = writer.pack(
                 "The model", setup.model, map(live.__getitem__, setup.terms.layout.tensors)
             )
-            rest = packer.pack("The task or the data", structs.replace(setup, model=None))
-            del packer
+            rest = writer.pack("The task or the data", structs.replace(setup, model=None))
+            del writer
             statuses = [extend(shared_file, STATUS.size) for _ in range(count)]
             settings = TorchSettings.current()
 
-            def spawn(index: int) -> Child:
+            def spawn(index: int) -> WorkerProcess:
                 place = devices[index % len(devices)]
-                welcome = Welcome(index, place, rest, model, statuses[index], settings)
-                return Child(welcome, cargo_file, shared_file, setup.threads)
+                init = WorkerInit(index, place, rest, model, statuses[index], settings)
+                return WorkerProcess(init, payload_file, shared_file, setup.threads)
 
-            pool = Pool(count, spawn, Mailroom(shared_file, setup.terms), setup)
+            pool = ProcessPool(count, spawn, Mailroom(shared_file, setup.terms), setup)
             stack.callback(pool.close)
             pool.start()
             yield pool

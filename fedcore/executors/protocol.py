@@ -5,7 +5,7 @@ import struct
 import torch
 from msgspec import Struct
 
-from fedcore.executors.cargo import Manifest
+from fedcore.executors.payload import PickleLocation
 from fedcore.executors.shared_memory import Region
 from fedcore.ports.jobs import Assignment, Kind, Progress, Result
 
@@ -45,16 +45,16 @@ class TorchSettings(Struct, frozen=True):
             torch.use_deterministic_algorithms(True, warn_only=self.warn_only)
 
 
-class Welcome(Struct, frozen=True):
+class WorkerInit(Struct, frozen=True):
     worker: int
     device: str
-    setup: Manifest
-    model: Manifest
+    setup: PickleLocation
+    model: PickleLocation
     status: Region
     settings: TorchSettings
 
 
-class Order(Struct, frozen=True):
+class RunJob(Struct, frozen=True):
     job: int
     kind: Kind
     assignments: tuple[Assignment, ...]
@@ -64,25 +64,25 @@ class Order(Struct, frozen=True):
     total: Region | None
 
 
-class Ready(Struct, frozen=True, tag=True):
+class WorkerReady(Struct, frozen=True, tag=True):
     pass
 
 
-class Logged(Struct, frozen=True, tag=True):
+class JobProgress(Struct, frozen=True, tag=True):
     progress: Progress
 
 
-class Done(Struct, frozen=True, tag=True):
+class JobDone(Struct, frozen=True, tag=True):
     job: int
     result: Result
     summed: bool
     """The total's delta is not in the result, but in the order's region."""
 
 
-class Broken(Struct, frozen=True, tag=True):
+class WorkerError(Struct, frozen=True, tag=True):
     """The worker cannot run any client."""
 
     error: str
 
 
-Report = Ready | Logged | Done | Broken
+WorkerMessage = WorkerReady | JobProgress | JobDone | WorkerError

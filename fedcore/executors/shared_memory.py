@@ -37,7 +37,7 @@ class Region(Struct, frozen=True, array_like=True):
     size: int
 
 
-class Shelf:
+class SharedTensorPool:
     """Regions of a shared file, each of which holds a model's weights or a sum of its deltas.
 
     A tensor has the same place in both, so a sum can become the next weights where it lies.

@@ -10,8 +10,8 @@ from typing import Any, TypeVar, Union
 
 import msgspec
 
-from fedcore.checks import did_you_mean
 from fedcore.errors import InvalidInput
+from fedcore.settings.checks import did_you_mean
 
 T = TypeVar("T")
 

@@ -18,8 +18,8 @@ from fedcore.errors import InvalidInput
 from fedcore.harness.arguments import as_list, call, located
 from fedcore.harness.dataset import load_data
 from fedcore.harness.experiment import Experiment
-from fedcore.harness.pieces import Piece, build, is_reference, resolve
 from fedcore.harness.provenance import CheckedStorage, Provenance
+from fedcore.harness.registry import PartSpec, build, is_reference, resolve
 from fedcore.ports.executor import Executor
 from fedcore.ports.platform import Platform
 from fedcore.ports.stage import Stage
@@ -52,11 +52,11 @@ def federation(
     data = load_data(experiment) if data is None else data
     folder, clients = Path(experiment.folder), data.clients if sites is None else sites
 
-    def pieces(kind: str) -> list[Any]:
+    def parts(kind: str) -> list[Any]:
         return [build(kind, each, folder) for each in as_list(getattr(experiment, kind))]
 
-    def piece(kind: str) -> Any:
-        return next(iter(pieces(kind)), None)
+    def part(kind: str) -> Any:
+        return next(iter(parts(kind)), None)
 
     if (experiment.cohort or 0) > len(clients):
         raise InvalidInput(
@@ -67,10 +67,10 @@ def federation(
     if run_dir is not None:
         provenance.check_continues(Path(run_dir))
     storage = mirror(experiment.storage, run_dir)
-    task, schedules = task_of(experiment, data), pieces("schedules")
-    platform = piece("platform") or get_platform()
+    task, schedules = task_of(experiment, data), parts("schedules")
+    platform = part("platform") or get_platform()
     with located("checkpointing"):
-        checkpointing = reduce(operator.or_, pieces("checkpointing") or _retention(task, data))
+        checkpointing = reduce(operator.or_, parts("checkpointing") or _retention(task, data))
     return Federation(
         task=task,
         model=seeded_model(
@@ -78,19 +78,19 @@ def federation(
         ),
         clients=clients,
         test_data=data.test if task.tests else None,
-        strategy=_combined(pieces("strategy")),
-        sampler=piece("sampler"),
-        stopping=pieces("stopping"),
+        strategy=_combined(parts("strategy")),
+        sampler=part("sampler"),
+        stopping=parts("stopping"),
         schedules=schedules,
         config=_config(experiment, task, schedules),
-        compression=pieces("compression"),
-        privacy=pieces("privacy"),
+        compression=parts("compression"),
+        privacy=parts("privacy"),
         checkpointing=checkpointing,
         executor=executor
         or _named_executor(experiment, folder)
         or _executor(experiment.workers, platform),
         platform=platform,
-        subscribers=[*pieces("subscribers"), *subscribers],
+        subscribers=[*parts("subscribers"), *subscribers],
         assets=provenance.assets(data),
         run_dir=run_dir,
         storage=storage and CheckedStorage(storage, provenance),
@@ -105,11 +105,11 @@ def _named_executor(experiment: Experiment, folder: Path) -> Executor | None:
 
 
 def seeded_model(
-    piece: Piece, folder: Path, input_shape: Sequence[int], outputs: int, seed: int = 0
+    part: PartSpec, folder: Path, input_shape: Sequence[int], outputs: int, seed: int = 0
 ) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive(seed, "model"))
-        model = build("model", piece, folder, input_shape=input_shape, outputs=outputs)
+        model = build("model", part, folder, input_shape=input_shape, outputs=outputs)
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"model: it must give a torch.nn.Module, not {type(model).__name__}.")
     return model
@@ -128,8 +128,8 @@ def task_of(experiment: Experiment, data: FederatedData) -> Any:
 
         with located("task"):
             return call(functions, table)
-    piece = table if isinstance(table, str) else {"name": LocalSGD.__name__, **table}
-    return build("task", piece, folder, **({} if data.classification else _REGRESSION))
+    part = table if isinstance(table, str) else {"name": LocalSGD.__name__, **table}
+    return build("task", part, folder, **({} if data.classification else _REGRESSION))
 
 
 def _config(experiment: Experiment, task: Any, schedules: list[Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from fedcore.data import FederatedData, load
 from fedcore.errors import InvalidInput
 from fedcore.harness.arguments import as_list, call, located, suggestion
 from fedcore.harness.experiment import Experiment
-from fedcore.harness.pieces import build, is_reference, resolve
+from fedcore.harness.registry import build, is_reference, resolve
 from fedcore.weights import raw_bytes
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from fedcore.checks import number, whole_number
 from fedcore.errors import InvalidInput
 from fedcore.harness.arguments import call, located
-from fedcore.harness.pieces import Piece, Pieces
-from fedcore.harness.reading import read_toml
+from fedcore.harness.registry import PartSpec, PartSpecs
+from fedcore.harness.toml import read_toml
 from fedcore.metrics import Direction, Split
+from fedcore.settings.checks import number, whole_number
 
 HIDDEN = "(secret)"
 _SECRET = re.compile(r"(^|[._])(key|tokens?|secret|password)$")
@@ -23,7 +23,7 @@ _SECRET = re.compile(r"(^|[._])(key|tokens?|secret|password)$")
 class Sweep(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What `fedcore bench` varies, and what it compares."""
 
-    strategies: list[Pieces] = []
+    strategies: list[PartSpecs] = []
     grid: dict[str, Any] = {}
     """Dotted keys, each with a list of values; every combination is run."""
     cases: dict[str, dict[str, Any]] = {}
@@ -51,19 +51,19 @@ class Experiment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     folder: str = "."
     """Where relative paths start, and where modules are looked for."""
     data: dict[str, Any] = {}
-    model: Piece = "mlp"
+    model: PartSpec = "mlp"
     task: dict[str, Any] | str = {}
     config: dict[str, Any] = {}
-    strategy: Pieces = "FedAvg"
+    strategy: PartSpecs = "FedAvg"
     rounds: int = 20
     cohort: int | None = None
     seed: int = 0
-    sampler: Piece | None = None
-    stopping: Pieces = []
-    schedules: Pieces = []
-    compression: Pieces = []
-    privacy: Pieces = []
-    checkpointing: Pieces = []
+    sampler: PartSpec | None = None
+    stopping: PartSpecs = []
+    schedules: PartSpecs = []
+    compression: PartSpecs = []
+    privacy: PartSpecs = []
+    checkpointing: PartSpecs = []
     test_every: int = 1
     quorum: int = 1
     client_timeout: float | None = None
@@ -75,11 +75,11 @@ class Experiment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     storage: str | None = None
     workers: int | None = None
     """Worker processes; None is one for each core, and 0 trains in this process."""
-    executor: Piece | None = None
+    executor: PartSpec | None = None
     threads: int = 1
     device: str | None = None
-    platform: Piece | None = None
-    subscribers: Pieces = []
+    platform: PartSpec | None = None
+    subscribers: PartSpecs = []
     sweep: Sweep = Sweep()
 
     def __post_init__(self) -> None:

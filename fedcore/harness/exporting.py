@@ -10,11 +10,11 @@ from msgspec import Struct
 
 from fedcore import events, open_run
 from fedcore.errors import InvalidInput
-from fedcore.frameworks import PLAIN, framework_named
 from fedcore.harness.history import best_checkpoint
 from fedcore.harness.provenance import PREPROCESSING, Provenance
 from fedcore.stores import Store
 from fedcore.weights import Weights, weights_sha256
+from fedcore.work.frameworks import PLAIN, framework_named
 
 FORMAT = 1
 FILE_NAME = "model.safetensors"

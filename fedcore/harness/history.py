@@ -15,7 +15,7 @@ from fedcore.ports.store import E, EventStore
 _PAGE = 10_000
 
 
-class Point(Struct, frozen=True, kw_only=True):
+class RoundSummary(Struct, frozen=True, kw_only=True):
     """A completed round. Its costs count from the start of the run."""
 
     round: int
@@ -43,7 +43,7 @@ class Measure(Struct, frozen=True):
             return cls("accuracy", "highest", split)
         return cls("loss", "lowest", split)
 
-    def of(self, point: Point) -> float | None:
+    def of(self, point: RoundSummary) -> float | None:
         value = point.metrics.get(self.split, {}).get(self.name)
         return value if value is not None and math.isfinite(value) else None
 
@@ -70,7 +70,7 @@ def paged(store: EventStore, kind: type[E], after: int = 0) -> Iterator[E]:
         after = page[-1].seq
 
 
-def history(store: EventStore) -> list[Point]:
+def history(store: EventStore) -> list[RoundSummary]:
     sent: Counter[int] = Counter()
     for update in paged(store, events.UpdateAccepted):
         sent[update.round] += update.bytes
@@ -78,7 +78,7 @@ def history(store: EventStore) -> list[Point]:
     for done in paged(store, events.RoundCompleted):
         total += sent[done.round]
         points.append(
-            Point(round=done.round, seconds=done.elapsed, bytes=total, metrics=done.metrics)
+            RoundSummary(round=done.round, seconds=done.elapsed, bytes=total, metrics=done.metrics)
         )
     return points
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fedcore.data import FederatedData
 from fedcore.errors import MissingExtra
-from fedcore.harness.history import Measure, Point
+from fedcore.harness.history import Measure, RoundSummary
 from fedcore.harness.report import Report, Trial, grouped
 
 try:
@@ -19,7 +19,7 @@ try:
 except ImportError as error:
     raise MissingExtra.of("Drawing plots (which --no-plots leaves out)", "plots") from error
 
-Cost = Callable[[Point], float | None]
+Cost = Callable[[RoundSummary], float | None]
 Floats = NDArray[np.float64]
 
 _COSTS: dict[str, tuple[str, Cost]] = {

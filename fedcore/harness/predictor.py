@@ -14,7 +14,7 @@ from fedcore.data import Preprocessing
 from fedcore.errors import InvalidInput, NewerFormat
 from fedcore.harness.assembly import seeded_model
 from fedcore.harness.exporting import FILE_NAME, FORMAT
-from fedcore.harness.pieces import Piece, describe, names_code
+from fedcore.harness.registry import PartSpec, describe, names_code
 
 _BATCH = 256
 
@@ -26,15 +26,15 @@ class Predictor:
     `model`: the module itself, or the `module:function` that made it.
     """
 
-    def __init__(self, path: str | Path, model: nn.Module | Piece | None = None) -> None:
+    def __init__(self, path: str | Path, model: nn.Module | PartSpec | None = None) -> None:
         path = Path(os.path.expanduser(path))  # noqa: PTH111 - `Path` would raise
         path = path / FILE_NAME if path.is_dir() else path
         metadata = _metadata(path)
         self.preprocessing = Preprocessing.from_json(metadata["preprocessing"])
         if not isinstance(model, nn.Module):
             outputs = len(self.preprocessing.labels) or 1
-            piece = _piece(json.loads(metadata["model"]), model)
-            model = seeded_model(piece, Path(), self.preprocessing.input_shape, outputs)
+            part = _model_spec(json.loads(metadata["model"]), model)
+            model = seeded_model(part, Path(), self.preprocessing.input_shape, outputs)
         try:
             model.load_state_dict(load_file(path))
         except RuntimeError as error:
@@ -72,7 +72,7 @@ def _metadata(path: Path) -> dict[str, str]:
     return metadata
 
 
-def _piece(recorded: Piece, given: Piece | None) -> Piece:
+def _model_spec(recorded: PartSpec, given: PartSpec | None) -> PartSpec:
     if isinstance(given, str) and isinstance(recorded, dict):
         recorded = {**recorded, "name": ""}
         if not names_code(recorded):

@@ -13,7 +13,7 @@ from fedcore.errors import NewerFormat, RunDamaged, RunMismatch
 from fedcore.harness.dataset import fingerprint
 from fedcore.harness.experiment import HIDDEN, Experiment, flattened
 from fedcore.harness.history import has_started
-from fedcore.harness.pieces import names_code
+from fedcore.harness.registry import names_code
 from fedcore.ports.platform import Mirror
 from fedcore.training import LocalSGD
 

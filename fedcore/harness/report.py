@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from fedcore.harness.arguments import located
 from fedcore.harness.experiment import Experiment
-from fedcore.harness.history import Measure, Point
+from fedcore.harness.history import Measure, RoundSummary
 from fedcore.metrics import direction_of
 
 FORMAT = 1
@@ -30,7 +30,7 @@ class Trial(Struct, frozen=True, kw_only=True):
     figures: dict[str, float | None] = {}
     """`final` and `best`, the costs `rounds`, `seconds`, `bytes` and perhaps `simulated_time`, and
     each cost `_to_target`. None is a value that the run never had."""
-    history: list[Point] = []
+    history: list[RoundSummary] = []
 
 
 class Spread(Struct, frozen=True):
@@ -40,7 +40,7 @@ class Spread(Struct, frozen=True):
     count: int
 
 
-class Row(Struct, frozen=True, kw_only=True):
+class ReportRow(Struct, frozen=True, kw_only=True):
     """One strategy and setting, over its seeds."""
 
     strategy: str
@@ -56,7 +56,7 @@ class Report(Struct, frozen=True, kw_only=True):
     experiment: dict[str, Any]
     measure: Measure
     target: float | None
-    rows: list[Row]
+    rows: list[ReportRow]
     runs: list[Trial]
 
     @classmethod
@@ -127,9 +127,9 @@ def _measure(experiment: Experiment, trials: Sequence[Trial]) -> Measure:
 
 
 def _figures(
-    points: Sequence[Point], measure: Measure, target: float | None
+    points: Sequence[RoundSummary], measure: Measure, target: float | None
 ) -> dict[str, float | None]:
-    def costs(point: Point | None) -> dict[str, float | None]:
+    def costs(point: RoundSummary | None) -> dict[str, float | None]:
         names = {"rounds": "round", **{n: n for n in ("seconds", "bytes", "simulated_time")}}
         return {figure: getattr(point, field, None) for figure, field in names.items()}
 
@@ -146,13 +146,13 @@ def _figures(
     return figures
 
 
-def _row(trials: Sequence[Trial]) -> Row:
+def _row(trials: Sequence[Trial]) -> ReportRow:
     figures = {}
     for key in trials[0].figures:
         if values := [value for trial in trials if (value := trial.figures[key]) is not None]:
             std = statistics.stdev(values) if len(values) > 1 else 0.0
             figures[key] = Spread(statistics.fmean(values), std, len(values))
-    return Row(
+    return ReportRow(
         strategy=trials[0].strategy,
         setting=trials[0].setting,
         seeds=len(trials),
@@ -161,7 +161,7 @@ def _row(trials: Sequence[Trial]) -> Row:
     )
 
 
-def _cell(row: Row, key: str) -> str:
+def _cell(row: ReportRow, key: str) -> str:
     if (spread := row.figures.get(key)) is None:
         return "never" if key == "rounds_to_target" else "-"
     _, unit, form = _COLUMNS[key]

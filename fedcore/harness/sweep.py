@@ -19,17 +19,17 @@ from fedcore.harness.assembly import federation
 from fedcore.harness.dataset import load_data
 from fedcore.harness.experiment import Experiment, flattened
 from fedcore.harness.history import ending, has_started, history
-from fedcore.harness.pieces import describe
 from fedcore.harness.provenance import Provenance
+from fedcore.harness.registry import describe
 from fedcore.harness.report import Report, Trial
 
 MAX_RUNS = 10_000
 
-Watcher = Callable[[str], Sequence[Callable[[Any], Any]]]
+SubscriberFactory = Callable[[str], Sequence[Callable[[Any], Any]]]
 """Called with the title of each run that has to train; gives its subscribers."""
 
 
-class Cell(Struct, frozen=True):
+class SweepRun(Struct, frozen=True):
     """One run of a sweep."""
 
     strategy: str
@@ -47,7 +47,7 @@ def bench(
     out: str | Path,
     *,
     plots: bool = True,
-    watcher: Watcher = lambda title: (),
+    watcher: SubscriberFactory = lambda title: (),
 ) -> Report:
     """Run an experiment's sweep and write its report into `out`.
 
@@ -92,7 +92,7 @@ def bench(
     return report
 
 
-def cells(experiment: Experiment) -> list[Cell]:
+def cells(experiment: Experiment) -> list[SweepRun]:
     """Seed by seed, so that an interrupted sweep already compares everything once."""
     sweep, found = experiment.sweep, []
     grid = {key: as_list(values) for key, values in flattened(sweep.grid).items()}
@@ -113,7 +113,7 @@ def cells(experiment: Experiment) -> list[Cell]:
         with located(f"sweep: {setting}" if setting else "sweep"):
             changed = experiment.changed(chosen).changed(sweep.cases.get(case, {}))
             named = describe(changed.strategy)
-            found.append(Cell(named, setting, changed.changed(point)))
+            found.append(SweepRun(named, setting, changed.changed(point)))
     names = [str(cell) for cell in found]
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
@@ -144,7 +144,9 @@ def _data_cache() -> Callable[[Experiment], FederatedData]:
     return data_of
 
 
-def _trial(cell: Cell, data: FederatedData, out: Path, watch: Callable[[], Sequence[Any]]) -> Trial:
+def _trial(
+    cell: SweepRun, data: FederatedData, out: Path, watch: Callable[[], Sequence[Any]]
+) -> Trial:
     experiment = cell.experiment
     run_dir = out / "runs" / _folder_name(cell, data)
     if experiment.storage is not None:
@@ -170,7 +172,7 @@ def _trial(cell: Cell, data: FederatedData, out: Path, watch: Callable[[], Seque
     )
 
 
-def _folder_name(cell: Cell, data: FederatedData) -> str:
+def _folder_name(cell: SweepRun, data: FederatedData) -> str:
     """Edited settings or data give a new name, so an old run is never taken for the new one."""
     provenance, experiment = Provenance.of(cell.experiment, data), cell.experiment
     identity = [provenance.binding(), provenance.data, experiment.stopping, experiment.test_every]

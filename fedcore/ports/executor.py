@@ -14,7 +14,7 @@ from fedcore.ports.task import Task
 from fedcore.weights import Layout, Weights
 
 
-class Terms(Struct, frozen=True, kw_only=True):
+class ProtocolConfig(Struct, frozen=True, kw_only=True):
     """What a client and the server must agree on. It holds no code and no data."""
 
     seed: int
@@ -30,10 +30,10 @@ class Terms(Struct, frozen=True, kw_only=True):
     max_examples: int = 10**9
 
 
-class Setup(Struct, frozen=True, kw_only=True):
+class WorkerConfig(Struct, frozen=True, kw_only=True):
     """All that a worker needs for a whole run."""
 
-    terms: Terms
+    terms: ProtocolConfig
     task: Task
     model: nn.Module
     """Never changed: a worker trains a copy."""
@@ -45,7 +45,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     client_timeout: float | None = None
 
 
-class Venue(Struct, frozen=True, kw_only=True):
+class ClusterInfo(Struct, frozen=True, kw_only=True):
     """What an executor may want to know, and its workers need not."""
 
     roster: Sequence[ClientId]
@@ -92,14 +92,14 @@ class Session(Protocol):
 
 
 class Executor(Protocol):
-    def open(self, setup: Setup, venue: Venue) -> AbstractContextManager[Session]:
+    def open(self, setup: WorkerConfig, venue: ClusterInfo) -> AbstractContextManager[Session]:
         """Start without waiting for workers. Leaving stops them all within a second.
 
         It is left with an exception if the run failed, and without one if it ended or was stopped.
         """
 
 
-class Ending(Struct, frozen=True):
+class FinalState(Struct, frozen=True):
     weights: Weights
     rounds: int
     reason: str
@@ -109,14 +109,14 @@ class Ending(Struct, frozen=True):
 class Collective(Protocol):
     """An executor for one script that runs on many ranks, of which one leads and owns the log."""
 
-    def leads(self, venue: Venue) -> bool: ...
+    def leads(self, venue: ClusterInfo) -> bool: ...
 
-    def follow(self, setup: Setup, venue: Venue) -> Ending:
+    def follow(self, setup: WorkerConfig, venue: ClusterInfo) -> FinalState:
         """Work for the leader until it ends the run. Followers call this instead of `open`."""
 
 
 @runtime_checkable
-class Donor(Protocol):
+class SupportsZeroCopy(Protocol):
     """A session whose sums lie where workers can read them, and so can become the next weights."""
 
     def hand_over(self) -> Weights | None:
@@ -124,7 +124,7 @@ class Donor(Protocol):
 
 
 @runtime_checkable
-class Farewell(Protocol):
+class SupportsFinish(Protocol):
     """A session that wants to know how the run ended, just before it is left."""
 
-    def conclude(self, ending: Ending) -> None: ...
+    def conclude(self, ending: FinalState) -> None: ...

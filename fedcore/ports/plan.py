@@ -7,18 +7,18 @@ from msgspec import Struct
 
 from fedcore.clients import ClientId
 from fedcore.ports.policy import Sampler, Stopping
-from fedcore.ports.stage import Server, Stage, Update
+from fedcore.ports.stage import ServerContext, Stage, Update
 from fedcore.weights import Weights
 
 
 class Aggregator(Protocol):
     """A rule that needs every update at once, such as a median. It replaces the weighted mean."""
 
-    def aggregate(self, updates: Sequence[Update], server: Server) -> Weights:
+    def aggregate(self, updates: Sequence[Update], server: ServerContext) -> Weights:
         """The round's delta, from at least one update. They are on the CPU, in cohort order."""
 
 
-class Lineup(Struct, frozen=True):
+class Cohort(Struct, frozen=True):
     """Who trains in a round, and from which weights."""
 
     clients: Sequence[ClientId]
@@ -29,23 +29,23 @@ class Lineup(Struct, frozen=True):
     """The rounds whose resulting weights later lineups need; 0 is the starting model."""
 
 
-class Pacing(Protocol):
+class CohortScheduler(Protocol):
     """Decides whose updates make up each round. Without one, that is the sampled cohort."""
 
     def lineup(
-        self, size: int, sample: Callable[[int, int], Sequence[ClientId]], server: Server
-    ) -> Lineup:
+        self, size: int, sample: Callable[[int, int], Sequence[ClientId]], server: ServerContext
+    ) -> Cohort:
         """`size` is the round's cohort setting. `sample(count, n)` asks the run's sampler for
         `count` clients; each `n` gives another draw, and 0 gives the round's usual one."""
 
 
-class Strategy(Protocol):
+class StrategyLike(Protocol):
     @property
     def stages(self) -> tuple[Stage, ...]: ...
     @property
     def aggregator(self) -> Aggregator | None: ...
     @property
-    def pacing(self) -> Pacing | None: ...
+    def pacing(self) -> CohortScheduler | None: ...
     @property
     def server_lr(self) -> float: ...
 
@@ -54,7 +54,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     rounds: int
     population: int
     cohort: int | None
-    strategy: Strategy
+    strategy: StrategyLike
     sampler: Sampler | None = None
     """None draws uniformly without replacement."""
     quorum: int = 1

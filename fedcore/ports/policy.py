@@ -42,7 +42,7 @@ class Schedule(Protocol):
         """The settings for `round`, given those that it would have without this schedule."""
 
 
-class Draw(Struct, frozen=True, kw_only=True):
+class SampleRequest(Struct, frozen=True, kw_only=True):
     """What a sampler chooses from."""
 
     clients: Sequence[ClientId]
@@ -55,5 +55,5 @@ class Draw(Struct, frozen=True, kw_only=True):
 
 
 class Sampler(Protocol):
-    def sample(self, draw: Draw) -> Sequence[ClientId]:
+    def sample(self, draw: SampleRequest) -> Sequence[ClientId]:
         """The round's cohort, each client at most once. Updates are summed in this order."""

@@ -55,7 +55,7 @@ class Total(Struct, frozen=True, kw_only=True):
 
 
 @dataclass(slots=True, kw_only=True)
-class Receipt:
+class ReceiveContext:
     """What `receive` knows. It may run in a worker, so it has no server state."""
 
     round: int
@@ -70,7 +70,7 @@ class Receipt:
 
 
 @dataclass(slots=True, kw_only=True)
-class Visit(Receipt):
+class ClientContext(ReceiveContext):
     """What a stage's client half knows of one client's turn."""
 
     model: nn.Module
@@ -86,7 +86,7 @@ class Visit(Receipt):
 
 
 @dataclass(slots=True, kw_only=True)
-class Server:
+class ServerContext:
     """What a stage's server half knows and may do."""
 
     round: int
@@ -112,7 +112,7 @@ class Stage(Struct, frozen=True, kw_only=True):
     """Subclass it with settings as fields, and override the hooks that you need.
 
     A stage is copied to workers and rebuilt at sites from its fields, so they should be plain
-    values, and whatever changes belongs in `Server.state` or `Visit.state`. A client hook that
+    values, and whatever changes belongs in `ServerContext.state` or `ClientContext.state`. A client hook that
     raises fails that client; `InvalidUpdate` from `send` or `receive` rejects its update; and
     `RoundAborted` from `brief`, `combine` or `step` keeps the old model.
     """
@@ -137,46 +137,48 @@ class Stage(Struct, frozen=True, kw_only=True):
         """For a stage that `seals`: all that a sent update holds, given the others' extras."""
         return self.extras(layout)
 
-    def start(self, server: Server) -> None:
+    def start(self, server: ServerContext) -> None:
         """Called on every start and resume, before any round. It may refuse by raising."""
 
-    def announce(self, server: Server) -> Weights:
+    def announce(self, server: ServerContext) -> Weights:
         """Tensors that go to every client with the weights."""
         return {}
 
-    def brief(self, cohort: Sequence[ClientId], server: Server) -> Mapping[ClientId, bytes] | None:
+    def brief(
+        self, cohort: Sequence[ClientId], server: ServerContext
+    ) -> Mapping[ClientId, bytes] | None:
         """A note for each client that may train; one left out is dropped. None briefs no one."""
         return None
 
     def answer(self, message: bytes, client: ClientId, memory: dict[str, Any]) -> bytes:
-        """A client's reply to `Server.ask`. `memory` is the round's `Visit.memory`."""
+        """A client's reply to `ServerContext.ask`. `memory` is the round's `ClientContext.memory`."""
         return b""
 
-    def training(self, visit: Visit) -> AbstractContextManager[None]:
+    def training(self, visit: ClientContext) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def send(self, update: Update, visit: Visit) -> Update:
+    def send(self, update: Update, visit: ClientContext) -> Update:
         return update
 
-    def receive(self, update: Update, receipt: Receipt) -> Update:
+    def receive(self, update: Update, receipt: ReceiveContext) -> Update:
         """The update may come from a faulty site: check what you decode."""
         return update
 
-    def combine(self, total: Total, server: Server) -> Total:
+    def combine(self, total: Total, server: ServerContext) -> Total:
         return total
 
-    def step(self, delta: Weights, total: Total, server: Server) -> Weights:
+    def step(self, delta: Weights, total: Total, server: ServerContext) -> Weights:
         """Turn the mean delta into the change to make. `delta` may be changed in place.
 
         The engine then adds it to the weights, scaled for parameters by the server's rate.
         """
         return delta
 
-    def publish(self, weights: Weights, server: Server) -> Weights:
+    def publish(self, weights: Weights, server: ServerContext) -> Weights:
         """The weights to test, checkpoint and return, given the new global ones (read only)."""
         return weights
 
-    def testing(self, visit: Visit) -> AbstractContextManager[None]:
+    def testing(self, visit: ClientContext) -> AbstractContextManager[None]:
         return nullcontext()
 
 

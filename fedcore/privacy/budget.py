@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from fedcore.errors import NewerFormat
 from fedcore.events import PrivacySpent
-from fedcore.ports.stage import Server
+from fedcore.ports.stage import ServerContext
 from fedcore.ports.store import EventStore
 from fedcore.privacy.accountant import epsilon_of, multiplier_for
 
@@ -68,7 +68,7 @@ class Budget(Struct, frozen=True, kw_only=True):
             f"another round would take epsilon to {after:.4g}, past {self.epsilon:g}"
         )
 
-    def charge(self, server: Server, *, repeat: bool = False, **marks: str) -> None:
+    def charge(self, server: ServerContext, *, repeat: bool = False, **marks: str) -> None:
         """Pay for a release, durably, before it is made. An exact repeat of one costs nothing."""
         store, earlier = server.store, _ledger(server.store)
         releases = _releases(store) + (not repeat)

@@ -5,20 +5,20 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from fedcore.checks import whole_number
 from fedcore.clients import ClientId
 from fedcore.errors import InvalidInput, RoundAborted
 from fedcore.events import PrivacySpent
 from fedcore.ports.plan import Plan
-from fedcore.ports.policy import Draw
-from fedcore.ports.stage import Server, Stage, Total
+from fedcore.ports.policy import SampleRequest
+from fedcore.ports.stage import ServerContext, Stage, Total
 from fedcore.ports.store import EventStore
 from fedcore.privacy.budget import Budget, Exposure
 from fedcore.privacy.clipping import REACH, VOTE, AdaptiveClipping, Clip, norm_of
+from fedcore.privacy.compatibility import refuse, require_plain_sum
 from fedcore.privacy.gaussian import GaussianMechanism
-from fedcore.privacy.mixes import refuse, require_plain_sum
 from fedcore.privacy.primitives import Keystream
-from fedcore.privacy.randomness import Keyring, coin_flips, with_noise
+from fedcore.privacy.randomness import KeyDeriver, coin_flips, with_noise
+from fedcore.settings.checks import whole_number
 from fedcore.weights import Weights, as_real
 
 
@@ -55,9 +55,9 @@ class CentralDP(GaussianMechanism, frozen=True, kw_only=True):
         if self.simulate:
             exposure = structs.replace(exposure, sensitivity=int(self.simulate.cohort) / cohort)
             simulated = Exposure(rate=float(self.simulate.cohort / self.simulate.population))
-        keyring = Keyring(self.key)
+        deriver = KeyDeriver(self.key)
         noise = CentralNoise(
-            budget=self._budget(plan, exposure, simulated), divisor=cohort, keyring=keyring
+            budget=self._budget(plan, exposure, simulated), divisor=cohort, deriver=deriver
         )
         adaptive = structs.asdict(self.adaptive) if self.adaptive else {}
         clip = Clip(
@@ -67,7 +67,7 @@ class CentralDP(GaussianMechanism, frozen=True, kw_only=True):
         )
         return structs.replace(
             plan,
-            sampler=SecretPoisson(exposure.rate, keyring),
+            sampler=SecretPoisson(exposure.rate, deriver),
             quorum=0,
             # `combine` runs from the right, so the noise learns the round's clip from `clip`.
             protection=(*plan.protection, noise, clip),
@@ -102,12 +102,12 @@ class SecretPoisson(Struct, frozen=True):
     """Sampling amplifies privacy only if no one can tell who was drawn."""
 
     rate: float
-    keyring: Keyring
+    deriver: KeyDeriver
 
-    def sample(self, draw: Draw) -> list[ClientId]:
+    def sample(self, draw: SampleRequest) -> list[ClientId]:
         if self.rate == 1:
             return list(draw.clients)
-        stream = Keystream(self.keyring.key("cohort", draw.round))
+        stream = Keystream(self.deriver.key("cohort", draw.round))
         return [draw.clients[i] for i in coin_flips(stream, len(draw.clients), self.rate)]
 
 
@@ -120,7 +120,7 @@ class CentralNoise(Stage, frozen=True, kw_only=True):
 
     budget: Budget
     divisor: int
-    keyring: Keyring
+    deriver: KeyDeriver
 
     def settings(self) -> dict[str, Any]:
         return self.budget.settings() | {"divisor": self.divisor}
@@ -128,12 +128,12 @@ class CentralNoise(Stage, frozen=True, kw_only=True):
     def stopping(self, round: int, store: EventStore) -> str | None:
         return None if self._released(round + 1, store) else self.budget.stopping(round, store)
 
-    def combine(self, total: Total, server: Server) -> Total:
+    def combine(self, total: Total, server: ServerContext) -> Total:
         multiplier = self.budget.multiplier(server.store) / self.budget.exposure.sensitivity
         deviation, vote_deviation = (multiplier * total.extras[REACH]).tolist()
         exact = total.delta | {VOTE: total.extras[VOTE]}
         context = (server.round, deviation, vote_deviation)
-        key = self.keyring.key_for(exact, "noise", *context)
+        key = self.deriver.key_for(exact, "noise", *context)
         self._charge(server, key)
         stream = Keystream(key)
         delta = {n: with_noise(total.delta[n], deviation, stream) for n in server.layout.averaged()}
@@ -142,8 +142,8 @@ class CentralNoise(Stage, frozen=True, kw_only=True):
             server.log("signal_to_noise", _signal_to_noise(delta, deviation))
         return Total(delta=delta, weight=self.divisor, clients=total.clients, extras={VOTE: vote})
 
-    def _charge(self, server: Server, noise_key: bytes) -> None:
-        if not self.keyring.repeatable:
+    def _charge(self, server: ServerContext, noise_key: bytes) -> None:
+        if not self.deriver.repeatable:
             self.budget.charge(server)
             return
         release, earlier = self._mark(noise_key.hex()), self._released(server.round, server.store)
@@ -157,7 +157,7 @@ class CentralNoise(Stage, frozen=True, kw_only=True):
 
     def _released(self, round: int, store: EventStore) -> str | None:
         """The mark of what an earlier attempt at this round released under this key."""
-        if self.keyring.repeatable:
+        if self.deriver.repeatable:
             for charge in store.events(PrivacySpent, round=round):
                 if charge.details.get("draw") == self._mark(round):
                     return str(charge.details["release"])
@@ -165,7 +165,7 @@ class CentralNoise(Stage, frozen=True, kw_only=True):
 
     def _mark(self, of: int | str) -> str:
         """A name for the log, which says nothing to one who lacks the key."""
-        return self.keyring.key("mark", of)[:16].hex()
+        return self.deriver.key("mark", of)[:16].hex()
 
 
 def _signal_to_noise(noised: Weights, deviation: float) -> float:

@@ -15,10 +15,10 @@ import math
 import torch
 from msgspec import Struct, structs
 
-from fedcore.checks import number
 from fedcore.errors import InvalidUpdate
-from fedcore.ports.stage import Receipt, Server, Total, Update, Visit
-from fedcore.privacy.gaussian import Protected
+from fedcore.ports.stage import ClientContext, ReceiveContext, ServerContext, Total, Update
+from fedcore.privacy.gaussian import ClippingStage
+from fedcore.settings.checks import number
 from fedcore.weights import Layout, Specs, TensorSpec, Weights, as_real
 
 VOTE = "privacy/unclipped"
@@ -61,7 +61,7 @@ def norm_of(tensors: Weights) -> float:
     return math.hypot(*(float(torch.linalg.vector_norm(p, dtype=torch.float64)) for p in parts))
 
 
-class Clip(Protected, frozen=True, kw_only=True):
+class Clip(ClippingStage, frozen=True, kw_only=True):
     quantile: float | None = None
     """None keeps the clip fixed."""
     rate: float = 0.0
@@ -70,24 +70,24 @@ class Clip(Protected, frozen=True, kw_only=True):
     def extras(self, layout: Layout) -> Specs:
         return {VOTE: TensorSpec((), "float64")}
 
-    def announce(self, server: Server) -> Weights:
+    def announce(self, server: ServerContext) -> Weights:
         return {"clip": _exact(self._bound(server))}
 
-    def send(self, update: Update, visit: Visit) -> Update:
+    def send(self, update: Update, visit: ClientContext) -> Update:
         return self._bounded(update, float(visit.announced["clip"]), claim=None)
 
-    def receive(self, update: Update, receipt: Receipt) -> Update:
+    def receive(self, update: Update, receipt: ReceiveContext) -> Update:
         # Again, because lossy decoding can lengthen an update, and a site may be faulty.
         claim = float(update.extras[VOTE])
         return self._bounded(update, float(receipt.announced["clip"]), claim)
 
-    def combine(self, total: Total, server: Server) -> Total:
+    def combine(self, total: Total, server: ServerContext) -> Total:
         update_weight, vote_weight = self._weights
         reach = [self._bound(server) / update_weight, 1 / vote_weight]
         extras = {VOTE: total.extras[VOTE], REACH: _exact(reach)}
         return structs.replace(total, extras=extras)
 
-    def step(self, delta: Weights, total: Total, server: Server) -> Weights:
+    def step(self, delta: Weights, total: Total, server: ServerContext) -> Weights:
         """By now the votes are noised, so all that follows from them is private too."""
         bound, unclipped = self._bound(server), float(total.extras[VOTE]) / total.weight
         if self.quantile is not None:
@@ -109,7 +109,7 @@ class Clip(Protected, frozen=True, kw_only=True):
             update, weight=min(update.examples, 1), counters={}, extras=update.extras | {VOTE: vote}
         )
 
-    def _bound(self, server: Server) -> float:
+    def _bound(self, server: ServerContext) -> float:
         return float(server.state.get("clip", self.clip))
 
     @property

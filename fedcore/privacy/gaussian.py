@@ -5,16 +5,16 @@ from typing import Any, Literal
 from msgspec import Struct, structs
 from torch import nn
 
-from fedcore.checks import number
 from fedcore.errors import InvalidInput
-from fedcore.modules import named_tensors
 from fedcore.ports.plan import Plan
-from fedcore.ports.stage import Server, Stage, Total, overrides
+from fedcore.ports.stage import ServerContext, Stage, Total, overrides
 from fedcore.privacy.accountant import SMALLEST_DELTA
 from fedcore.privacy.budget import Budget, Exposure
-from fedcore.privacy.mixes import refuse, require
-from fedcore.privacy.randomness import Keyring
+from fedcore.privacy.compatibility import refuse, require
+from fedcore.privacy.randomness import KeyDeriver
+from fedcore.settings.checks import number
 from fedcore.weights import Weights
+from fedcore.weights.modules import named_tensors
 
 
 class GaussianMechanism(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -48,7 +48,7 @@ class GaussianMechanism(Struct, frozen=True, kw_only=True, forbid_unknown_fields
             raise InvalidInput(f'buffers must be "shared" or "local", not {self.buffers!r}.')
         if not isinstance(self.client_metrics, bool):
             raise InvalidInput(f"client_metrics must be a bool, not {self.client_metrics!r}.")
-        Keyring(self.key)
+        KeyDeriver(self.key)
 
     def __rich_repr__(self) -> list[tuple[str, Any]]:
         given = ((name, v) for name, v in structs.asdict(self).items() if v is not None)
@@ -61,7 +61,7 @@ class GaussianMechanism(Struct, frozen=True, kw_only=True, forbid_unknown_fields
     def _prepare(self, plan: Plan) -> Plan:
         name = type(self).__name__
         require(name, "dp_accounting", "cryptography")
-        if any(isinstance(stage, Protected) for stage in plan.protection):
+        if any(isinstance(stage, ClippingStage) for stage in plan.protection):
             raise refuse(
                 name, "another CentralDP or LocalDP", "a run has one budget. Keep one of them"
             )
@@ -87,7 +87,7 @@ class GaussianMechanism(Struct, frozen=True, kw_only=True, forbid_unknown_fields
         )
 
 
-class Protected(Stage, frozen=True, kw_only=True):
+class ClippingStage(Stage, frozen=True, kw_only=True):
     """The base of the two stages that clip a client's update."""
 
     clip: float
@@ -96,7 +96,7 @@ class Protected(Stage, frozen=True, kw_only=True):
     def stays_local(self, name: str, model: nn.Module) -> bool:
         return self.local_buffers and not isinstance(dict(named_tensors(model))[name], nn.Parameter)
 
-    def step(self, delta: Weights, total: Total, server: Server) -> Weights:
+    def step(self, delta: Weights, total: Total, server: ServerContext) -> Weights:
         # Noise can take a variance below zero, and BatchNorm would then give NaN for ever.
         for name in server.layout.having("buffer"):
             if name.endswith("running_var"):

@@ -8,12 +8,12 @@ from msgspec import structs
 
 from fedcore.clients import ClientId
 from fedcore.ports.plan import Plan
-from fedcore.ports.stage import Receipt, Server, Update, Visit
+from fedcore.ports.stage import ClientContext, ReceiveContext, ServerContext, Update
 from fedcore.privacy.budget import Budget, Exposure
 from fedcore.privacy.clipping import clip_to
-from fedcore.privacy.gaussian import GaussianMechanism, Protected
+from fedcore.privacy.gaussian import ClippingStage, GaussianMechanism
 from fedcore.privacy.primitives import Keystream
-from fedcore.privacy.randomness import Keyring, with_noise
+from fedcore.privacy.randomness import KeyDeriver, with_noise
 from fedcore.weights import Weights
 
 
@@ -28,37 +28,39 @@ class LocalDP(GaussianMechanism, frozen=True, kw_only=True):
             clip=float(self.clip),
             local_buffers=self.buffers == "local",
             budget=budget,
-            keyring=None if self.key is None else Keyring(self.key),
+            deriver=None if self.key is None else KeyDeriver(self.key),
         )
         return structs.replace(
             plan, protection=(*plan.protection, stage), stopping=(*plan.stopping, budget)
         )
 
 
-class LocalNoise(Protected, frozen=True, kw_only=True):
+class LocalNoise(ClippingStage, frozen=True, kw_only=True):
     budget: Budget
-    keyring: Keyring | None = None
+    deriver: KeyDeriver | None = None
     """No plain value, so it can reach the workers of a simulation but never a real site."""
 
     def settings(self) -> dict[str, Any]:
         return self.budget.settings() | {"clip": self.clip, "local_buffers": self.local_buffers}
 
-    def announce(self, server: Server) -> Weights:
+    def announce(self, server: ServerContext) -> Weights:
         multiplier = self.budget.multiplier(server.store)
         return {"noise_multiplier": torch.tensor(multiplier, dtype=torch.float64)}
 
-    def brief(self, cohort: Sequence[ClientId], server: Server) -> Mapping[ClientId, bytes] | None:
+    def brief(
+        self, cohort: Sequence[ClientId], server: ServerContext
+    ) -> Mapping[ClientId, bytes] | None:
         self.budget.charge(server)  # Here the release is the clients' own, so pay before it.
         return None
 
-    def send(self, update: Update, visit: Visit) -> Update:
+    def send(self, update: Update, visit: ClientContext) -> Update:
         clip_to(update.delta, self.clip)
         deviation = float(visit.announced["noise_multiplier"]) * self.clip
         context = (visit.round, update.client, deviation)
-        stream = Keystream((self.keyring or Keyring()).key_for(update.delta, "noise", *context))
+        stream = Keystream((self.deriver or KeyDeriver()).key_for(update.delta, "noise", *context))
         for tensor in update.delta.values():
             tensor.copy_(with_noise(tensor, deviation, stream))
         return structs.replace(update, weight=min(update.examples, 1), counters={})
 
-    def receive(self, update: Update, receipt: Receipt) -> Update:
+    def receive(self, update: Update, receipt: ReceiveContext) -> Update:
         return structs.replace(update, weight=min(update.examples, 1), counters={})

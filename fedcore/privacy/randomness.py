@@ -15,7 +15,7 @@ from fedcore.weights import Weights, as_real, weights_sha256
 _SHORTEST_KEY = 16
 
 
-class Keyring:
+class KeyDeriver:
     """Hands out keys: fresh ones from the operating system, or a function of one secret."""
 
     def __init__(self, secret: bytes | str | None = None) -> None:

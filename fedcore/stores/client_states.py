@@ -4,7 +4,7 @@ import xxhash
 
 from fedcore.clients import ClientId
 from fedcore.stores.database import Database, Statement
-from fedcore.stores.log import Log
+from fedcore.stores.log import EventLog
 from fedcore.stores.store import checked
 
 _PART = 64 << 20  # SQLite refuses a value above 1 GB.
@@ -14,7 +14,7 @@ _BUFFERED = 16 << 20
 class ClientStates:
     """A row counts once its round completes. Recovery deletes those of an abandoned one."""
 
-    def __init__(self, database: Database, log: Log) -> None:
+    def __init__(self, database: Database, log: EventLog) -> None:
         self._database = database
         self._log = log
         self._any = bool(database.rows("SELECT 1 FROM client_states LIMIT 1"))

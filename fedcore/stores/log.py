@@ -9,17 +9,17 @@ from contextlib import suppress
 from msgspec.structs import force_setattr
 
 from fedcore.events import AttemptAbandoned, Event
-from fedcore.stores import kinds
+from fedcore.stores import event_codec
 from fedcore.stores.database import Database, Statement
 
 _LINGER = 0.03
 """Seconds that an event may wait, so that many share one transaction."""
 _BATCH = 5000
 """Events in one background transaction, so that queries get their turn in between."""
-_PROVISIONAL = [name for name, kind in kinds.BUILT_IN.items() if kind.provisional]
+_PROVISIONAL = [name for name, kind in event_codec.BUILT_IN.items() if kind.provisional]
 
 
-class Log:
+class EventLog:
     def __init__(self, database: Database, announce: Callable[[list[Event]], None]) -> None:
         """`announce` gets each batch once it is durable, in order, on whichever thread wrote it."""
         self.head: int = database.value("SELECT MAX(seq) FROM events") or 0
@@ -78,7 +78,12 @@ class Log:
             for seq, event in enumerate(batch, self.head + 1):
                 force_setattr(event, "seq", seq)
                 # sqlite3 binds a bytearray at once, but first looks for an adapter for bytes.
-                values += (seq, event.round, type(event).__name__, bytearray(kinds.encode(event)))
+                values += (
+                    seq,
+                    event.round,
+                    type(event).__name__,
+                    bytearray(event_codec.encode(event)),
+                )
             with self._database.transaction() as connection:
                 for statement, arguments in (*also, *_insertions(values)):
                     connection.execute(statement, arguments)

@@ -12,7 +12,7 @@ from fedcore import codec
 from fedcore.errors import InvalidInput, RunDamaged
 from fedcore.events import AttemptAbandoned, Event
 from fedcore.metrics import Direction, Split, check_split, direction_of
-from fedcore.stores import disk, folder, kinds
+from fedcore.stores import disk, event_codec, folder
 from fedcore.stores.database import Database
 from fedcore.weights import Weights
 
@@ -56,7 +56,7 @@ class Store:
         self, *wanted: Any, after: int = 0, round: int | None = None, limit: int | None = None
     ) -> list[Any]:
         """Events of these kinds (or all) with a `seq` above `after`, in order."""
-        classes = kinds.by_name(wanted or [Event])
+        classes = event_codec.by_name(wanted or [Event])
         # "+" rules out the kinds' index: for one round, and where it would mean sorting most rows.
         sorting = len(classes) > 1 and not _COMMON.isdisjoint(classes)
         where, arguments = _of_kinds("+kind" if sorting or round is not None else "kind", classes)
@@ -69,10 +69,10 @@ class Store:
             after,
             -1 if limit is None else limit,
         )
-        return [kinds.decode(seq, name, body, classes.get(name)) for seq, name, body in rows]
+        return [event_codec.decode(seq, name, body, classes.get(name)) for seq, name, body in rows]
 
     def count(self, *wanted: type[Event], after: int = 0, through: int = 2**63 - 1) -> int:
-        where, arguments = _of_kinds("kind", kinds.by_name(wanted or [Event]))
+        where, arguments = _of_kinds("kind", event_codec.by_name(wanted or [Event]))
         query = (
             f"SELECT COUNT(*) FROM events WHERE {where} AND seq > ? AND seq <= ? AND {_STANDING}"
         )
@@ -83,7 +83,7 @@ class Store:
             f"SELECT seq, body FROM events WHERE kind = ? AND {_STANDING} ORDER BY seq DESC LIMIT 1"
         )
         for seq, body in self._database.rows(query, kind.__name__):
-            event = kinds.decode(seq, kind.__name__, body, kind)
+            event = event_codec.decode(seq, kind.__name__, body, kind)
             return event if isinstance(event, kind) else None
         return None
 

@@ -11,13 +11,13 @@ from fedcore.stores import disk
 from fedcore.stores.store import Store, checked, open_run
 
 
-class Verdict(Struct, frozen=True):
+class Verification(Struct, frozen=True):
     checked: int
     """How many files, client states and assets were checked, with the log as one more."""
     problems: list[str]
 
 
-def verify(path: str | os.PathLike[str]) -> Verdict:
+def verify(path: str | os.PathLike[str]) -> Verification:
     count, problems = 0, []
     with open_run(path) as store:
         try:
@@ -29,7 +29,7 @@ def verify(path: str | os.PathLike[str]) -> Verdict:
                     problems.append(str(error))
         except RunDamaged as error:
             problems.append(str(error))
-    return Verdict(count, list(dict.fromkeys(problems)))
+    return Verification(count, list(dict.fromkeys(problems)))
 
 
 def _checks(store: Store) -> Iterator[Callable[[], object]]:

@@ -9,19 +9,19 @@ from typing import Self, TypeAlias
 
 from msgspec import Struct
 
-from fedcore.checks import number
 from fedcore.clients import ClientId
 from fedcore.errors import InvalidInput
-from fedcore.ports.plan import Lineup
-from fedcore.ports.stage import Server
+from fedcore.ports.plan import Cohort
+from fedcore.ports.stage import ServerContext
 from fedcore.seeds import numpy_generator
+from fedcore.settings.checks import number
 from fedcore.strategies.strategy import Strategy
 
 Sample: TypeAlias = Callable[[int, int], Sequence[ClientId]]
 Speeds: TypeAlias = Mapping[str, float] | Mapping[int, float]
 
 
-class Clock(Struct, frozen=True):
+class SimulatedClock(Struct, frozen=True):
     spread: float
     speeds: dict[str, float] | None
     """By the client's name as text, which is all that an experiment file can say."""
@@ -43,10 +43,10 @@ class Clock(Struct, frozen=True):
             raise InvalidInput(f"speeds lacks the client {client!r}. Give every client a speed.")
         return 1 / self.speeds[str(client)]
 
-    def read(self, server: Server) -> float:
+    def read(self, server: ServerContext) -> float:
         return float(server.state.get("time", 0.0))
 
-    def advance(self, time: float, server: Server) -> None:
+    def advance(self, time: float, server: ServerContext) -> None:
         server.state["time"] = time
         server.log("simulated_time", time)
 
@@ -61,14 +61,16 @@ class Synchronous(Strategy):
     def __init__(
         self, *, spread: float = 1.0, speeds: Speeds | None = None, server_lr: float = 1.0
     ) -> None:
-        super().__init__(pacing=Lockstep(Clock.of(spread, speeds)), server_lr=server_lr)
+        super().__init__(
+            pacing=SynchronousScheduler(SimulatedClock.of(spread, speeds)), server_lr=server_lr
+        )
 
 
-class Lockstep(Struct, frozen=True):
-    clock: Clock
+class SynchronousScheduler(Struct, frozen=True):
+    clock: SimulatedClock
 
-    def lineup(self, size: int, sample: Sample, server: Server) -> Lineup:
+    def lineup(self, size: int, sample: Sample, server: ServerContext) -> Cohort:
         cohort = sample(size, 0)
         slowest = max((self.clock.duration(client, server.seed) for client in cohort), default=0.0)
         self.clock.advance(self.clock.read(server) + slowest, server)
-        return Lineup(cohort)
+        return Cohort(cohort)

@@ -1,7 +1,7 @@
 """An exponential moving average of the global model."""
 
-from fedcore.checks import number
-from fedcore.ports.stage import Server, Stage
+from fedcore.ports.stage import ServerContext, Stage
+from fedcore.settings.checks import number
 from fedcore.strategies.strategy import Strategy
 from fedcore.weights import Weights
 
@@ -21,7 +21,7 @@ class EMA(Strategy):
 class MovingAverage(Stage, frozen=True, kw_only=True):
     decay: float
 
-    def publish(self, weights: Weights, server: Server) -> Weights:
+    def publish(self, weights: Weights, server: ServerContext) -> Weights:
         state = server.state
         if server.round > state.get("round", 0):
             state["round"] = server.round

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from fedcore.checks import number, whole_number
 from fedcore.clients import ClientId
 from fedcore.errors import InvalidInput
-from fedcore.ports.plan import Lineup
-from fedcore.ports.stage import Receipt, Server, Stage, Update
+from fedcore.ports.plan import Cohort
+from fedcore.ports.stage import ReceiveContext, ServerContext, Stage, Update
 from fedcore.seeds import numpy_generator
-from fedcore.strategies.clock import Clock, Sample, Speeds
+from fedcore.settings.checks import number, whole_number
+from fedcore.strategies.clock import Sample, SimulatedClock, Speeds
 from fedcore.strategies.strategy import Strategy
 from fedcore.weights import Weights
 
@@ -45,7 +45,7 @@ class FedBuff(Strategy):
             max_staleness = whole_number("max_staleness", max_staleness, at_least=0)
         super().__init__(
             StalenessDiscount(exponent=number("discount", discount, at_least=0)),
-            pacing=Buffered(Clock.of(spread, speeds), buffer, max_staleness),
+            pacing=BufferedScheduler(SimulatedClock.of(spread, speeds), buffer, max_staleness),
             server_lr=server_lr,
         )
 
@@ -53,10 +53,10 @@ class FedBuff(Strategy):
 class StalenessDiscount(Stage, frozen=True, kw_only=True):
     exponent: float
 
-    def announce(self, server: Server) -> Weights:
+    def announce(self, server: ServerContext) -> Weights:
         return {name: server.weights[name] for name in server.layout.having("buffer")}
 
-    def receive(self, update: Update, receipt: Receipt) -> Update:
+    def receive(self, update: Update, receipt: ReceiveContext) -> Update:
         if receipt.staleness:
             for name in receipt.layout.having("parameter"):
                 update.delta[name].mul_((1 + receipt.staleness) ** -self.exponent)
@@ -68,19 +68,19 @@ class StalenessDiscount(Stage, frozen=True, kw_only=True):
         return update
 
 
-class _Turn(NamedTuple):
+class _RunningClient(NamedTuple):
     ends: float
     client: ClientId
     version: int
     """The round whose weights it started from."""
 
 
-class Buffered(Struct, frozen=True):
-    clock: Clock
+class BufferedScheduler(Struct, frozen=True):
+    clock: SimulatedClock
     buffer: int | None
     max_staleness: int | None
 
-    def lineup(self, size: int, sample: Sample, server: Server) -> Lineup:
+    def lineup(self, size: int, sample: Sample, server: ServerContext) -> Cohort:
         goal = self.buffer or min(math.ceil(size / 2), 10)
         if goal > server.population:
             raise InvalidInput(
@@ -88,15 +88,15 @@ class Buffered(Struct, frozen=True):
                 "and each sends one update to a round. Lower buffer."
             )
         now, newest = self.clock.read(server), server.round - 1
-        running = sorted(_Turn(*turn) for turn in server.state.get("running", ()))
+        running = sorted(_RunningClient(*turn) for turn in server.state.get("running", ()))
         # The last to arrive is replaced in the next round, by a client with the next weights.
         waiting = _idle_clients(size - len(running) + goal - 1, running, sample, server)
-        arrived: list[_Turn] = []
+        arrived: list[_RunningClient] = []
         while len(arrived) < goal:
             while waiting and len(running) < size:
                 client = waiting.pop()
                 ends = now + self.clock.duration(client, server.seed)
-                heapq.heappush(running, _Turn(ends, client, newest))
+                heapq.heappush(running, _RunningClient(ends, client, newest))
             if not running:
                 break
             arrived.append(heapq.heappop(running))
@@ -107,7 +107,7 @@ class Buffered(Struct, frozen=True):
         self.clock.advance(now, server)
         if arrived:
             server.log("staleness", sum(newest - turn.version for turn in arrived) / len(arrived))
-        return Lineup(
+        return Cohort(
             clients=[turn.client for turn in arrived],
             staleness={t.client: newest - t.version for t in arrived if t.version < newest},
             retain=frozenset(turn.version for turn in running),
@@ -115,7 +115,7 @@ class Buffered(Struct, frozen=True):
 
 
 def _idle_clients(
-    count: int, running: list[_Turn], sample: Sample, server: Server
+    count: int, running: list[_RunningClient], sample: Sample, server: ServerContext
 ) -> list[ClientId]:
     """Up to `count` of the sampler's clients that are not training, with the first to go last."""
     generator = numpy_generator(server.seed, "refill", server.round)

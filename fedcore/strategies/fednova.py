@@ -10,8 +10,8 @@ import torch
 from msgspec import structs
 from torch.optim import Optimizer
 
-from fedcore.ports.stage import Server, Stage, Total, Update, Visit
-from fedcore.strategies.steps import Group, Watcher
+from fedcore.ports.stage import ClientContext, ServerContext, Stage, Total, Update
+from fedcore.strategies.steps import OptimizerStepHook, ParameterGroup
 from fedcore.strategies.strategy import Strategy
 from fedcore.weights import Layout, Specs, TensorSpec, Weights
 
@@ -30,28 +30,28 @@ class NormalizedSteps(Stage, frozen=True, kw_only=True):
     def extras(self, layout: Layout) -> Specs:
         return {_WORK: TensorSpec((2,), "float64")}
 
-    def training(self, visit: Visit) -> AbstractContextManager[None]:
-        return _Meter(visit).watching()
+    def training(self, visit: ClientContext) -> AbstractContextManager[None]:
+        return _StepCounter(visit).watching()
 
-    def send(self, update: Update, visit: Visit) -> Update:
-        work = _Meter.finish(update, visit).work
+    def send(self, update: Update, visit: ClientContext) -> Update:
+        work = _StepCounter.finish(update, visit).work
         if work:
             for name in visit.layout.having("parameter"):
                 update.delta[name].div_(work)
         report = torch.tensor([work * update.examples, update.examples], dtype=torch.float64)
         return structs.replace(update, extras=update.extras | {_WORK: report})
 
-    def step(self, delta: Weights, total: Total, server: Server) -> Weights:
+    def step(self, delta: Weights, total: Total, server: ServerContext) -> Weights:
         work, examples = total.extras[_WORK].tolist()
         for name in server.layout.having("parameter"):
             delta[name].mul_(work / max(examples, 1))
         return delta
 
 
-class _Meter(Watcher):
+class _StepCounter(OptimizerStepHook):
     """Follows how far each parameter group would move under a constant gradient of 1."""
 
-    def __init__(self, visit: Visit) -> None:
+    def __init__(self, visit: ClientContext) -> None:
         super().__init__("FedNova", visit)
         self._velocities: dict[str, tuple[Optimizer, float]] = {}
         self._distances: dict[str, float] = {}
@@ -60,7 +60,7 @@ class _Meter(Watcher):
     def work(self) -> float:
         return max(self._distances.values(), default=0.0)
 
-    def after(self, group: Group) -> None:
+    def after(self, group: ParameterGroup) -> None:
         key = next(iter(group.parameters))
         momentum = float(group.settings.get("momentum") or 0)
         owner, velocity = self._velocities.get(key, (None, 0.0))

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from fedcore.checks import number
-from fedcore.ports.stage import Stage, Update, Visit
-from fedcore.strategies.steps import Group, Watcher
+from fedcore.ports.stage import ClientContext, Stage, Update
+from fedcore.settings.checks import number
+from fedcore.strategies.steps import OptimizerStepHook, ParameterGroup
 from fedcore.strategies.strategy import Strategy
 
 
@@ -21,21 +21,21 @@ class FedProx(Strategy):
 class Proximal(Stage, frozen=True, kw_only=True):
     mu: float
 
-    def training(self, visit: Visit) -> AbstractContextManager[None]:
-        return _Pull(self.mu, visit).watching()
+    def training(self, visit: ClientContext) -> AbstractContextManager[None]:
+        return _ProximalGradient(self.mu, visit).watching()
 
-    def send(self, update: Update, visit: Visit) -> Update:
-        _Pull.finish(update, visit)
+    def send(self, update: Update, visit: ClientContext) -> Update:
+        _ProximalGradient.finish(update, visit)
         return update
 
 
-class _Pull(Watcher):
-    def __init__(self, mu: float, visit: Visit) -> None:
+class _ProximalGradient(OptimizerStepHook):
+    def __init__(self, mu: float, visit: ClientContext) -> None:
         super().__init__("FedProx", visit)
         self._mu = mu
         self._anchors = {n: visit.weights[n].to(p.device) for n, p in self.parameters.items()}
 
-    def before(self, groups: list[Group], loss: Any) -> Any:
+    def before(self, groups: list[ParameterGroup], loss: Any) -> Any:
         for group in groups:
             mu = self._mu * group.gradient_scale
             for name, parameter in group.parameters.items():

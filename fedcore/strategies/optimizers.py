@@ -8,18 +8,18 @@ from typing import ClassVar, Literal
 
 import torch
 
-from fedcore.checks import number
-from fedcore.ports.stage import Server, Stage, Total
+from fedcore.ports.stage import ServerContext, Stage, Total
+from fedcore.settings.checks import number
 from fedcore.strategies.strategy import Strategy
 from fedcore.weights import Weights, as_real
 
 Rule = Literal["adam", "yogi", "adagrad"]
 
 
-class Momentum(Stage, frozen=True, kw_only=True):
+class ServerMomentum(Stage, frozen=True, kw_only=True):
     momentum: float
 
-    def step(self, delta: Weights, total: Total, server: Server) -> Weights:
+    def step(self, delta: Weights, total: Total, server: ServerContext) -> Weights:
         for name in server.layout.having("parameter"):
             if name not in server.state:
                 server.state[name] = torch.zeros_like(delta[name])
@@ -27,7 +27,7 @@ class Momentum(Stage, frozen=True, kw_only=True):
         return delta
 
 
-class Adaptive(Stage, frozen=True, kw_only=True):
+class AdaptiveServerOptimizer(Stage, frozen=True, kw_only=True):
     """Algorithm 2 of Reddi et al. (2021): m / (sqrt(v) + tau), where v starts at tau squared."""
 
     rule: Rule
@@ -40,7 +40,7 @@ class Adaptive(Stage, frozen=True, kw_only=True):
         number("beta2", self.beta2, at_least=0, below=1)
         number("tau", self.tau, above=0)
 
-    def step(self, delta: Weights, total: Total, server: Server) -> Weights:
+    def step(self, delta: Weights, total: Total, server: ServerContext) -> Weights:
         for name in server.layout.having("parameter"):
             change = as_real(delta[name])
             if name not in server.state:
@@ -65,26 +65,26 @@ class FedAvgM(Strategy):
 
     def __init__(self, *, momentum: float = 0.5, server_lr: float = 1.0) -> None:
         momentum = number("momentum", momentum, at_least=0, below=1)
-        super().__init__(Momentum(momentum=momentum), server_lr=server_lr)
+        super().__init__(ServerMomentum(momentum=momentum), server_lr=server_lr)
 
 
-class _WithDecay(Strategy):
+class _DecayingMoments(Strategy):
     _rule: ClassVar[Rule]
 
     def __init__(
         self, *, server_lr: float = 0.05, beta1: float = 0.5, beta2: float = 0.99, tau: float = 0.01
     ) -> None:
-        stage = Adaptive(rule=self._rule, beta1=beta1, beta2=beta2, tau=tau)
+        stage = AdaptiveServerOptimizer(rule=self._rule, beta1=beta1, beta2=beta2, tau=tau)
         super().__init__(stage, server_lr=server_lr)
 
 
-class FedAdam(_WithDecay):
+class FedAdam(_DecayingMoments):
     """Adam on the server. The smaller `tau`, the more each coordinate has a rate of its own."""
 
     _rule = "adam"
 
 
-class FedYogi(_WithDecay):
+class FedYogi(_DecayingMoments):
     """Like `FedAdam`, but a coordinate's rate recovers more slowly after large deltas."""
 
     _rule = "yogi"
@@ -94,5 +94,5 @@ class FedAdagrad(Strategy):
     """Adagrad on the server: each coordinate's rate only ever falls."""
 
     def __init__(self, *, server_lr: float = 0.2, beta1: float = 0.0, tau: float = 0.05) -> None:
-        stage = Adaptive(rule="adagrad", beta1=beta1, beta2=0.0, tau=tau)
+        stage = AdaptiveServerOptimizer(rule="adagrad", beta1=beta1, beta2=0.0, tau=tau)
         super().__init__(stage, server_lr=server_lr)

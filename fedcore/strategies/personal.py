@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from fedcore.checks import whole_number
 from fedcore.errors import InvalidInput, InvalidUpdate
-from fedcore.modules import named_tensors, unwrap
-from fedcore.ports.stage import Server, Stage, Visit
+from fedcore.ports.stage import ClientContext, ServerContext, Stage
+from fedcore.settings.checks import whole_number
 from fedcore.strategies.strategy import Strategy
+from fedcore.weights.modules import named_tensors, unwrap
 
 
 class KeepLocal(Strategy):
@@ -43,13 +43,13 @@ class Personal(Stage, frozen=True, kw_only=True):
     """Gives a client its own values of the tensors that a subclass's `stays_local` picks."""
 
     @contextmanager
-    def testing(self, visit: Visit) -> Iterator[None]:
+    def testing(self, visit: ClientContext) -> Iterator[None]:
         for name, own in visit.state.items():
             visit.tensors[name].detach().copy_(own)
         yield
 
     @contextmanager
-    def training(self, visit: Visit) -> Iterator[None]:
+    def training(self, visit: ClientContext) -> Iterator[None]:
         local = [n for n in visit.layout.having("local") if self.stays_local(n, visit.model)]
         with self.testing(visit):
             yield
@@ -67,7 +67,7 @@ class NamedLayers(Personal, frozen=True, kw_only=True):
     def stays_local(self, name: str, model: nn.Module) -> bool:
         return any(_matches(name, pattern) for pattern in self.patterns)
 
-    def start(self, server: Server) -> None:
+    def start(self, server: ServerContext) -> None:
         layout = server.layout
         for pattern in self.patterns:
             for alias, name in layout.aliases.items():
@@ -91,7 +91,7 @@ class BatchNorms(Personal, frozen=True, kw_only=True):
             module = unwrap(module.get_submodule(part))
         return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
-    def start(self, server: Server) -> None:
+    def start(self, server: ServerContext) -> None:
         if not server.layout.having("local"):
             raise InvalidInput(
                 "FedBN keeps BatchNorm layers local, and the model has none. "

@@ -11,9 +11,9 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from fedcore.checks import number, whole_number
 from fedcore.errors import InvalidInput, RoundAborted
-from fedcore.ports.stage import Server, Stage, Update
+from fedcore.ports.stage import ServerContext, Stage, Update
+from fedcore.settings.checks import number, whole_number
 from fedcore.strategies.strategy import Strategy
 from fedcore.weights import Weights, as_real
 
@@ -25,7 +25,7 @@ class Median(Strategy):
     """The median of each coordinate (Yin et al., 2018)."""
 
     def __init__(self, *, server_lr: float = 1.0) -> None:
-        super().__init__(aggregator=Trimming(0.5), server_lr=server_lr)
+        super().__init__(aggregator=TrimmedMeanAggregator(0.5), server_lr=server_lr)
 
 
 class TrimmedMean(Strategy):
@@ -36,7 +36,7 @@ class TrimmedMean(Strategy):
 
     def __init__(self, fraction: float = 0.2, *, server_lr: float = 1.0) -> None:
         fraction = number("fraction", fraction, above=0, below=0.5)
-        super().__init__(aggregator=Trimming(fraction), server_lr=server_lr)
+        super().__init__(aggregator=TrimmedMeanAggregator(fraction), server_lr=server_lr)
 
 
 class MultiKrum(Strategy):
@@ -49,7 +49,7 @@ class MultiKrum(Strategy):
     def __init__(
         self, faulty: int | None = None, *, keep: int | None = None, server_lr: float = 1.0
     ) -> None:
-        rule = Closest(
+        rule = KrumAggregator(
             faulty=None if faulty is None else whole_number("faulty", faulty, at_least=0),
             keep=None if keep is None else whole_number("keep", keep, at_least=1),
         )
@@ -63,12 +63,12 @@ class Krum(MultiKrum):
         super().__init__(faulty, keep=1, server_lr=server_lr)
 
 
-class Trimming(Struct, frozen=True):
+class TrimmedMeanAggregator(Struct, frozen=True):
     """Cutting half from each end leaves the middle one or two: the median."""
 
     fraction: float
 
-    def aggregate(self, updates: Sequence[Update], server: Server) -> Weights:
+    def aggregate(self, updates: Sequence[Update], server: ServerContext) -> Weights:
         count = len(updates)
         cut = min(max(int(self.fraction * count + 1e-9), 1), (count - 1) // 2)
         delta = _zeros(server)
@@ -78,7 +78,7 @@ class Trimming(Struct, frozen=True):
         return delta
 
 
-class Closest(Struct, frozen=True, kw_only=True):
+class KrumAggregator(Struct, frozen=True, kw_only=True):
     faulty: int | None
     keep: int | None
 
@@ -87,7 +87,7 @@ class Closest(Struct, frozen=True, kw_only=True):
         """The fewest updates in which the sound ones are a majority, with one to compare to."""
         return max(2 * (self.faulty or 0) + 1, 3)
 
-    def aggregate(self, updates: Sequence[Update], server: Server) -> Weights:
+    def aggregate(self, updates: Sequence[Update], server: ServerContext) -> Weights:
         count = len(updates)
         if count < self.needs:
             raise RoundAborted(
@@ -110,7 +110,7 @@ class KrumQuorum(Stage, frozen=True, kw_only=True):
 
     clients: int
 
-    def start(self, server: Server) -> None:
+    def start(self, server: ServerContext) -> None:
         if server.population < self.clients:
             raise InvalidInput(
                 f"Krum needs at least {self.clients} clients, so that most of them are sound, and "
@@ -130,7 +130,7 @@ def _squared_distances(updates: Sequence[Update], like: Weights) -> Tensor:
     return distances.nan_to_num_(math.inf, math.inf, math.inf).fill_diagonal_(math.inf)
 
 
-def _zeros(server: Server) -> Weights:
+def _zeros(server: ServerContext) -> Weights:
     return {name: spec.zeros() for name, spec in server.layout.deltas().items()}
 
 

@@ -14,8 +14,8 @@ from msgspec import structs
 from torch import Tensor
 
 from fedcore.errors import InvalidTask
-from fedcore.ports.stage import Server, Stage, Total, Update, Visit
-from fedcore.strategies.steps import Group, Watcher
+from fedcore.ports.stage import ClientContext, ServerContext, Stage, Total, Update
+from fedcore.strategies.steps import OptimizerStepHook, ParameterGroup
 from fedcore.strategies.strategy import Strategy
 from fedcore.weights import Layout, Specs, Weights
 
@@ -33,29 +33,29 @@ class ControlVariates(Stage, frozen=True, kw_only=True):
     def extras(self, layout: Layout) -> Specs:
         return {_PREFIX + name: spec for name, spec in _controls(layout).items()}
 
-    def announce(self, server: Server) -> Weights:
+    def announce(self, server: ServerContext) -> Weights:
         specs = _controls(server.layout)
         return dict(server.state) or {name: spec.zeros() for name, spec in specs.items()}
 
-    def training(self, visit: Visit) -> AbstractContextManager[None]:
+    def training(self, visit: ClientContext) -> AbstractContextManager[None]:
         return _Correction(visit).watching()
 
-    def send(self, update: Update, visit: Visit) -> Update:
+    def send(self, update: Update, visit: ClientContext) -> Update:
         extras = {key: spec.zeros() for key, spec in self.extras(visit.layout).items()}
         for name, control in _Correction.finish(update, visit).mean_gradients().items():
             extras[_PREFIX + name] = control - visit.state.get(name, 0)
             visit.state[name] = control
         return structs.replace(update, extras=update.extras | extras)
 
-    def step(self, delta: Weights, total: Total, server: Server) -> Weights:
+    def step(self, delta: Weights, total: Total, server: ServerContext) -> Weights:
         # New tensors, because the announced ones may still be in use.
         for name, control in self.announce(server).items():
             server.state[name] = control + total.extras[_PREFIX + name] / server.population
         return delta
 
 
-class _Correction(Watcher):
-    def __init__(self, visit: Visit) -> None:
+class _Correction(OptimizerStepHook):
+    def __init__(self, visit: ClientContext) -> None:
         super().__init__("Scaffold", visit)
         self._rates = dict.fromkeys(self.parameters, 0.0)
         self._sums: Weights = {}  # Of the gradients, each times its step's rate.
@@ -65,7 +65,7 @@ class _Correction(Watcher):
             self._sums[name] = torch.zeros_like(parameter, dtype=correction.dtype)
             self._corrections[name] = torch.empty_like(self._sums[name]).copy_(correction)
 
-    def before(self, groups: list[Group], loss: Any) -> Any:
+    def before(self, groups: list[ParameterGroup], loss: Any) -> Any:
         for group in groups:
             if isinstance(group.optimizer, torch.optim.SparseAdam):
                 raise InvalidTask(

@@ -18,12 +18,12 @@ from torch.optim.optimizer import (
 )
 
 from fedcore.errors import InvalidTask
-from fedcore.ports.stage import Update, Visit
+from fedcore.ports.stage import ClientContext, Update
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class Group(NamedTuple):
+class ParameterGroup(NamedTuple):
     """The federated parameters of one of an optimizer's groups, and the group's settings."""
 
     optimizer: Optimizer
@@ -43,10 +43,10 @@ class Group(NamedTuple):
         return 1.0 if scale is None else float(scale)
 
 
-class Watcher:
+class OptimizerStepHook:
     """Override `before` or `after`. `Stage.training` enters `watching`; `send` calls `finish`."""
 
-    def __init__(self, algorithm: str, visit: Visit) -> None:
+    def __init__(self, algorithm: str, visit: ClientContext) -> None:
         self.visit = visit
         self.parameters = {name: visit.tensors[name] for name in visit.layout.having("parameter")}
         self._algorithm = algorithm
@@ -54,11 +54,11 @@ class Watcher:
         self._stepped = False
         self._depth = 0  # An optimizer's step may call its base class's or an inner optimizer's.
 
-    def before(self, groups: list[Group], loss: Any) -> Any:
+    def before(self, groups: list[ParameterGroup], loss: Any) -> Any:
         """The gradients are ready. `loss` is what the step's closure gave, or None; return it."""
         return loss
 
-    def after(self, group: Group) -> None:
+    def after(self, group: ParameterGroup) -> None:
         """The optimizer has moved this group's parameters."""
 
     @contextmanager
@@ -68,7 +68,7 @@ class Watcher:
         self.visit.memory["watcher"] = self
 
     @classmethod
-    def finish(cls, update: Update, visit: Visit) -> Self:
+    def finish(cls, update: Update, visit: ClientContext) -> Self:
         """The visit's watcher. It refuses training that it did not see, which would be FedAvg."""
         self: Self = visit.memory.pop("watcher")
         if self._depth:
@@ -85,10 +85,12 @@ class Watcher:
             )
         return self
 
-    def _groups(self, optimizer: Optimizer) -> list[Group]:
+    def _groups(self, optimizer: Optimizer) -> list[ParameterGroup]:
         names = self._names
         groups = (
-            Group(optimizer, group, {names[id(p)]: p for p in group["params"] if id(p) in names})
+            ParameterGroup(
+                optimizer, group, {names[id(p)]: p for p in group["params"] if id(p) in names}
+            )
             for group in optimizer.param_groups
         )
         return [group for group in groups if group.parameters]
@@ -127,7 +129,7 @@ def _overflowed(optimizer: Optimizer) -> bool:
     return bool(getattr(optimizer, "found_inf", False))
 
 
-class _Hooks:
+class _GlobalHooks:
     """One pair of PyTorch's hooks for all watchers.
 
     PyTorch walks its hooks without a lock. Removing one of several would break a walk that
@@ -136,11 +138,11 @@ class _Hooks:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._watchers: tuple[tuple[int, Watcher], ...] = ()
+        self._watchers: tuple[tuple[int, OptimizerStepHook], ...] = ()
         self._handles: list[Any] = []
 
     @contextmanager
-    def serving(self, watcher: Watcher) -> Iterator[None]:
+    def serving(self, watcher: OptimizerStepHook) -> Iterator[None]:
         with self._lock:
             self._watchers = (*self._watchers, (threading.get_ident(), watcher))
             self._handles = self._handles or [
@@ -155,7 +157,7 @@ class _Hooks:
                 while self._handles and not self._watchers:
                     self._handles.pop().remove()
 
-    def _of_this_thread(self) -> list[Watcher]:
+    def _of_this_thread(self) -> list[OptimizerStepHook]:
         return [watcher for thread, watcher in self._watchers if thread == threading.get_ident()]
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -168,4 +170,4 @@ class _Hooks:
             watcher._leave(optimizer)
 
 
-_HOOKS = _Hooks()
+_HOOKS = _GlobalHooks()

@@ -2,10 +2,10 @@
 
 from typing import TypeVar
 
-from fedcore.checks import number
 from fedcore.errors import InvalidInput, UnsoundMix
-from fedcore.ports.plan import Aggregator, Pacing
+from fedcore.ports.plan import Aggregator, CohortScheduler
 from fedcore.ports.stage import Stage, overrides
+from fedcore.settings.checks import number
 
 P = TypeVar("P")
 
@@ -17,7 +17,7 @@ class Strategy:
         self,
         *stages: Stage,
         aggregator: Aggregator | None = None,
-        pacing: Pacing | None = None,
+        pacing: CohortScheduler | None = None,
         server_lr: float = 1.0,
     ) -> None:
         for stage in stages:

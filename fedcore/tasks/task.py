@@ -8,7 +8,6 @@ import anyio
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from fedcore.checks import did_you_mean
 from fedcore.clients import ClientData
 from fedcore.context import Context
 from fedcore.errors import (
@@ -19,12 +18,13 @@ from fedcore.errors import (
     NetTypeMismatch,
 )
 from fedcore.metrics import Split
-from fedcore.modules import unwrap
 from fedcore.results import TestResult, TrainResult
+from fedcore.settings.checks import did_you_mean
 from fedcore.tasks.annotations import lineage
 from fedcore.tasks.decorators import federate
 from fedcore.tasks.loaders import Gathering
 from fedcore.tasks.signature import Spec, TesterSpec, TrainerSpec, name_of
+from fedcore.weights.modules import unwrap
 
 R = TypeVar("R")
 

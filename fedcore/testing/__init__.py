@@ -3,10 +3,10 @@
 Each returns nothing, or raises `Nonconformance` with the promise that was broken.
 """
 
+from fedcore.testing.assertions import Nonconformance
 from fedcore.testing.executor import check_executor
 from fedcore.testing.platform import check_platform
 from fedcore.testing.policies import check_checkpointing, check_sampler
-from fedcore.testing.promises import Nonconformance
 from fedcore.testing.scripted import ScriptedStore
 from fedcore.testing.store import check_event_store
 from fedcore.testing.strategy import check_strategy

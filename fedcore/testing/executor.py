@@ -10,22 +10,22 @@ import torch
 from msgspec import structs
 
 from fedcore.clients import ClientId
-from fedcore.modules import layout_of, weights_of
 from fedcore.ports.executor import (
+    ClusterInfo,
     Collective,
-    Ending,
     Executor,
-    Farewell,
+    FinalState,
+    ProtocolConfig,
     Session,
-    Setup,
-    Terms,
-    Venue,
+    SupportsFinish,
+    WorkerConfig,
 )
 from fedcore.ports.jobs import Assignment, Broadcast, Finished, Job, Progress, Result
 from fedcore.ports.platform import Platform
-from fedcore.ports.stage import Stage, Update, Visit
+from fedcore.ports.stage import ClientContext, Stage, Update
 from fedcore.testing import sample
-from fedcore.testing.promises import require, require_same
+from fedcore.testing.assertions import require, require_same
+from fedcore.weights.modules import layout_of, weights_of
 from fedcore.work.runner import Runner
 from fedcore.work.seeding import borrowed_globals
 
@@ -40,7 +40,7 @@ class _Echo(Stage, frozen=True):
         memory["heard"] = len(message)
         return message[::-1]
 
-    def send(self, update: Update, visit: Visit) -> Update:
+    def send(self, update: Update, visit: ClientContext) -> Update:
         given = len(visit.note) + visit.staleness + visit.memory.get("heard", 0)
         for tensor in update.delta.values():
             tensor += visit.announced["shift"] + given
@@ -62,10 +62,10 @@ def check_executor(
     """
     rank, addresses = platform.get_distributed_addresses() if platform else (0, None)
     clients = sample.clients(*sample.HONEST, *_FAULTY)
-    venue = Venue(roster=sorted(clients), cohort=len(clients), rank=rank, addresses=addresses)
+    venue = ClusterInfo(roster=sorted(clients), cohort=len(clients), rank=rank, addresses=addresses)
     model = sample.model()
-    terms = Terms(seed=3, rounds=9, layout=layout_of(model), stages=(_Echo(),))
-    summing = Setup(
+    terms = ProtocolConfig(seed=3, rounds=9, layout=layout_of(model), stages=(_Echo(),))
+    summing = WorkerConfig(
         terms=terms, task=sample.task(), model=model, clients=clients, test_data=sample.rows(20)
     )
     collecting = structs.replace(
@@ -73,8 +73,14 @@ def check_executor(
         terms=structs.replace(terms, collect=True),
         client_timeout=_TIMEOUT if isolates else None,
     )
-    first: list[Callable[[_Trial], None]] = [_training, _testing, _asking, _abandoning, _waking]
-    second: list[Callable[[_Trial], None]] = [_training]
+    first: list[Callable[[_SessionCheck], None]] = [
+        _training,
+        _testing,
+        _asking,
+        _abandoning,
+        _waking,
+    ]
+    second: list[Callable[[_SessionCheck], None]] = [_training]
     if isolates:
         first.append(lambda trial: _surviving(trial, "dies"))
         second.append(lambda trial: _surviving(trial, "hangs"))
@@ -84,30 +90,30 @@ def check_executor(
 
 def _run_session(
     executor: Executor,
-    setup: Setup,
-    venue: Venue,
-    steps: Sequence[Callable[["_Trial"], None]],
+    setup: WorkerConfig,
+    venue: ClusterInfo,
+    steps: Sequence[Callable[["_SessionCheck"], None]],
     patience: float,
 ) -> None:
     weights = weights_of(setup.model, setup.terms.layout)
-    ending = Ending({name: tensor + 1 for name, tensor in weights.items()}, 9, "completed")
+    ending = FinalState({name: tensor + 1 for name, tensor in weights.items()}, 9, "completed")
     if isinstance(executor, Collective) and not executor.leads(venue):
         require_same(executor.follow(setup, venue), ending, "follow must return the run's ending.")
         return
     with executor.open(setup, venue) as session:
         require(session.capacity >= 1, "A session's capacity must be at least 1.")
         require(isinstance(session.starting, bool), "A session's starting must be a bool.")
-        trial = _Trial(session, setup, patience)
+        trial = _SessionCheck(session, setup, patience)
         for step in steps:
             step(trial)
-        if isinstance(session, Farewell):
+        if isinstance(session, SupportsFinish):
             session.conclude(ending)
     session.wake()
     require_same(weights_of(setup.model, setup.terms.layout), weights, "The model must not change.")
 
 
-class _Trial:
-    def __init__(self, session: Session, setup: Setup, patience: float) -> None:
+class _SessionCheck:
+    def __init__(self, session: Session, setup: WorkerConfig, patience: float) -> None:
         self.session = session
         self.patience = patience
         self.progress: list[Progress] = []
@@ -173,7 +179,7 @@ def _lasting(result: Result) -> Result:
     return structs.replace(result, outcomes=tuple(outcomes))
 
 
-def _training(trial: _Trial) -> None:
+def _training(trial: _SessionCheck) -> None:
     """More jobs than workers, from two sets of weights at once, as under FedBuff."""
     shared = [trial.broadcast(1), trial.broadcast(2)]
     blocks: list[list[Any]] = [["a", "b", "c"], ["d", "raises", "poisons", "e"], ["poisons"]]
@@ -190,21 +196,21 @@ def _training(trial: _Trial) -> None:
     )
 
 
-def _testing(trial: _Trial) -> None:
+def _testing(trial: _SessionCheck) -> None:
     shared = trial.broadcast(4)
     trial.compare(
         [trial.job("test", shared, "a", "h"), trial.job("test", shared, Assignment(None))]
     )
 
 
-def _asking(trial: _Trial) -> None:
+def _asking(trial: _SessionCheck) -> None:
     question = Assignment("a", notes={0: b"question"})
     (result,) = trial.compare([trial.job("ask", Broadcast(round=5, weights={}), question)])
     primed = Assignment("a", memory=result.outcomes[0].memory)
     trial.compare([trial.job("train", trial.broadcast(5), primed)])
 
 
-def _abandoning(trial: _Trial) -> None:
+def _abandoning(trial: _SessionCheck) -> None:
     shared = trial.broadcast(6)
     for _ in range(3 * trial.session.capacity):
         trial.session.submit(trial.job("train", shared, *sample.HONEST))
@@ -213,7 +219,7 @@ def _abandoning(trial: _Trial) -> None:
     trial.compare([trial.job("train", shared, "b") for _ in range(2 * trial.session.capacity)])
 
 
-def _waking(trial: _Trial) -> None:
+def _waking(trial: _SessionCheck) -> None:
     trial.session.poll(0)
     threading.Timer(0.1, trial.session.wake).start()
     started = time.monotonic()
@@ -221,7 +227,7 @@ def _waking(trial: _Trial) -> None:
     require(time.monotonic() - started < trial.patience, "wake must end a poll.")
 
 
-def _surviving(trial: _Trial, culprit: str) -> None:
+def _surviving(trial: _SessionCheck, culprit: str) -> None:
     """The culprit fails, and the others of its block count as if it had not been there."""
     shared = trial.broadcast(7)
     jobs = [trial.job("train", shared, "a", culprit, "b"), trial.job("train", shared, "c")]

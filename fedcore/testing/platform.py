@@ -11,7 +11,7 @@ import anyio
 
 from fedcore.events import RoundCompleted, RoundStarted, RunFinished
 from fedcore.ports.platform import Platform
-from fedcore.testing.promises import require, require_same
+from fedcore.testing.assertions import require, require_same
 
 _NAMES = ("conformance-first", "conformance-second")
 

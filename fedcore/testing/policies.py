@@ -16,8 +16,8 @@ import torch
 from fedcore.clients import ClientId, Roster
 from fedcore.events import CheckpointDeleted, CheckpointSaved, MetricRecorded, RoundCompleted
 from fedcore.metrics import Metrics
-from fedcore.ports.policy import Checkpointing, Delete, Draw, Sampler, Save
-from fedcore.testing.promises import require, require_same
+from fedcore.ports.policy import Checkpointing, Delete, Sampler, SampleRequest, Save
+from fedcore.testing.assertions import require, require_same
 from fedcore.testing.scripted import ScriptedStore
 
 P = TypeVar("P")
@@ -82,17 +82,17 @@ def check_sampler(sampler: Sampler, *, clients: Iterable[ClientId] | None = None
                 _check_draw(sampler, unused, draw)
 
 
-def _draws(roster: Roster, size: int) -> Iterator[Draw]:
+def _draws(roster: Roster, size: int) -> Iterator[SampleRequest]:
     store = ScriptedStore()
     for round in range(1, 5):
-        yield Draw(clients=roster, size=size, round=round, seed=7, store=store)
+        yield SampleRequest(clients=roster, size=size, round=round, seed=7, store=store)
         for place, client in enumerate(roster[round % 2 :: 2]):
             loss = math.nan if place == 1 else (place * round) % 5
             store.append(MetricRecorded("loss", loss, client=client, round=round))
         store.append(RoundCompleted({"train": {"loss": 1 / round}}, round=round))
 
 
-def _check_draw(sampler: Sampler, unused: Sampler, draw: Draw) -> None:
+def _check_draw(sampler: Sampler, unused: Sampler, draw: SampleRequest) -> None:
     where = f"Drawing {draw.size} of {len(draw.clients)} clients in round {draw.round}"
     before = _global_generators()
     cohort = list(sampler.sample(draw))

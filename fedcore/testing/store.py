@@ -18,13 +18,13 @@ from fedcore.errors import FedcoreError, RunFailed
 from fedcore.events import Event, MetricRecorded, PrivacySpent, RoundCompleted, RoundStarted
 from fedcore.executors import InProcess
 from fedcore.metrics import Direction, Split
-from fedcore.ports.stage import Server, Stage, Total
+from fedcore.ports.stage import ServerContext, Stage, Total
 from fedcore.ports.store import EventStore
 from fedcore.results import TestResult
 from fedcore.strategies import Strategy
 from fedcore.tasks import FLTask, federate
 from fedcore.testing import sample
-from fedcore.testing.promises import Nonconformance, require_same
+from fedcore.testing.assertions import Nonconformance, require_same
 from fedcore.testing.scripted import ScriptedStore
 from fedcore.weights import Weights
 
@@ -43,7 +43,7 @@ class _Crashing(Stage, frozen=True):
     def settings(self) -> dict[str, Any]:
         return {}
 
-    def step(self, delta: Weights, total: Total, server: Server) -> Weights:
+    def step(self, delta: Weights, total: Total, server: ServerContext) -> Weights:
         if self.armed and server.round == _CRASH:
             raise _Crash
         return delta

@@ -12,14 +12,14 @@ from msgspec import Struct, structs
 from fedcore.engine import Federation, RunResult
 from fedcore.events import ClientFailed, RoundCompleted, UpdateRejected
 from fedcore.executors import InProcess
-from fedcore.ports.executor import Session, Setup, Venue
+from fedcore.ports.executor import ClusterInfo, Session, WorkerConfig
 from fedcore.ports.jobs import Job
-from fedcore.ports.plan import Strategy
+from fedcore.ports.plan import StrategyLike
 from fedcore.ports.stage import Stage
 from fedcore.ports.store import EventStore
 from fedcore.strategies import FedAvg
 from fedcore.testing import sample
-from fedcore.testing.promises import require, require_same
+from fedcore.testing.assertions import require, require_same
 from fedcore.weights import Weights, weights_sha256
 from fedcore.work import pickling
 
@@ -27,14 +27,14 @@ _ROUNDS = 4
 _FAULTY = ("raises", "poisons")
 
 
-def check_strategy(strategy: Strategy | Stage, **settings: Any) -> None:
+def check_strategy(strategy: StrategyLike | Stage, **settings: Any) -> None:
     """Federate a small model with a strategy or one stage. `settings` go to `Federation`.
 
     To check a stage in another place, pass it there: `check_strategy(FedAvg(), compression=...)`.
     """
     settings["strategy"] = FedAvg() | strategy if isinstance(strategy, Stage) else strategy
     unused = copy.deepcopy(settings)
-    first = _run(settings, executor=_Watchful())
+    first = _run(settings, executor=_CheckingExecutor())
     _check_outcomes(first)
     require_same(
         _run(settings, executor=InProcess()).weights,
@@ -45,7 +45,7 @@ def check_strategy(strategy: Strategy | Stage, **settings: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for last in (2, _ROUNDS):
             parts = {**copy.deepcopy(unused), "stopping": _After(last)}
-            resumed = _run(parts, executor=_Watchful(), run_dir=folder)
+            resumed = _run(parts, executor=_CheckingExecutor(), run_dir=folder)
             resumed.store.close()
     require_same(
         resumed.weights,
@@ -82,11 +82,11 @@ class _After(Struct, frozen=True):
         return "paused" if round >= self.last else None
 
 
-class _Watchful:
+class _CheckingExecutor:
     """Gives clients copies of the stages, as a worker has, and guards the weights they share."""
 
     @contextmanager
-    def open(self, setup: Setup, venue: Venue) -> Iterator[Session]:
+    def open(self, setup: WorkerConfig, venue: ClusterInfo) -> Iterator[Session]:
         stages = pickle.loads(pickling.dumps("A stage", setup.terms.stages))
         setup = structs.replace(setup, terms=structs.replace(setup.terms, stages=stages))
         sent: list[tuple[Weights, str]] = []

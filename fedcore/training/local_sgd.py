@@ -9,12 +9,12 @@ from msgspec import Struct, structs
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from fedcore.checks import did_you_mean, number, whole_number
 from fedcore.clients import ClientData
 from fedcore.context import Context
 from fedcore.errors import InvalidInput, InvalidTask
 from fedcore.metrics import Split
 from fedcore.results import TestResult, TrainResult
+from fedcore.settings.checks import did_you_mean, number, whole_number
 from fedcore.training.batches import TARGET_KEYS, Collate, batches
 from fedcore.training.dense import DenseClassifier
 from fedcore.training.descent import fusion, stepper

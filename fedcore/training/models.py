@@ -10,8 +10,8 @@ from math import prod
 import torch
 from torch import nn
 
-from fedcore.checks import whole_number
 from fedcore.errors import InvalidInput
+from fedcore.settings.checks import whole_number
 
 
 def linear(input_shape: Sequence[int], outputs: int) -> nn.Sequential:

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
-from fedcore.modules import unwrap
 from fedcore.results import TrainResult
 from fedcore.training.dense import DenseClassifier
 from fedcore.training.descent import fusion, stepper
 from fedcore.weights import Weights
+from fedcore.weights.modules import unwrap
 from fedcore.work.columns import Columns, columns_of
 
 

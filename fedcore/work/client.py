@@ -10,24 +10,24 @@ from msgspec import structs
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fedcore import states
 from fedcore.clients import ClientData, ClientId
+from fedcore.codec import states
 from fedcore.errors import InvalidInput
-from fedcore.frameworks import framework_named
 from fedcore.metrics import Metrics, Split, numbers
-from fedcore.ports.executor import Setup
+from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Assignment, Broadcast, Outcome
 from fedcore.ports.stage import Update
 from fedcore.ports.task import BlockTask
 from fedcore.results import TrainResult
 from fedcore.weights import Weights
 from fedcore.work import uploads
+from fedcore.work.call import ClientCall, seed_of, unpacked
 from fedcore.work.examples import count_examples, length_of
 from fedcore.work.failures import failure, timed_out
-from fedcore.work.intake import check_finite, check_specs
+from fedcore.work.frameworks import framework_named
 from fedcore.work.replica import Replica
 from fedcore.work.seeding import seed_globals, seed_loader
-from fedcore.work.turn import Turn, opened, seed_of
+from fedcore.work.validation import check_finite, check_specs
 
 R = TypeVar("R")
 
@@ -45,13 +45,13 @@ class Observer:
         """`Context.log` was called, perhaps on another thread."""
 
 
-class Client:
+class ClientRunner:
     """Plays any client in turn. It seeds the process's global generators, so it needs its own
     process, or `seeding.borrowed_globals` around each call. Errors become outcomes."""
 
     def __init__(
         self,
-        setup: Setup,
+        setup: WorkerConfig,
         observer: Observer | None = None,
         build: Callable[[], nn.Module] | None = None,
     ) -> None:
@@ -119,7 +119,7 @@ class Client:
         assert client is not None
         try:
             ((place, message),) = assignment.notes.items()
-            memory = opened(assignment.memory)
+            memory = unpacked(assignment.memory)
             reply = self._terms.stages[place].answer(message, client, memory.setdefault(place, {}))
             return Outcome(client=client, reply=reply, memory=states.pack(memory))
         except (Exception, SystemExit) as error:
@@ -131,15 +131,15 @@ class Client:
         terms, client = self._terms, assignment.client
         assert client is not None
         data = self._data(client)
-        turn = self._begin("train", data, assignment, broadcast, loaded)
-        result = self._call(turn, self._setup.task.train, data, broadcast.config)
+        call = self._begin("train", data, assignment, broadcast, loaded)
+        result = self._call(call, self._setup.task.train, data, broadcast.config)
         examples = count_examples(result.examples, data.train, terms.max_examples)
         if not terms.client_metrics:
             examples = min(examples, 1)
         update = self._update(client, examples, broadcast)
-        for stage, visit in zip(terms.stages, turn.visits, strict=True):
+        for stage, visit in zip(terms.stages, call.visits, strict=True):
             update = stage.send(update, visit)
-        return self._outcome(result, data, update, broadcast, **turn.kept()), update
+        return self._outcome(result, data, update, broadcast, **call.kept()), update
 
     def _outcome(
         self,
@@ -180,8 +180,8 @@ class Client:
             rows = getattr(data, split)
             if rows is None or not task.tests or (client is not None and length_of(rows) == 0):
                 continue
-            turn = self._begin(split, data, assignment, broadcast)
-            result = self._call(turn, task.test, data, split, broadcast.config)
+            call = self._begin(split, data, assignment, broadcast)
+            result = self._call(call, task.test, data, split, broadcast.config)
             metrics[split] = numbers(result.loss, result.metrics)
             unsized = result.examples is None and not length_of(rows)
             limit = self._terms.max_examples
@@ -204,9 +204,11 @@ class Client:
         assignment: Assignment,
         broadcast: Broadcast,
         loaded: Weights | None = None,
-    ) -> Turn:
+    ) -> ClientCall:
         """Wipe what the last client left, in the model and in the process."""
-        turn = Turn(self._terms, split, assignment, broadcast, self._device, self._observer.logged)
+        call = ClientCall(
+            self._terms, split, assignment, broadcast, self._device, self._observer.logged
+        )
         if torch.get_num_threads() != self._setup.threads:
             torch.set_num_threads(self._setup.threads)
         if not torch.is_grad_enabled():
@@ -214,17 +216,17 @@ class Client:
         if torch.get_default_dtype() is not self._dtype:
             torch.set_default_dtype(self._dtype)
         self._replica.reset(broadcast.weights, training=split == "train", loaded=loaded)
-        seed_globals(turn.context.seed, self._device)
+        seed_globals(call.context.seed, self._device)
         for rows in (data.train, data.val, data.test):
             if isinstance(rows, DataLoader):
-                seed_loader(rows, turn.context.seed)
-        return turn
+                seed_loader(rows, call.context.seed)
+        return call
 
-    def _call(self, turn: Turn, function: Callable[..., R], *arguments: Any) -> R:
+    def _call(self, call: ClientCall, function: Callable[..., R], *arguments: Any) -> R:
         """`function(model, *arguments, context)`, inside the stages' and the framework's hooks."""
-        model, context = self._replica.model, turn.context
+        model, context = self._replica.model, call.context
         timeout = None if context.client is None else self._setup.client_timeout
-        with turn.hooked(self._replica), self._framework.calling(model, context):
+        with call.hooked(self._replica), self._framework.calling(model, context):
             if timeout is None:
                 return function(model, *arguments, context)
             self._observer.calling(True)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from fedcore.errors import InvalidUpdate
-from fedcore.modules import named_tensors
 from fedcore.weights import Layout, Weights, is_plain
+from fedcore.weights.modules import named_tensors
 
 # Tensors that do not travel are restored from a copy, up to this many bytes of them. Larger ones,
 # such as a frozen base that workers share, are only watched.

@@ -7,21 +7,21 @@ from msgspec import structs
 from torch import nn
 
 from fedcore.errors import InvalidInput, InvalidUpdate
-from fedcore.ports.executor import Setup
+from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Broadcast, Job, Outcome, Result
 from fedcore.ports.stage import Update, overrides
 from fedcore.ports.task import together_of
 from fedcore.weights import Weights
-from fedcore.work.client import Client, Observer
+from fedcore.work.client import ClientRunner, Observer
 from fedcore.work.failures import failure
-from fedcore.work.intake import Intake
 from fedcore.work.sums import Block
+from fedcore.work.validation import UpdateValidator
 
 
 class Runner:
     def __init__(
         self,
-        setup: Setup,
+        setup: WorkerConfig,
         observer: Observer | None = None,
         build: Callable[[], nn.Module] | None = None,
         worker: int = 0,
@@ -29,8 +29,8 @@ class Runner:
         self._terms = setup.terms
         self._device = torch.device(setup.device)
         self._observer = observer or Observer()
-        self._client = Client(setup, self._observer, build)
-        self._intake = Intake(setup.terms)
+        self._client = ClientRunner(setup, self._observer, build)
+        self._validator = UpdateValidator(setup.terms)
         self._worker = worker
         hooked = any(
             overrides(s, hook) for s in setup.terms.stages for hook in ("training", "send")
@@ -59,7 +59,7 @@ class Runner:
                 block.add(*self._checked(*together[assignment.client], broadcast))
             else:
                 outcome, update = self._client.train(assignment, broadcast, loaded)
-                if update is not None and self._intake.vouches(update, broadcast):
+                if update is not None and self._validator.can_fuse(update, broadcast):
                     outcome = structs.replace(outcome, worker=self._worker)
                     block.add_trained(outcome, update, broadcast.weights)
                     loaded = update.delta
@@ -73,7 +73,7 @@ class Runner:
     ) -> tuple[Outcome, Update | None]:
         if update is not None and not self._terms.raw_updates:
             try:
-                update = self._intake.accept(update, broadcast, fitted=fitted)
+                update = self._validator.accept(update, broadcast, fitted=fitted)
             except InvalidUpdate as error:
                 outcome, update = failure(outcome.client, error), None
         return structs.replace(outcome, worker=self._worker), update
@@ -90,7 +90,7 @@ def on_device(broadcast: Broadcast, device: torch.device) -> Broadcast:
     return structs.replace(broadcast, weights=moved(broadcast.weights), announced=announced)
 
 
-def require_data(setup: Setup, executor: str) -> None:
+def require_data(setup: WorkerConfig, executor: str) -> None:
     """For a simulating executor, which cannot work from the clients' names alone."""
     if setup.clients is None:
         raise InvalidInput(

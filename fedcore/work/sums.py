@@ -7,7 +7,7 @@ import torch
 from msgspec import structs
 
 from fedcore.clients import ClientId
-from fedcore.ports.executor import Terms
+from fedcore.ports.executor import ProtocolConfig
 from fedcore.ports.jobs import Outcome, Result
 from fedcore.ports.stage import Total, Update
 from fedcore.weights import Weights
@@ -91,7 +91,7 @@ class Sum:
 class Block:
     """Builds a job's result from its clients' outcomes, which must be added in order."""
 
-    def __init__(self, terms: Terms, into: Weights | None = None) -> None:
+    def __init__(self, terms: ProtocolConfig, into: Weights | None = None) -> None:
         self._collect = terms.collect or terms.raw_updates
         # Even a weightless sealed update carries masks that must cancel the others'.
         self._keep_weightless = terms.raw_updates or any(stage.seals for stage in terms.stages)
@@ -114,7 +114,7 @@ class Block:
         self._sum.add(update)
 
     def add_trained(self, outcome: Outcome, update: Update, start: Weights) -> None:
-        """For an update that `Intake.vouches` for. See `Sum.add_trained`."""
+        """For an update that `Intake.can_fuse` for. See `Sum.add_trained`."""
         self._outcomes.append(outcome)
         self._sum.add_trained(update, start)
 

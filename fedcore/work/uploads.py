@@ -12,14 +12,14 @@ from torch import Tensor
 from fedcore import codec
 from fedcore.clients import ClientId
 from fedcore.errors import InvalidUpdate
-from fedcore.ports.executor import Terms
+from fedcore.ports.executor import ProtocolConfig
 from fedcore.ports.stage import Update, overrides
 from fedcore.weights import Specs, Weights, size_of
 
 _PARTS = ("delta", "counters", "extras")
 
 
-def sends_deltas(terms: Terms) -> bool:
+def sends_deltas(terms: ProtocolConfig) -> bool:
     return any(overrides(stage, "send") for stage in terms.stages)
 
 
@@ -49,14 +49,14 @@ def from_tensors(client: ClientId, examples: int, tensors: Mapping[str, Tensor])
     return Update(client=client, examples=examples, weight=examples, **parts)
 
 
-def base_for(terms: Terms, weights: Mapping[str, Tensor]) -> Weights | None:
+def base_for(terms: ProtocolConfig, weights: Mapping[str, Tensor]) -> Weights | None:
     """The codec's `base` for `to_tensors` of an update that started from these weights."""
     if sends_deltas(terms):
         return None
     return {f"delta/{name}": weights[name] for name in terms.layout.averaged()}
 
 
-def size_as_sent(update: Update, terms: Terms, weights: Mapping[str, Tensor]) -> int:
+def size_as_sent(update: Update, terms: ProtocolConfig, weights: Mapping[str, Tensor]) -> int:
     if terms.measure_bytes:
         return len(codec.encode(to_tensors(update), base_for(terms, weights)))
     return size_of([*update.delta.values(), *update.counters.values(), *update.extras.values()])

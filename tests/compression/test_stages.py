@@ -6,7 +6,7 @@ from fedcore.codec import decode, encode
 from fedcore.compression import Half, Quantize, TopK
 from fedcore.context import Context
 from fedcore.errors import InvalidInput, InvalidUpdate
-from fedcore.ports.stage import Update, Visit
+from fedcore.ports.stage import ClientContext, Update
 from fedcore.weights import Layout, TensorSpec, size_of
 from tests.codec.samples import assert_same, weights
 
@@ -38,7 +38,7 @@ class Link:
         known = {"round": self.round, "seed": 0, "layout": self.layout, "staleness": 0}
         unused = {"weights": {}, "announced": {}, "model": None, "tensors": {}, "note": b""}
         return [
-            (stage, Visit(**known, **unused, context=context, state=state))
+            (stage, ClientContext(**known, **unused, context=context, state=state))
             for stage, state in zip(self.stages, self.states, strict=True)
         ]
 

@@ -16,7 +16,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fedcore import Context, TrainResult, bus, errors, events, federate, open_run
+from fedcore import Context, TrainResult, errors, events, federate, open_run
+from fedcore.engine import bus
 from fedcore.subscribers import Structlog, Subscription
 from tests import small
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from fedcore import ClientData, Context, TrainResult, events, federate
-from fedcore.work import intake, sums
+from fedcore.work import sums
 from tests import small
 
 

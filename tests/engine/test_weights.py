@@ -3,7 +3,8 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from fedcore import ClientData, Context, TrainResult, errors, events, executors, federate, modules
+from fedcore import ClientData, Context, TrainResult, errors, events, executors, federate
+from fedcore.weights import modules
 from tests import small
 
 

@@ -26,7 +26,7 @@ from fedcore import (
     federate,
 )
 from fedcore.checkpointing import KeepEvery, KeepLastN
-from fedcore.executors import cargo
+from fedcore.executors import payload
 from fedcore.executors.cores import usable_cores
 from fedcore.executors.processes import spread
 from fedcore.executors.shared_memory import nameless_file
@@ -209,8 +209,8 @@ def test_cargo_keeps_views_together_and_writes_private():
     whole = torch.arange(6.0)
     value = {"whole": whole, "part": whole[2:], "array": np.arange(3), "none": torch.ones(0)}
     file = nameless_file()
-    manifest = cargo.Packer(file).pack("It", value)
-    first, second = (cargo.unpack(file, manifest, torch.device("cpu")) for _ in range(2))
+    manifest = payload.PayloadWriter(file).pack("It", value)
+    first, second = (payload.unpack(file, manifest, torch.device("cpu")) for _ in range(2))
     os.close(file)
     first["whole"].zero_()
     first["array"][:] = 0

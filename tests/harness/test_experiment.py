@@ -9,7 +9,7 @@ from fedcore import events, strategies
 from fedcore.errors import InvalidInput
 from fedcore.harness import Experiment, federation
 from fedcore.harness.dataset import load_data
-from fedcore.harness.pieces import build, catalog
+from fedcore.harness.registry import build, catalog
 from fedcore.harness.sweep import cells
 
 CLEAN = """\

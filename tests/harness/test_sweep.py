@@ -7,7 +7,7 @@ from fedcore import events, open_run
 from fedcore.cli import main
 from fedcore.errors import InvalidInput
 from fedcore.harness import Experiment, Report, Sweep, bench, federation
-from fedcore.harness.history import Point
+from fedcore.harness.history import RoundSummary
 from fedcore.harness.report import Trial
 
 FILE = """
@@ -107,7 +107,7 @@ def test_a_mistake_anywhere_is_refused_before_training(tmp_path, sweep, message)
 def test_the_table_does_not_flatter():
     def trial(seed, *losses):
         points = [
-            Point(round=n, seconds=n, bytes=n * 10**6, metrics={"test": {"loss": loss}})
+            RoundSummary(round=n, seconds=n, bytes=n * 10**6, metrics={"test": {"loss": loss}})
             for n, loss in enumerate(losses, 1)
         ]
         return Trial(strategy="a|b", setting="", seed=seed, run_dir="", reason="", history=points)

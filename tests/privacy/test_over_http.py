@@ -11,7 +11,7 @@ from fedcore.errors import InvalidInput
 from fedcore.privacy import CentralDP, LocalDP, SecureAggregation
 from fedcore.privacy.primitives import new_key, public_key
 from fedcore.weights import raw_bytes
-from fedcore.work.intake import Intake
+from fedcore.work.validation import UpdateValidator
 from tests.adapters.http.rig import TOKENS, Rig
 from tests.privacy.federations import KEY, Move, Vector, epsilons, move, run
 
@@ -24,7 +24,7 @@ MOVES = [*map(Move, UPDATES), Move(None)]
 class Tap:
     def __init__(self, monkeypatch):
         self.received, self.sent, self.tensors, self.secrets = bytearray(), bytearray(), [], []
-        accept = Intake.accept
+        accept = UpdateValidator.accept
 
         def decoded(intake, update, broadcast):
             self.tensors += [t.clone() for t in (*update.delta.values(), *update.extras.values())]
@@ -34,7 +34,7 @@ class Tap:
             self.secrets.append(key := new_key())
             return key
 
-        monkeypatch.setattr(Intake, "accept", decoded)
+        monkeypatch.setattr(UpdateValidator, "accept", decoded)
         monkeypatch.setattr("fedcore.privacy.secure.client.new_key", remembered)
 
     def around(self, app):

@@ -5,7 +5,7 @@ from scipy import stats
 
 from fedcore.errors import InvalidInput
 from fedcore.privacy.primitives import Keystream, agree, decrypt, encrypt, public_key
-from fedcore.privacy.randomness import Keyring, coin_flips, with_noise
+from fedcore.privacy.randomness import KeyDeriver, coin_flips, with_noise
 
 KEY = bytes(range(32))
 
@@ -41,15 +41,15 @@ def test_coin_flips_are_binomial_and_uniform():
 
 def test_keys_repeat_only_with_the_same_secret_purpose_and_values():
     one, two = {"w": torch.ones(2)}, {"w": torch.full((2,), 2.0)}
-    ring = Keyring(KEY)
-    assert ring.key_for(one, "noise", 1) == Keyring(KEY).key_for(one, "noise", 1)
+    ring = KeyDeriver(KEY)
+    assert ring.key_for(one, "noise", 1) == KeyDeriver(KEY).key_for(one, "noise", 1)
     keys = [
         ring.key_for(one, "noise", 1),
         ring.key_for(two, "noise", 1),
         ring.key_for(one, "noise", 2),
         ring.key_for(one, "other", 1),
-        Keyring(KEY[::-1]).key_for(one, "noise", 1),
-        *(Keyring().key_for(one, "noise", 1) for _ in range(2)),
+        KeyDeriver(KEY[::-1]).key_for(one, "noise", 1),
+        *(KeyDeriver().key_for(one, "noise", 1) for _ in range(2)),
     ]
     assert len(set(keys)) == len(keys)
 
@@ -57,7 +57,7 @@ def test_keys_repeat_only_with_the_same_secret_purpose_and_values():
 @pytest.mark.parametrize("key", [b"", "hunter2", 42])
 def test_a_guessable_key_is_refused(key):
     with pytest.raises(InvalidInput, match="at least 16 secret bytes"):
-        Keyring(key)
+        KeyDeriver(key)
 
 
 def test_an_envelope_opens_only_unchanged_and_for_its_address():

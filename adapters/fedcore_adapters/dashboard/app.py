@@ -9,9 +9,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from fedcore.errors import InvalidInput
 from fedcore.stores import Store
 from fedcore_adapters.dashboard.routes import Routes
-from fedcore_adapters.dashboard.source import Source
-from fedcore_adapters.http.hub.gate import HOLDER, Gate
-from fedcore_adapters.http.hub.keyring import Keyring
+from fedcore_adapters.dashboard.source import WatchedRun
+from fedcore_adapters.http.coordinator.auth import CALLER, AuthMiddleware
+from fedcore_adapters.http.coordinator.token_store import TokenStore
 from fedcore_adapters.http.limits import Limits
 
 _NO_GUARD = (
@@ -39,11 +39,11 @@ class Dashboard:
     ) -> None:
         if token is not None and host_guards:
             raise InvalidInput("Pass either token= or host_guards=True, not both.")
-        self._app: ASGIApp = Router(Routes(Source(run)).table())
+        self._app: ASGIApp = Router(Routes(WatchedRun(run)).table())
         if token is not None:
-            self._app = Gate(self._app, Keyring({}, token), Limits(), insecure)
+            self._app = AuthMiddleware(self._app, TokenStore({}, token), Limits(), insecure)
         self._guarded = token is not None or host_guards
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        allowed = self._guarded or HOLDER in scope or scope["type"] != "http"
+        allowed = self._guarded or CALLER in scope or scope["type"] != "http"
         await (self._app if allowed else PlainTextResponse(_NO_GUARD, 403))(scope, receive, send)

@@ -13,9 +13,9 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response, Strea
 from starlette.routing import Route
 
 from fedcore.errors import FedcoreError, InvalidInput
+from fedcore_adapters.dashboard.aggregate import RunAggregate
 from fedcore_adapters.dashboard.document import document
-from fedcore_adapters.dashboard.ledger import Ledger
-from fedcore_adapters.dashboard.source import Source, is_running
+from fedcore_adapters.dashboard.source import WatchedRun, is_running
 from fedcore_adapters.dashboard.stream import EventStream
 from fedcore_adapters.dashboard.summary import View, summarize
 from fedcore_adapters.dashboard.timeline import timeline
@@ -28,10 +28,10 @@ _HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 class Routes:
     """The handlers are not async, so Starlette runs them, and their queries, on threads."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: WatchedRun) -> None:
         self._source = source
         self._lock = threading.Lock()
-        self._ledger: Ledger | None = None
+        self._aggregate: RunAggregate | None = None
         self._edition = ""
 
     def table(self) -> list[Route]:
@@ -46,34 +46,34 @@ class Routes:
         query = request.query_params
         first, last, round = (_whole(key, query.get(key)) for key in ("first", "last", "round"))
         with self._lock:
-            ledger, state = self._read_on()
-            if ledger is None or ledger.started is None:
+            aggregate, state = self._read_on()
+            if aggregate is None or aggregate.started is None:
                 return _json({"state": "waiting", "version": ""})
-            version = f"{self._edition}.{ledger.seq}.{state}"
+            version = f"{self._edition}.{aggregate.seq}.{state}"
             if query.get("version") == version:
                 return Response(status_code=204)
-            newest = ledger.newest_round
+            newest = aggregate.newest_round
             view = View(first, last or newest, query.get("match", ""))
-            close_up = timeline(ledger.store, min(round or newest, newest), newest)
+            close_up = timeline(aggregate.store, min(round or newest, newest), newest)
             head = {"state": state, "version": version, "timeline": close_up}
-            return _json(head | summarize(ledger, view))
+            return _json(head | summarize(aggregate, view))
 
-    def _read_on(self) -> tuple[Ledger | None, str]:
+    def _read_on(self) -> tuple[RunAggregate | None, str]:
         """The ledger with the log's news, and the state of the run."""
         if (store := self._source.store()) is None:
-            self._ledger = None
+            self._aggregate = None
             return None, "waiting"
-        ledger = self._ledger
-        if ledger is None or ledger.store is not store or ledger.is_outdated():
-            ledger = self._ledger = Ledger(store)
+        aggregate = self._aggregate
+        if aggregate is None or aggregate.store is not store or aggregate.is_outdated():
+            aggregate = self._aggregate = RunAggregate(store)
             self._edition = uuid.uuid4().hex
         # Asked before reading, or a run that ended in between would seem to have been killed.
         running = is_running(store)
-        if not ledger.catch_up(_READING_SECONDS) or ledger.is_outdated():
-            return ledger, "loading"
-        if ledger.finished is not None:
-            return ledger, ledger.finished.reason
-        return ledger, "running" if running else "interrupted"
+        if not aggregate.catch_up(_READING_SECONDS) or aggregate.is_outdated():
+            return aggregate, "loading"
+        if aggregate.finished is not None:
+            return aggregate, aggregate.finished.reason
+        return aggregate, "running" if running else "interrupted"
 
     def _events(self, request: Request) -> Response:
         query = request.query_params

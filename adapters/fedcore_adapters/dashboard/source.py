@@ -9,7 +9,7 @@ from fedcore.harness.history import ending
 from fedcore.stores import Store, folder, open_run
 
 
-class Source:
+class WatchedRun:
     def __init__(self, run: str | PathLike[str] | Store) -> None:
         if not isinstance(run, str | PathLike | Store):
             raise InvalidInput(f"{run!r} is no run. Pass a run folder, or a run's store.")

@@ -9,7 +9,7 @@ from msgspec import json
 
 from fedcore import events
 from fedcore.stores import Store
-from fedcore_adapters.dashboard.source import Source, is_over
+from fedcore_adapters.dashboard.source import WatchedRun, is_over
 
 _PAGE = 1000
 _POLL_SECONDS = 0.1
@@ -20,7 +20,7 @@ _SILENCE_SECONDS = 2.0
 class EventStream:
     """One reader's cursor. It reads a page only when the last was sent, so none can pile up."""
 
-    def __init__(self, source: Source, after: int, kinds: Collection[str]) -> None:
+    def __init__(self, source: WatchedRun, after: int, kinds: Collection[str]) -> None:
         self._source = source
         self._after = after
         self._kinds = kinds

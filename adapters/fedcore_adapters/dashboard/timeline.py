@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from fedcore import events
 from fedcore.stores import Store
-from fedcore_adapters.dashboard.turns import Incident, straggling_above
+from fedcore_adapters.dashboard.client_status import Incident, straggling_above
 
 _ROUNDS = 10
 _LANES = 24
@@ -23,7 +23,7 @@ _KINDS = (
 )
 
 
-class Turn(Struct, frozen=True):
+class TimelineTurn(Struct, frozen=True):
     round: int
     status: str
     start: float = 0.0
@@ -33,7 +33,7 @@ class Turn(Struct, frozen=True):
     reason: str = ""
 
 
-class Column(Struct, frozen=True):
+class TimelineRound(Struct, frozen=True):
     round: int
     seconds: float
     completed: bool
@@ -44,8 +44,8 @@ def timeline(store: Store, last: int, newest: int) -> dict[str, Any]:
 
     Where there are too many clients, those in trouble and the slowest get the lanes.
     """
-    columns: list[Column] = []
-    lanes: dict[str, list[Turn]] = defaultdict(list)
+    columns: list[TimelineRound] = []
+    lanes: dict[str, list[TimelineTurn]] = defaultdict(list)
     for round in [*range(last, 0, -1)[:_ROUNDS], *range(last + 1, newest + 1)[:_ROUNDS]][:_ROUNDS]:
         if sum(map(len, lanes.values())) >= _TURNS:
             break
@@ -59,7 +59,7 @@ def timeline(store: Store, last: int, newest: int) -> dict[str, Any]:
     }
 
 
-def _read(store: Store, round: int, lanes: dict[str, list[Turn]]) -> Column | None:
+def _read(store: Store, round: int, lanes: dict[str, list[TimelineTurn]]) -> TimelineRound | None:
     """Add the round's turns to the lanes."""
     logged = store.events(*_KINDS, round=round)
     if not logged:
@@ -71,14 +71,18 @@ def _read(store: Store, round: int, lanes: dict[str, list[Turn]]) -> Column | No
         # Another machine's clock may differ, but the turn lay within the round.
         start = max(min(update.started - began, span - update.seconds), 0.0)
         status = "straggled" if update.seconds > limit else "accepted"
-        lanes[str(update.client)].append(Turn(round, status, start, update.seconds, update.bytes))
+        lanes[str(update.client)].append(
+            TimelineTurn(round, status, start, update.seconds, update.bytes)
+        )
     for event in logged:
         if isinstance(event, events.UpdateRejected | events.ClientFailed):
             incident = Incident.of(event)
-            lanes[incident.who].append(Turn(round, incident.kind, reason=incident.reason[:300]))
-    return Column(round, span, isinstance(logged[-1], events.RoundCompleted))
+            lanes[incident.who].append(
+                TimelineTurn(round, incident.kind, reason=incident.reason[:300])
+            )
+    return TimelineRound(round, span, isinstance(logged[-1], events.RoundCompleted))
 
 
-def _concern(turns: list[Turn]) -> tuple[int, float]:
+def _concern(turns: list[TimelineTurn]) -> tuple[int, float]:
     troubles = sum(turn.status != "accepted" for turn in turns)
     return troubles, max(turn.seconds for turn in turns)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from fedcore.clients import ClientData
-from fedcore.ports.executor import Setup
+from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Job
 from fedcore.work.examples import length_of
 
 
-def examples_in(job: Job, setup: Setup) -> int:
+def examples_in(job: Job, setup: WorkerConfig) -> int:
     """A client whose data would have to be loaded to be measured counts as one example."""
     known = setup.clients if type(setup.clients) is dict else {}
     total = 0

@@ -9,16 +9,16 @@ import torch
 import torch.distributed as dist
 from msgspec import Struct, field, structs
 
-from fedcore.checks import number
 from fedcore.errors import InvalidInput
 from fedcore.executors import Processes
-from fedcore.ports.executor import Ending, Executor, Session, Setup, Venue
+from fedcore.ports.executor import ClusterInfo, Executor, FinalState, Session, WorkerConfig
 from fedcore.ports.task import Task
+from fedcore.settings.checks import number
 from fedcore_adapters.distributed.follower import Follower
 from fedcore_adapters.distributed.leader import Leader
-from fedcore_adapters.distributed.meeting import Meeting
-from fedcore_adapters.distributed.notes import Hello
-from fedcore_adapters.distributed.solo import Solo
+from fedcore_adapters.distributed.protocol import Hello
+from fedcore_adapters.distributed.rendezvous import Rendezvous
+from fedcore_adapters.distributed.single_rank import SingleRankTask
 
 
 class DistributedExecutor(Struct, frozen=True, kw_only=True):
@@ -41,22 +41,22 @@ class DistributedExecutor(Struct, frozen=True, kw_only=True):
         if self.backend == "nccl" and not (dist.is_nccl_available() and torch.cuda.is_available()):
             raise InvalidInput('NCCL needs a GPU and a CUDA build of torch. Use backend="gloo".')
 
-    def leads(self, venue: Venue) -> bool:
+    def leads(self, venue: ClusterInfo) -> bool:
         return venue.rank == 0
 
     @contextmanager
-    def open(self, setup: Setup, venue: Venue) -> Iterator[Session]:
+    def open(self, setup: WorkerConfig, venue: ClusterInfo) -> Iterator[Session]:
         ranks = len(venue.addresses or ())
         if ranks < 2:
             with self.local.open(setup, venue) as local:
                 yield local
             return
-        meeting = self._meeting(setup, venue)
+        rendezvous = self._rendezvous(setup, venue)
         with self.local.open(_for_this_rank(setup), venue) as local:
             leader = Leader(local, setup)
             try:
                 for rank in range(1, ranks):
-                    leader.admit(meeting.link(rank))
+                    leader.admit(rendezvous.link(rank))
                 leader.greet(venue)
                 yield leader
             except BaseException as error:
@@ -64,18 +64,20 @@ class DistributedExecutor(Struct, frozen=True, kw_only=True):
                 raise
             leader.close(None)
 
-    def follow(self, setup: Setup, venue: Venue) -> Ending:
-        meeting = self._meeting(setup, venue)
+    def follow(self, setup: WorkerConfig, venue: ClusterInfo) -> FinalState:
+        rendezvous = self._rendezvous(setup, venue)
         with self.local.open(_for_this_rank(setup), venue) as local:
-            return Follower(local, meeting.link(0)).serve(Hello.of(setup, venue, local.capacity))
+            return Follower(local, rendezvous.link(0)).serve(Hello.of(setup, venue, local.capacity))
 
-    def _meeting(self, setup: Setup, venue: Venue) -> Meeting:
+    def _rendezvous(self, setup: WorkerConfig, venue: ClusterInfo) -> Rendezvous:
         gpu = _own_gpu(setup.device if setup.device.startswith("cuda") else "cuda")
-        return Meeting(venue, gpu if self.backend == "nccl" else None, self.timeout)
+        return Rendezvous(venue, gpu if self.backend == "nccl" else None, self.timeout)
 
 
-def _for_this_rank(setup: Setup) -> Setup:
-    return structs.replace(setup, task=cast(Task, Solo(setup.task)), device=_own_gpu(setup.device))
+def _for_this_rank(setup: WorkerConfig) -> WorkerConfig:
+    return structs.replace(
+        setup, task=cast(Task, SingleRankTask(setup.task)), device=_own_gpu(setup.device)
+    )
 
 
 def _own_gpu(device: str) -> str:

@@ -11,12 +11,12 @@ from msgspec import structs
 from torch import Tensor
 
 from fedcore.errors import RunFailed, RunMismatch
-from fedcore.ports.executor import Ending, Session, Setup, Venue
+from fedcore.ports.executor import ClusterInfo, FinalState, Session, WorkerConfig
 from fedcore.ports.jobs import Broadcast, Finished, Job, Progress, Result
 from fedcore_adapters import frames
-from fedcore_adapters.distributed import notes
+from fedcore_adapters.distributed import protocol
 from fedcore_adapters.distributed.balance import Balance, examples_in
-from fedcore_adapters.distributed.link import Link, lost
+from fedcore_adapters.distributed.link import RankLink, lost
 
 _NOTHING = Broadcast(round=0, weights={})
 
@@ -30,27 +30,29 @@ class _Loader:
         self._sent: dict[int, object] = {}
         self._newest: tuple[object, Tensor] | None = None
 
-    def load(self, link: Link, source: object) -> None:
+    def load(self, link: RankLink, source: object) -> None:
         if self._sent.get(link.peer) is source:
             return
         if self._newest is None or self._newest[0] is not source:
             self._newest = source, self._pack(source)
         data = self._newest[1]
-        link.tell(notes.Load(self._weights, len(data)))
+        link.tell(protocol.Load(self._weights, len(data)))
         link.bulk.send(data)
         self._sent[link.peer] = source
 
 
 class Leader:
-    def __init__(self, local: Session, setup: Setup) -> None:
+    def __init__(self, local: Session, setup: WorkerConfig) -> None:
         self.capacity = local.capacity
         self.overlaps = getattr(local, "overlaps", False)
         self._local = local
         self._setup = setup
-        self._links: dict[int, Link] = {}
-        self._inbox: queue.SimpleQueue[tuple[int, notes.Report | Exception]] = queue.SimpleQueue()
+        self._links: dict[int, RankLink] = {}
+        self._inbox: queue.SimpleQueue[tuple[int, protocol.FollowerMessage | Exception]] = (
+            queue.SimpleQueue()
+        )
         self._weights = _Loader(frames.encode, weights=True)
-        self._broadcasts = _Loader(notes.pack_broadcast, weights=False)
+        self._broadcasts = _Loader(protocol.pack_broadcast, weights=False)
         self._jobs: dict[int, Job] = {}
         self._done: dict[int, tuple[int, int]] = {}
         """The rank that holds each finished job's result, and its size if that is a follower."""
@@ -60,17 +62,17 @@ class Leader:
         """The followers' workers start when the leader's do."""
         return self._local.starting
 
-    def admit(self, link: Link) -> None:
+    def admit(self, link: RankLink) -> None:
         self._links[link.peer] = link
-        link.listen(notes.Report, partial(self._hear, link.peer))
+        link.listen(protocol.FollowerMessage, partial(self._hear, link.peer))
 
-    def greet(self, venue: Venue) -> None:
+    def greet(self, venue: ClusterInfo) -> None:
         """Wait for every follower's first note, and check that it built the same federation."""
-        own = notes.Hello.of(self._setup, venue, self._local.capacity)
+        own = protocol.Hello.of(self._setup, venue, self._local.capacity)
         capacities = {0: own.capacity}
         while len(capacities) <= len(self._links):
             rank, hello = self._next_report()
-            assert isinstance(hello, notes.Hello)
+            assert isinstance(hello, protocol.Hello)
             if difference := own.difference(hello):
                 raise RunMismatch(
                     f"Rank {rank} built another federation than rank 0: {difference}. "
@@ -101,7 +103,7 @@ class Leader:
         if rank == 0:
             return self._local.take(job)
         link, first = self._links[rank], self._first_workers[rank]
-        link.tell(notes.Fetch(job))
+        link.tell(protocol.Fetch(job))
         result: Result = frames.decode(link.bulk.receive(size), Result)
         outcomes = (structs.replace(each, worker=first + each.worker) for each in result.outcomes)
         return structs.replace(result, outcomes=tuple(outcomes))
@@ -112,22 +114,22 @@ class Leader:
         self._balance.clear()
         self._local.abandon()
         for link in self._links.values():
-            link.tell(notes.Abandon())
+            link.tell(protocol.Abandon())
 
     def wake(self) -> None:
         self._local.wake()
 
-    def conclude(self, ending: Ending) -> None:
+    def conclude(self, final: FinalState) -> None:
         for link in self._links.values():
             with suppress(RunFailed):  # The run is whole without that rank.
-                self._weights.load(link, ending.weights)
-                link.tell(notes.End(ending.rounds, ending.reason))
+                self._weights.load(link, final.weights)
+                link.tell(protocol.FinishRun(final.rounds, final.reason))
 
     def close(self, error: BaseException | None) -> None:
         for link in self._links.values():
             if error is not None:
                 with suppress(RunFailed):
-                    link.tell(notes.Failed(f"{type(error).__name__}: {error}"))
+                    link.tell(protocol.RankFailed(f"{type(error).__name__}: {error}"))
             link.close()
 
     def _deal(self) -> None:
@@ -139,14 +141,14 @@ class Leader:
                 link = self._links[rank]
                 self._weights.load(link, job.broadcast.weights)
                 self._broadcasts.load(link, job.broadcast)
-                link.tell(notes.Submit(structs.replace(job, broadcast=_NOTHING)))
+                link.tell(protocol.Submit(structs.replace(job, broadcast=_NOTHING)))
 
     def _followers_news(self) -> Iterator[Progress | Finished]:
         for _ in range(self._inbox.qsize()):
             rank, report = self._next_report()
-            if isinstance(report, notes.Logged) and report.progress.job in self._jobs:
+            if isinstance(report, protocol.RankProgress) and report.progress.job in self._jobs:
                 yield report.progress
-            elif isinstance(report, notes.Done) and report.job in self._jobs:
+            elif isinstance(report, protocol.ResultReady) and report.job in self._jobs:
                 self._finish(report.job, rank, report.size)
                 yield Finished(report.job)
 
@@ -155,13 +157,13 @@ class Leader:
         self._balance.finish(job, rank)
         self._done[job] = rank, size
 
-    def _hear(self, rank: int, report: notes.Report | Exception) -> None:
+    def _hear(self, rank: int, report: protocol.FollowerMessage | Exception) -> None:
         self._inbox.put((rank, report))
         self._local.wake()
 
-    def _next_report(self) -> tuple[int, notes.Report]:
+    def _next_report(self) -> tuple[int, protocol.FollowerMessage]:
         rank, report = self._inbox.get()
-        if isinstance(report, notes.Failed):
+        if isinstance(report, protocol.RankFailed):
             raise lost(rank, f"failed with {report.error.rstrip('.')}")
         if isinstance(report, Exception):
             raise report

@@ -53,7 +53,7 @@ def lost(rank: int, how: str) -> RunFailed:
     )
 
 
-class Link:
+class RankLink:
     def __init__(self, notes: Channel, bulk: Channel, timeout: float) -> None:
         self.peer = notes.peer
         self.bulk = bulk

@@ -8,11 +8,11 @@ from fedcore.errors import MissingExtra
 if not all(map(find_spec, ("starlette", "uvicorn", "httpx", "cryptography"))):
     raise MissingExtra.of("Training at real sites", "http")
 
-from fedcore_adapters.http.coordinator import Coordinator
+from fedcore_adapters.http.coordinator.executor import Coordinator
 from fedcore_adapters.http.credentials import Credentials
 from fedcore_adapters.http.limits import Limits
 from fedcore_adapters.http.server import serve
-from fedcore_adapters.http.site.attendant import Participation
+from fedcore_adapters.http.site.client import Participation
 from fedcore_adapters.http.site.joining import join
 
 __all__ = ["Coordinator", "Credentials", "Limits", "Participation", "join", "serve"]

@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from fedcore.checks import number, whole_number
 from fedcore.metrics import MAX_METRICS
-from fedcore.ports.executor import Terms
+from fedcore.ports.executor import ProtocolConfig
+from fedcore.settings.checks import number, whole_number
 from fedcore.weights import Specs
 
 SMALLEST_BODY = 1 << 16
@@ -41,7 +41,7 @@ class Limits(Struct, frozen=True, kw_only=True):
         number("Limits.rate", self.rate, at_least=1)
         number("Limits.stall", self.stall, above=0)
 
-    def update_bytes(self, terms: Terms) -> int:
+    def update_bytes(self, terms: ProtocolConfig) -> int:
         if self.update is not None:
             return self.update
         extras = (stage.extras(terms.layout) for stage in terms.stages)

@@ -8,7 +8,7 @@
     PUT  v1/orders/ID       one piece of an upload -> how many of its bytes have arrived
     POST v1/leave
 
-An upload is a `Report` behind its length, and then the update's tensors if there are any.
+An upload is a `SiteReport` behind its length, and then the update's tensors if there are any.
 Every request may be repeated without harm.
 """
 
@@ -25,7 +25,7 @@ from fedcore.weights import Layout
 VERSION = 1
 VERSION_HEADER = "fedcore-protocol"
 """On every answer, which tells the coordinator's refusals from a proxy's."""
-SEAT_HEADER = "fedcore-seat"
+PROCESS_HEADER = "fedcore-seat"
 """A random name for the process that calls."""
 MEDIA_TYPE = "application/msgpack"
 
@@ -54,7 +54,7 @@ class Status(IntEnum):
     TOO_MANY = 429
 
 
-class Refusal(Exception):
+class RequestRejected(Exception):
     """A 4xx answer, on either end."""
 
     def __init__(self, status: int, reason: str) -> None:
@@ -62,7 +62,7 @@ class Refusal(Exception):
         self.status = status
 
 
-class Recipe(Struct, frozen=True):
+class StageSpec(Struct, frozen=True):
     """A stage with a client half: the name of its class, and its fields as MessagePack."""
 
     module: str
@@ -70,22 +70,22 @@ class Recipe(Struct, frozen=True):
     fields: bytes
 
 
-class SiteTerms(Struct, frozen=True, kw_only=True):
+class SiteProtocolConfig(Struct, frozen=True, kw_only=True):
     seed: int
     rounds: int
     layout: Layout
-    stages: tuple[Recipe | None, ...]
+    stages: tuple[StageSpec | None, ...]
     client_metrics: bool
     max_examples: int
     threads: Annotated[int, Meta(ge=1, le=4096)]
     client_timeout: float | None
 
 
-class Offer(Struct, frozen=True, kw_only=True, tag=True):
+class RunInfo(Struct, frozen=True, kw_only=True, tag=True):
     session: str
     """New each time that the coordinator starts or resumes a run."""
     client: ClientId
-    terms: SiteTerms
+    terms: SiteProtocolConfig
     heartbeat: float
     body: int
     """The most bytes that a request may carry."""
@@ -103,7 +103,7 @@ class Poll(Struct, frozen=True):
     """The order that the site was given last."""
 
 
-class Order(Struct, frozen=True, kw_only=True, tag=True):
+class SiteAssignment(Struct, frozen=True, kw_only=True, tag=True):
     """One assignment. `weights` and `announced` are names under v1/tensors."""
 
     id: str
@@ -120,32 +120,32 @@ class Order(Struct, frozen=True, kw_only=True, tag=True):
     """The stages' memory from earlier in this round is needed."""
 
 
-class Stay(Struct, frozen=True, tag=True):
+class Wait(Struct, frozen=True, tag=True):
     """Nothing has changed."""
 
 
-class Drop(Struct, frozen=True, tag=True):
+class Cancel(Struct, frozen=True, tag=True):
     """The order that the site works on is no longer wanted."""
 
 
-class End(Struct, frozen=True, tag=True):
+class RunEnded(Struct, frozen=True, tag=True):
     reason: str
     rounds: int = 0
     weights: str | None = None
 
 
-Instruction = Order | Stay | Drop | End
-Point = tuple[Split, Name, float]
+Instruction = SiteAssignment | Wait | Cancel | RunEnded
+ProgressPoint = tuple[Split, Name, float]
 
 
-class Log(Struct, frozen=True):
+class ProgressBatch(Struct, frozen=True):
     """Calls of `Context.log`. `first` numbers them, so that a repeated request adds none."""
 
     first: Count
-    points: Annotated[list[Point], Meta(max_length=MAX_LOG_POINTS)]
+    points: Annotated[list[ProgressPoint], Meta(max_length=MAX_LOG_POINTS)]
 
 
-class Report(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class SiteReport(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A site's word on an order. It names no client: the token does that."""
 
     status: Literal["done", "rejected", "failed"] = "done"
@@ -156,4 +156,4 @@ class Report(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     remembers: bool = False
     testable: bool = False
     reply: bytes = b""
-    log: Log | None = None
+    log: ProgressBatch | None = None

@@ -15,8 +15,8 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from fedcore.errors import InvalidInput
 from fedcore_adapters.http.addresses import is_loopback
-from fedcore_adapters.http.coordinator import Coordinator
-from fedcore_adapters.http.hub.gate import CERTIFIED
+from fedcore_adapters.http.coordinator.auth import CERTIFIED
+from fedcore_adapters.http.coordinator.executor import Coordinator
 from fedcore_adapters.http.limits import Limits
 from fedcore_adapters.http.tls import SITE_URI, new_context, present, read_text, trusting
 
@@ -62,7 +62,7 @@ def serve(
     with _listener(host, port) as listener:
         name = f"[{host}]" if ":" in host else host
         url = f"{'https' if tls else 'http'}://{name}:{listener.getsockname()[1]}"
-        server = _Server(config)
+        server = _AbortingServer(config)
         thread = threading.Thread(
             target=lambda: asyncio.run(server.serve([listener])), name="fedcore-http", daemon=True
         )
@@ -74,7 +74,7 @@ def serve(
             thread.join()
 
 
-class _Server(uvicorn.Server):
+class _AbortingServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Cut the connections rather than wait for them: every request may be repeated."""
         for listener in self.servers:
@@ -137,8 +137,8 @@ def _server_context(
 def _listener(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        made = socket.create_server((host, port), family=family, backlog=2048)
+        local = socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, OverflowError) as error:
         raise InvalidInput(f"Cannot listen on {host}:{port}: {error}. Choose another.") from None
     # asyncio turns Nagle's algorithm off only on sockets whose protocol is spelled out.
-    return socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, made.detach())
+    return socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, local.detach())

@@ -1,7 +1,7 @@
 """HuggingFace models and trainers. Tasks marked `.huggingface` use this without importing it."""
 
-from fedcore_adapters.huggingface.continuity import KeepOptimizer, LearningRateScope
+from fedcore.training.matmuls import float32_matmuls
 from fedcore_adapters.huggingface.lora import FedLoRA
-from fedcore_adapters.huggingface.matmuls import float32_matmuls
+from fedcore_adapters.huggingface.stages import KeepOptimizer, LearningRateScope
 
 __all__ = ["FedLoRA", "KeepOptimizer", "LearningRateScope", "float32_matmuls"]

@@ -12,7 +12,7 @@ from torch import nn
 
 from fedcore.context import Context
 from fedcore.errors import InvalidTask
-from fedcore_adapters.huggingface.intercepts import Method, intercepted
+from fedcore_adapters.huggingface.patching import Method, patched
 
 _LOGGERS = ("transformers", "datasets")
 _warned: set[tuple[str, int]] = set()
@@ -27,7 +27,7 @@ def calling(model: nn.Module, context: Context) -> Iterator[None]:
             from fedcore_adapters.huggingface.trainers import as_client
 
             stack.enter_context(as_client(context))
-        stack.enter_context(intercepted(tqdm, "__init__", _hidden_bar))
+        stack.enter_context(patched(tqdm, "__init__", _hidden_bar))
         stack.enter_context(_warning_once())
         stack.enter_context(_keeping_configs(model))
         stack.enter_context(_keeping_layout(model))

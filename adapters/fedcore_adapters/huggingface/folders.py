@@ -8,7 +8,7 @@ from pathlib import Path
 from fedcore import codec
 from fedcore.errors import InvalidInput, RunDamaged
 from fedcore.weights import Weights, apart
-from fedcore_adapters.huggingface.manifest import FROZEN, MANIFEST, Manifest
+from fedcore_adapters.huggingface.manifest import FROZEN, MANIFEST, ExportManifest
 
 _PREPROCESSING = (
     "added_tokens.json",
@@ -30,7 +30,7 @@ _PREPROCESSING = (
 def export(weights: Weights, assets: Mapping[str, bytes], destination: Path) -> None:
     from safetensors.torch import save_file
 
-    manifest = Manifest.among(assets)
+    manifest = ExportManifest.among(assets)
     if manifest.obstacle:
         raise InvalidInput(
             f"This model cannot be exported from its run alone: {manifest.obstacle}. "

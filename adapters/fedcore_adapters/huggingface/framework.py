@@ -1,7 +1,7 @@
-"""The `fedcore.frameworks` entry point for tasks that are marked `.huggingface`."""
+"""The `fedcore.work.frameworks` entry point for tasks that are marked `.huggingface`."""
 
-from fedcore_adapters.huggingface.blueprint import assets
 from fedcore_adapters.huggingface.calls import calling
+from fedcore_adapters.huggingface.export_template import assets
 from fedcore_adapters.huggingface.folders import export
 
 __all__ = ["assets", "calling", "export"]

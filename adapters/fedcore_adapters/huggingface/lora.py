@@ -13,7 +13,7 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from fedcore.errors import InvalidInput, InvalidUpdate
-from fedcore.ports.stage import Server, Stage, Update, Visit
+from fedcore.ports.stage import ClientContext, ServerContext, Stage, Update
 from fedcore.strategies.strategy import Strategy
 from fedcore.weights import Layout, Weights
 from fedcore.work.sums import Sum
@@ -38,16 +38,16 @@ class FedLoRA(Strategy):
         if mode not in ("average", "frozen_a", "svd"):
             raise InvalidInput(f'There is no mode {mode!r}. Use "average", "frozen_a" or "svd".')
         super().__init__(
-            FrozenA() if mode == "frozen_a" else Adapters(),
+            FrozenA() if mode == "frozen_a" else RequireLoRA(),
             aggregator=ProductMean() if mode == "svd" else None,
             server_lr=server_lr,
         )
 
 
-class Adapters(Stage, frozen=True):
+class RequireLoRA(Stage, frozen=True):
     """Refuses a model without LoRA, on which every mode would quietly be `FedAvg`."""
 
-    def start(self, server: Server) -> None:
+    def start(self, server: ServerContext) -> None:
         marks = (*_FACTORS, *_FACTORS.values())
         if not any(mark in name for name in server.layout.tensors for mark in marks):
             raise InvalidInput(
@@ -56,12 +56,12 @@ class Adapters(Stage, frozen=True):
             )
 
 
-class FrozenA(Adapters, frozen=True):
+class FrozenA(RequireLoRA, frozen=True):
     def stays_local(self, name: str, model: nn.Module) -> bool:
         return any(mark in name for mark in _DRAWN)
 
     @contextmanager
-    def training(self, visit: Visit) -> Iterator[None]:
+    def training(self, visit: ClientContext) -> Iterator[None]:
         frozen = {n: t for n, t in visit.tensors.items() if self.stays_local(n, visit.model)}
         before = {name: t.requires_grad_(False).clone() for name, t in frozen.items()}
         yield
@@ -71,7 +71,7 @@ class FrozenA(Adapters, frozen=True):
 
 
 class ProductMean(Struct, frozen=True):
-    def aggregate(self, updates: Sequence[Update], server: Server) -> Weights:
+    def aggregate(self, updates: Sequence[Update], server: ServerContext) -> Weights:
         running = Sum()
         for update in updates:
             running.add(update)

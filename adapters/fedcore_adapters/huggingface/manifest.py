@@ -12,7 +12,7 @@ FROZEN = "huggingface-frozen"
 FORMAT = 1
 
 
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+class ExportManifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     files: dict[str, str]
     """Each file that is copied as it is, by its path in the folder, to its asset's name."""
@@ -24,7 +24,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """Why the model cannot be exported, if it cannot."""
 
     @classmethod
-    def among(cls, assets: Mapping[str, bytes]) -> "Manifest":
+    def among(cls, assets: Mapping[str, bytes]) -> "ExportManifest":
         try:
             if (found := msgspec.json.decode(assets[MANIFEST], type=_Version).format) > FORMAT:
                 raise NewerFormat(f"{MANIFEST} has format {found}. Upgrade fedcore to read it.")

@@ -19,7 +19,7 @@ from transformers.trainer_utils import SaveStrategy
 from fedcore import seeds
 from fedcore.context import Context
 from fedcore.errors import InvalidTask
-from fedcore_adapters.huggingface.intercepts import Method, intercepted
+from fedcore_adapters.huggingface.patching import Method, patched
 
 _DEFAULT_SEED = 42
 
@@ -30,12 +30,12 @@ def as_client(context: Context) -> Iterator[None]:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedcore-trainer-"))
         call = _Call(context, Path(folder))
         stack.enter_context(_keeping_accelerator_state())
-        stack.enter_context(intercepted(PartialState, "_prepare_backend", _alone))
-        stack.enter_context(intercepted(TrainingArguments, "__post_init__", call.build_arguments))
-        stack.enter_context(intercepted(Trainer, "__init__", call.build_trainer))
+        stack.enter_context(patched(PartialState, "_prepare_backend", _alone))
+        stack.enter_context(patched(TrainingArguments, "__post_init__", call.build_arguments))
+        stack.enter_context(patched(Trainer, "__init__", call.build_trainer))
         # A model card takes a pass over the data and requests to the hub, and nobody would read it.
         for base in _sentence_trainers():
-            stack.enter_context(intercepted(base, "add_model_card_callback", lambda *_: None))
+            stack.enter_context(patched(base, "add_model_card_callback", lambda *_: None))
         yield
 
 

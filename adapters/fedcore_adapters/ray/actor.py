@@ -15,7 +15,7 @@ import torch
 from msgspec import Struct, structs
 
 from fedcore.clients import ClientId
-from fedcore.executors import cargo
+from fedcore.executors import payload
 from fedcore.executors.shared_memory import nameless_file
 from fedcore.metrics import Split
 from fedcore.ports.jobs import Job, Progress
@@ -37,7 +37,7 @@ Notice = Began | Calling | Progress | Bytes
 """The last notice of a job is its encoded result."""
 
 
-class Worker(Observer):
+class RayWorker(Observer):
     """A job runs on a thread, so that the actor is free to answer calls for news of it."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class Worker(Observer):
         # The store's memory is read-only, and a trainer may write to its data.
         with os.fdopen(held := nameless_file(), "wb", closefd=False) as file:
             file.write(shipment.cargo.data)
-        unpack = partial(cargo.unpack, held, device=torch.device(shipment.device))
+        unpack = partial(payload.unpack, held, device=torch.device(shipment.device))
         setup = unpack(shipment.setup)
         if setup.client_timeout is not None:
             importlib.import_module("torch._dynamo")  # Or the first optimizer would, on the clock.

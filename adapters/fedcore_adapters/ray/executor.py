@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from msgspec import Struct, structs
 
-from fedcore.checks import number, whole_number
+from fedcore.engine.scheduling import blocks
 from fedcore.errors import InvalidInput, MissingExtra
-from fedcore.ports.executor import Session, Setup, Venue
-from fedcore.rules import blocks
+from fedcore.ports.executor import ClusterInfo, Session, WorkerConfig
+from fedcore.settings.checks import number, whole_number
 from fedcore.work.runner import require_data
 
 
@@ -42,7 +42,7 @@ class RayExecutor(Struct, frozen=True, kw_only=True):
                 raise InvalidInput(f"Ray takes {name} above 1 only in whole numbers, not {amount}.")
 
     @contextmanager
-    def open(self, setup: Setup, venue: Venue) -> Iterator[Session]:
+    def open(self, setup: WorkerConfig, venue: ClusterInfo) -> Iterator[Session]:
         from fedcore_adapters.ray.connection import CONNECTION, room_for
         from fedcore_adapters.ray.session import RaySession
 

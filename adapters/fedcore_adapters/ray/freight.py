@@ -13,10 +13,10 @@ import torch
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
-from fedcore.executors.cargo import Manifest, Packer
+from fedcore.executors.payload import PayloadWriter, PickleLocation
 from fedcore.executors.protocol import TorchSettings
 from fedcore.executors.shared_memory import nameless_file
-from fedcore.ports.executor import Setup
+from fedcore.ports.executor import WorkerConfig
 from fedcore_adapters import frames
 
 Bytes = NDArray[np.uint8]
@@ -42,16 +42,16 @@ class Shipment(Struct, frozen=True):
     """
 
     cargo: Bytes
-    model: Manifest
-    setup: Manifest
+    model: PickleLocation
+    setup: PickleLocation
     device: str
     settings: TorchSettings
     import_path: list[str]
 
     @classmethod
-    def of(cls, setup: Setup) -> "Shipment":
+    def of(cls, setup: WorkerConfig) -> "Shipment":
         with os.fdopen(nameless_file(), "rb") as file:
-            packer = Packer(file.fileno())
+            packer = PayloadWriter(file.fileno())
             model = packer.pack("The model", setup.model)
             rest = packer.pack("The task or the data", structs.replace(setup, model=None))
             cargo = np.frombuffer(file.read(), np.uint8)

@@ -12,10 +12,10 @@ import ray
 from msgspec import structs
 
 from fedcore.errors import RunFailed
-from fedcore.ports.executor import Setup
+from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Broadcast, Finished, Job, Progress, Result
 from fedcore.work import pickling
-from fedcore_adapters.ray.actor import Worker
+from fedcore_adapters.ray.actor import RayWorker
 from fedcore_adapters.ray.desk import Desk, Ticket
 from fedcore_adapters.ray.freight import Bytes, Depot, Shipment, to_array
 from fedcore_adapters.ray.slot import Slot
@@ -32,7 +32,9 @@ def _without_weights(broadcast: Broadcast) -> Bytes:
 class RaySession:
     overlaps = True
 
-    def __init__(self, setup: Setup, workers: int, demand: dict[str, Any], patience: float) -> None:
+    def __init__(
+        self, setup: WorkerConfig, workers: int, demand: dict[str, Any], patience: float
+    ) -> None:
         self.capacity = workers
         self._demand = demand
         self._patience = patience
@@ -46,7 +48,7 @@ class RaySession:
         shipment = ray.put(Shipment.of(setup))
         # The order of a set of strings is then the same in every worker.
         environment = {"env_vars": {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")}}
-        workforce: Any = ray.remote(runtime_env=environment, **demand)(Worker)
+        workforce: Any = ray.remote(runtime_env=environment, **demand)(RayWorker)
 
         def launch(number: int) -> tuple[Any, Any]:
             actor = workforce.remote()

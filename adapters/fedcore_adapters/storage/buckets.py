@@ -11,7 +11,7 @@ import fsspec
 from fedcore.errors import InvalidInput, MissingExtra
 
 
-class Bucket(Protocol):
+class BlobStore(Protocol):
     def put(self, folder: str, blobs: Mapping[str, bytes]) -> None: ...
 
     def get(self, folder: str, name: str) -> bytes | None: ...
@@ -21,7 +21,7 @@ class Bucket(Protocol):
     def delete(self, folder: str, names: Iterable[str]) -> None: ...
 
 
-def bucket_at(url: str, options: Mapping[str, Any]) -> Bucket:
+def bucket_at(url: str, options: Mapping[str, Any]) -> BlobStore:
     in_redis = urlsplit(url).scheme in ("redis", "rediss", "valkey", "valkeys")
     try:
         return _Redis(url, options) if in_redis else _Files(url, options)

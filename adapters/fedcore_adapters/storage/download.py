@@ -10,13 +10,13 @@ from msgspec import msgpack
 from fedcore.errors import RunDamaged
 from fedcore.events import RoundCompleted
 from fedcore.stores import Store, disk, folder
+from fedcore.stores.committer import FILE_NAME, metric_rows
 from fedcore.stores.database import Database
-from fedcore.stores.journal import FILE_NAME, metric_rows
-from fedcore_adapters.storage.buckets import Bucket
+from fedcore_adapters.storage.buckets import BlobStore
 from fedcore_adapters.storage.manifest import BLOBS, File, Head, digest_of
 
 
-def download(bucket: Bucket, head: Head, place: Path) -> None:
+def download(bucket: BlobStore, head: Head, place: Path) -> None:
     folder.claim(place, head.run)
     for leftover in place.glob(f"{folder.LOG}*"):
         leftover.unlink()
@@ -30,7 +30,7 @@ def download(bucket: Bucket, head: Head, place: Path) -> None:
     disk.sync_folder(place)
 
 
-def _fill(bucket: Bucket, head: Head, place: Path, log: Database) -> None:
+def _fill(bucket: BlobStore, head: Head, place: Path, log: Database) -> None:
     fetch = partial(_fetch, bucket)
     with log.transaction() as tables:
         for segment in head.segments:
@@ -52,7 +52,7 @@ def _fill(bucket: Bucket, head: Head, place: Path, log: Database) -> None:
             tables.execute("INSERT INTO files VALUES (?, ?, ?, ?, ?)", entry)
 
 
-def _save(bucket: Bucket, file: File, place: Path) -> str:
+def _save(bucket: BlobStore, file: File, place: Path) -> str:
     """A damaged file is saved as it is: the engine checks its digest, falls back and says so."""
     if not FILE_NAME.fullmatch(file.path):
         raise RunDamaged(f"The remote copy lists {file.path!r}, which is no file of a run.")
@@ -68,7 +68,7 @@ def _save(bucket: Bucket, file: File, place: Path) -> str:
     return path
 
 
-def _fetch(bucket: Bucket, blob: str) -> bytes:
+def _fetch(bucket: BlobStore, blob: str) -> bytes:
     data = bucket.get(BLOBS, _plain(blob))
     if data is None or digest_of(data) != blob:
         raise RunDamaged(f"The remote copy's blob {blob} is missing or damaged. Use another copy.")

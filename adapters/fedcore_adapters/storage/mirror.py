@@ -6,15 +6,15 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from fedcore import checks
 from fedcore.errors import FedcoreError, RunDamaged, RunFailed, RunMismatch
+from fedcore.settings import checks
 from fedcore.stores import folder
 from fedcore.stores.database import Database
 from fedcore_adapters.storage import manifest
 from fedcore_adapters.storage.buckets import bucket_at, without_secrets
 from fedcore_adapters.storage.download import download
 from fedcore_adapters.storage.manifest import BLOBS, HEADS, Head, digest_of
-from fedcore_adapters.storage.upload import Upload
+from fedcore_adapters.storage.upload import FolderUpload
 
 
 class RemoteStorage:
@@ -88,7 +88,7 @@ class RemoteStorage:
                 self._check_goes_on_from(self._head, place)
         with closing(Database(place / folder.LOG)) as log:
             log.rows("BEGIN")  # One view of the log, while events go on being added to it.
-            upload = Upload(self._bucket, place, log, self._head)
+            upload = FolderUpload(self._bucket, place, log, self._head)
             try:
                 head = upload.send(run)
             finally:

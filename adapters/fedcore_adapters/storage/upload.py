@@ -6,15 +6,15 @@ import zstandard
 from msgspec import msgpack
 
 from fedcore.stores.database import Database
-from fedcore_adapters.storage.buckets import Bucket
+from fedcore_adapters.storage.buckets import BlobStore
 from fedcore_adapters.storage.manifest import BLOBS, CHUNK, File, Head, Segment, digest_of
 
 _SEGMENT = 100_000
 """The most events in one blob."""
 
 
-class Upload:
-    def __init__(self, bucket: Bucket, folder: Path, log: Database, last: Head | None) -> None:
+class FolderUpload:
+    def __init__(self, bucket: BlobStore, folder: Path, log: Database, last: Head | None) -> None:
         self.offered: set[str] = set()
         """Every blob that may have reached the bucket, even if the upload then failed."""
         self._bucket = bucket

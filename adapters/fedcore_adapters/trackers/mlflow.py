@@ -4,7 +4,7 @@ from fedcore.errors import InvalidInput
 from fedcore.events import RunFinished, RunStarted
 from fedcore_adapters.trackers.tracker import (
     ELAPSED,
-    Point,
+    TrackedRound,
     Tracker,
     check_label,
     plain_name,
@@ -77,7 +77,7 @@ class MLflow(Tracker):
         self._client.log_batch(self.run_id, tags=tags, synchronous=True)
         self._client.update_run(self.run_id, "RUNNING")
 
-    def _write(self, point: Point) -> None:
+    def _write(self, point: TrackedRound) -> None:
         from mlflow.entities import Metric
 
         if point.round in self._whole:

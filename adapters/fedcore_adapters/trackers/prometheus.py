@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from fedcore.errors import InvalidInput
 from fedcore.events import RunFinished, RunStarted
-from fedcore_adapters.trackers.tracker import ELAPSED, Point, Tracker, require
-from fedcore_adapters.trackers.transcript import place
+from fedcore_adapters.trackers.resumable_file import place
+from fedcore_adapters.trackers.tracker import ELAPSED, TrackedRound, Tracker, require
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry, Metric
@@ -88,7 +88,7 @@ class Prometheus(Tracker):
     def _started(self, event: RunStarted) -> None:
         self._show({}, running=1, rounds_planned=event.rounds, round=event.round)
 
-    def _write(self, point: Point) -> None:
+    def _write(self, point: TrackedRound) -> None:
         labelled = {_series_of(name): value for name, value in point.values.items()}
         self._show(labelled, round=point.round, round_timestamp_seconds=point.time)
 

@@ -11,11 +11,11 @@ from msgspec import json
 from fedcore.cli.text import printable
 from fedcore.errors import InvalidInput
 from fedcore.events import RunStarted
-from fedcore_adapters.trackers.tracker import Point
-from fedcore_adapters.trackers.transcript import Transcript, may_begin_with, place
+from fedcore_adapters.trackers.resumable_file import ResumableFile, may_begin_with, place
+from fedcore_adapters.trackers.tracker import TrackedRound
 
 
-class _Table(Transcript):
+class _TextTracker(ResumableFile):
     _HEADER: ClassVar[bytes] = b""
     _OPENING: ClassVar[bytes]
     """How every such file begins."""
@@ -30,24 +30,24 @@ class _Table(Transcript):
         self._rewind(self.path, self._HEADER)
 
 
-class CSV(_Table):
+class CSV(_TextTracker):
     """A row for each value of each round. Another run's file is first renamed, to `NAME.1.csv`."""
 
     _HEADER = _OPENING = b"round,time,metric,value\r\n"
 
-    def _record(self, point: Point) -> bytes:
+    def _record(self, point: TrackedRound) -> bytes:
         text = io.StringIO()
         rows = ((point.round, point.time, _cell(name), v) for name, v in point.values.items())
         csv.writer(text).writerows(rows)
         return text.getvalue().encode()
 
 
-class JSONLines(_Table):
+class JSONLines(_TextTracker):
     """An object for each round. Another run's file is first renamed, to `NAME.1.jsonl`."""
 
     _OPENING = b'{"round":'
 
-    def _record(self, point: Point) -> bytes:
+    def _record(self, point: TrackedRound) -> bytes:
         return json.encode({"round": point.round, "time": point.time, **point.values}) + b"\n"
 
 

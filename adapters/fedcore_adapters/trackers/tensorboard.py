@@ -5,11 +5,17 @@ from os import PathLike
 from typing import Any
 
 from fedcore.events import RunStarted
-from fedcore_adapters.trackers.tracker import Point, check_label, plain_name, require, run_key
-from fedcore_adapters.trackers.transcript import Transcript, place
+from fedcore_adapters.trackers.resumable_file import ResumableFile, place
+from fedcore_adapters.trackers.tracker import (
+    TrackedRound,
+    check_label,
+    plain_name,
+    require,
+    run_key,
+)
 
 
-class TensorBoard(Transcript):
+class TensorBoard(ResumableFile):
     """Each run gets a folder of its own in `logdir`, whose name begins with `run_name`."""
 
     def __init__(
@@ -26,7 +32,7 @@ class TensorBoard(Transcript):
         head = _framed(wall_time=first.time, file_version="brain.Event:2")
         self._rewind(folder / f"events.out.tfevents.{int(first.time)}.fedcore", head)
 
-    def _record(self, point: Point) -> bytes:
+    def _record(self, point: TrackedRound) -> bytes:
         values = [{"tag": name, "simple_value": value} for name, value in point.values.items()]
         return _framed(wall_time=point.time, step=point.round, summary={"value": values})
 

@@ -32,7 +32,7 @@ _KINDS: tuple[type[events.Event], ...] = (
 )
 
 
-class Point(Struct, frozen=True):
+class TrackedRound(Struct, frozen=True):
     """It follows from the log alone, so a replay gives the very same point."""
 
     round: int
@@ -70,7 +70,7 @@ class Tracker(ABC):
         """The telling begins, at the run's first start."""
 
     @abstractmethod
-    def _write(self, point: Point) -> None: ...
+    def _write(self, point: TrackedRound) -> None: ...
 
     def _started(self, event: events.RunStarted) -> None:  # noqa: B027
         """Called for each start, the earlier ones too."""
@@ -99,11 +99,11 @@ class Tracker(ABC):
             case events.RunFinished():
                 self._finished(event)
 
-    def _point(self, event: events.RoundCompleted) -> Point:
+    def _point(self, event: events.RoundCompleted) -> TrackedRound:
         splits = event.metrics.items()
         values = {f"{split}/{name}": v for split, named in splits for name, v in named.items()}
         values |= {**self._standing, ELAPSED: event.elapsed}
-        return Point(event.round, event.time, {name: float(v) for name, v in values.items()})
+        return TrackedRound(event.round, event.time, {name: float(v) for name, v in values.items()})
 
 
 def run_key(first: events.RunStarted) -> str:

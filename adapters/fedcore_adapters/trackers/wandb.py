@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 from fedcore.errors import InvalidInput
 from fedcore.events import RunFinished, RunStarted
+from fedcore_adapters.trackers.resumable_file import place
 from fedcore_adapters.trackers.tracker import (
-    Point,
+    TrackedRound,
     Tracker,
     check_label,
     require,
     run_key,
     settings_of,
 )
-from fedcore_adapters.trackers.transcript import place
 
 if TYPE_CHECKING:
     from wandb import Run
@@ -51,7 +51,7 @@ class WandB(Tracker):
         self._project, self._entity, self._run_name = project, entity, run_name
         self._made = time.time()
         self._first: RunStarted | None = None
-        self._points: list[Point] = []
+        self._points: list[TrackedRound] = []
         self._run: Run | None = None
 
     def close(self) -> None:
@@ -62,7 +62,7 @@ class WandB(Tracker):
     def _begin(self, first: RunStarted) -> None:
         self._first, self._points = first, []
 
-    def _write(self, point: Point) -> None:
+    def _write(self, point: TrackedRound) -> None:
         self._points.append(point)
         unwritten = self._points if self._run is None else [point]
         self._run = self._run or self._open()

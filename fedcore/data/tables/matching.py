@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from fedcore.checks import did_you_mean
 from fedcore.data.tables.cells import name_key
 from fedcore.data.tables.table import Column, Table
 from fedcore.data.wording import listed
 from fedcore.errors import InvalidInput
+from fedcore.settings.checks import did_you_mean
 
 
 def find_column(table: Table, wanted: str | int, role: str) -> str:

@@ -56,24 +56,24 @@ class Participant:
         return write(self._share(message) if isinstance(message, Peers) else self._reveal(message))
 
     @property
-    def seats(self) -> int:
+    def parties(self) -> int:
         """The most clients whose words can be in this round's sum."""
-        return self._recall("shared").terms.seats
+        return self._recall("shared").terms.parties
 
     def mask(self, words: Words, delivery: bytes) -> None:
         """Hide `words`, in place."""
         me = self._recall("shared")
-        seat, envelopes = me.terms.seat, read(delivery, Delivery).by_sender
+        party, envelopes = me.terms.party, read(delivery, Delivery).by_sender
         if not envelopes.keys() <= me.channels.keys():
             raise ProtocolError("The server delivered an envelope from a stranger.")
         _require_company(me, len(envelopes) + 1)
         # A damaged envelope costs its sender one share, and others can make up for that.
         opened = {
-            peer: decrypt(me.channels[peer], envelope, _address(peer, seat))
+            peer: decrypt(me.channels[peer], envelope, _address(peer, party))
             for peer, envelope in envelopes.items()
         }
         held = {peer: both for peer, both in opened.items() if both is not None}
-        pairs = [pairwise(seat, me.mask_key, peer, me.peer_keys[peer]) for peer in envelopes]
+        pairs = [pairwise(party, me.mask_key, peer, me.peer_keys[peer]) for peer in envelopes]
         self._remember(structs.replace(me, phase="masked", held=me.held | held))
         add_masks(words, [Mask(me.own_mask), *pairs])
 
@@ -84,9 +84,9 @@ class Participant:
 
     def _share(self, peers: Peers) -> Envelopes:
         me = self._recall("invited")
-        seat, threshold = me.terms.seat, me.terms.threshold
-        holders = {seat, *peers.keys}
-        if seat in peers.keys:
+        party, threshold = me.terms.party, me.terms.threshold
+        holders = {party, *peers.keys}
+        if party in peers.keys:
             raise ProtocolError("The server named this client as its own neighbour.")
         _require_company(me, len(holders))
         own, pair = (shamir.split(key, holders, threshold) for key in (me.own_mask, me.mask_key))
@@ -95,24 +95,24 @@ class Participant:
             for peer, keys in peers.keys.items()
         }
         peer_keys = {peer: keys.mask for peer, keys in peers.keys.items()}
-        held = {seat: own[seat] + pair[seat]}
+        held = {party: own[party] + pair[party]}
         self._remember(
             structs.replace(me, phase="shared", peer_keys=peer_keys, channels=channels, held=held)
         )
         return Envelopes(
-            {p: encrypt(key, own[p] + pair[p], _address(seat, p)) for p, key in channels.items()}
+            {p: encrypt(key, own[p] + pair[p], _address(party, p)) for p, key in channels.items()}
         )
 
     def _reveal(self, survivors: Survivors) -> Shares:
         me = self._recall("masked")
-        if me.terms.seat not in survivors.seats:
+        if me.terms.party not in survivors.parties:
             raise ProtocolError("The server asked this client for shares, yet calls it a dropout.")
-        _require_company(me, 1 + len(survivors.seats & me.channels.keys()))
+        _require_company(me, 1 + len(survivors.parties & me.channels.keys()))
         self._memory.clear()
         size = shamir.SHARE_BYTES
         return Shares(
             {
-                owner: both[:size] if owner in survivors.seats else both[size:]
+                owner: both[:size] if owner in survivors.parties else both[size:]
                 for owner, both in me.held.items()
                 if len(both) == 2 * size
             }

@@ -13,9 +13,9 @@ class Mask(Struct, frozen=True):
     subtracted: bool = False
 
 
-def pairwise(seat: int, private: bytes, peer: int, public: bytes) -> Mask:
-    """What `seat` adds on account of `peer`. The peer adds the opposite, so the two cancel."""
-    return Mask(agree(private, public, b"mask"), subtracted=seat > peer)
+def pairwise(party: int, private: bytes, peer: int, public: bytes) -> Mask:
+    """What `party` adds on account of `peer`. The peer adds the opposite, so the two cancel."""
+    return Mask(agree(private, public, b"mask"), subtracted=party > peer)
 
 
 def add_masks(words: Words, masks: Iterable[Mask]) -> None:

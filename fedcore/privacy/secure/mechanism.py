@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from msgspec import Struct, msgpack, structs
 
-from fedcore.checks import number, whole_number
 from fedcore.clients import ClientId
 from fedcore.errors import InvalidInput, InvalidUpdate, RoundAborted
 from fedcore.ports.plan import Plan
-from fedcore.ports.stage import Server, Stage, Total, Update, Visit
-from fedcore.privacy.mixes import refuse, require, require_plain_sum
+from fedcore.ports.stage import ClientContext, ServerContext, Stage, Total, Update
+from fedcore.privacy.compatibility import refuse, require, require_plain_sum
 from fedcore.privacy.secure.client import Participant
 from fedcore.privacy.secure.fixedpoint import FixedPoint, word_count
-from fedcore.privacy.secure.server import Aggregation, Mail
+from fedcore.privacy.secure.server import Aggregation, MessagesByParty
+from fedcore.settings.checks import number, whole_number
 from fedcore.weights import Layout, Specs, TensorSpec
 
 WORDS = "masked"
@@ -80,20 +80,20 @@ class SecureAggregation(Struct, frozen=True, kw_only=True, forbid_unknown_fields
         return structs.replace(plan, masking=(stage,))
 
 
-class _Round(Struct):
+class _MaskedRound(Struct):
     """What the server keeps from `brief` to `combine`."""
 
     cohort: list[ClientId]
     aggregation: Aggregation
 
-    def ask(self, mail: Mail, server: Server) -> Mail:
-        return self.seated(server.ask(self.addressed(mail)))
+    def ask(self, messages: MessagesByParty, server: ServerContext) -> MessagesByParty:
+        return self.by_party(server.ask(self.addressed(messages)))
 
-    def addressed(self, mail: Mail) -> dict[ClientId, bytes]:
-        return {self.cohort[seat - 1]: message for seat, message in mail.items()}
+    def addressed(self, messages: MessagesByParty) -> dict[ClientId, bytes]:
+        return {self.cohort[party - 1]: message for party, message in messages.items()}
 
-    def seated(self, replies: Mapping[ClientId, bytes]) -> Mail:
-        return {seat: replies[c] for seat, c in enumerate(self.cohort, 1) if c in replies}
+    def by_party(self, replies: Mapping[ClientId, bytes]) -> MessagesByParty:
+        return {party: replies[c] for party, c in enumerate(self.cohort, 1) if c in replies}
 
 
 class Masking(Stage, frozen=True, kw_only=True):
@@ -119,13 +119,13 @@ class Masking(Stage, frozen=True, kw_only=True):
     def sealed(self, layout: Layout, others: Specs) -> Specs:
         return {WORDS: TensorSpec((word_count(layout.deltas(), others),), "int64")}
 
-    def brief(self, cohort: Sequence[ClientId], server: Server) -> Mapping[ClientId, bytes]:
+    def brief(self, cohort: Sequence[ClientId], server: ServerContext) -> Mapping[ClientId, bytes]:
         try:
             self.encoding(len(cohort))
         except InvalidInput as error:  # This cohort is larger than the plan's.
             raise RoundAborted(str(error)) from None
         aggregation = Aggregation.among(len(cohort), self.threshold(len(cohort)), self.neighbours)
-        this = _Round(list(cohort), aggregation)
+        this = _MaskedRound(list(cohort), aggregation)
         keys = this.ask(aggregation.invite(), server)
         envelopes = this.ask(aggregation.introduce(keys), server)
         notes = this.addressed(aggregation.deliver(envelopes))
@@ -135,18 +135,18 @@ class Masking(Stage, frozen=True, kw_only=True):
     def answer(self, message: bytes, client: ClientId, memory: dict[str, Any]) -> bytes:
         return Participant(memory).answer(message)
 
-    def send(self, update: Update, visit: Visit) -> Update:
+    def send(self, update: Update, visit: ClientContext) -> Update:
         if not update.weight:
             raise InvalidUpdate("it has no examples, so it would hide no one in the secure sum")
         participant = Participant(visit.memory)
-        words = self.encoding(participant.seats).encode(update, visit.layout.deltas())
+        words = self.encoding(participant.parties).encode(update, visit.layout.deltas())
         participant.mask(words, visit.note)
         masked = {WORDS: torch.from_numpy(words.view(np.int64))}
         return structs.replace(update, delta={}, counters={}, extras=masked)
 
-    def combine(self, total: Total, server: Server) -> Total:
-        this = msgpack.decode(server.state.pop("round"), type=_Round)
-        summed = this.seated(dict.fromkeys(total.clients, b"")).keys()
+    def combine(self, total: Total, server: ServerContext) -> Total:
+        this = msgpack.decode(server.state.pop("round"), type=_MaskedRound)
+        summed = this.by_party(dict.fromkeys(total.clients, b"")).keys()
         shares = this.ask(this.aggregation.close(summed), server)
         words = total.extras[WORDS].numpy().view(np.uint64)
         this.aggregation.unmask(words, shares)

@@ -18,7 +18,7 @@ from fedcore.privacy.secure.shamir import SHARE_BYTES
 
 _FORMAT = b"\x01"
 
-Seat = Annotated[int, Meta(ge=1)]
+Party = Annotated[int, Meta(ge=1)]
 Key = Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
 Share = Annotated[bytes, Meta(min_length=SHARE_BYTES, max_length=SHARE_BYTES)]
 Envelope = Annotated[bytes, Meta(max_length=4 * SHARE_BYTES)]
@@ -33,8 +33,8 @@ class Message(Struct, frozen=True, tag=True, array_like=True):
 
 
 class Invitation(Message, frozen=True):
-    seat: Seat
-    seats: Seat
+    party: Party
+    parties: Party
     threshold: Annotated[int, Meta(ge=2)]
 
 
@@ -44,27 +44,27 @@ class PublicKeys(Message, frozen=True):
 
 
 class Peers(Message, frozen=True):
-    keys: dict[Seat, PublicKeys]
+    keys: dict[Party, PublicKeys]
 
 
 class Envelopes(Message, frozen=True):
-    by_recipient: dict[Seat, Envelope]
+    by_recipient: dict[Party, Envelope]
 
 
 class Delivery(Message, frozen=True):
-    by_sender: dict[Seat, Envelope]
+    by_sender: dict[Party, Envelope]
 
 
 class Survivors(Message, frozen=True):
     """Those of the client and its neighbours whose masked words are in the sum."""
 
-    seats: frozenset[Seat]
+    parties: frozenset[Party]
 
 
 class Shares(Message, frozen=True):
     """For a survivor, a share of its own mask's key; for a dropout, of its private mask key."""
 
-    by_owner: dict[Seat, Share]
+    by_owner: dict[Party, Share]
 
 
 def write(message: Message) -> bytes:

@@ -32,7 +32,7 @@ from fedcore.privacy.secure.messages import (
     write,
 )
 
-Mail = Mapping[int, bytes]
+MessagesByParty = Mapping[int, bytes]
 M = TypeVar("M", bound=Message)
 
 
@@ -48,40 +48,45 @@ class Aggregation(Struct, kw_only=True, dict=True):
     survivors: set[int] = set()
 
     @classmethod
-    def among(cls, seats: int, threshold: int, neighbours: int | None = None) -> "Aggregation":
-        circle = secrets.SystemRandom().sample(range(1, seats + 1), seats)
-        return cls(circle=circle, neighbours=min(neighbours or seats, seats), threshold=threshold)
+    def among(cls, parties: int, threshold: int, neighbours: int | None = None) -> "Aggregation":
+        circle = secrets.SystemRandom().sample(range(1, parties + 1), parties)
+        return cls(
+            circle=circle, neighbours=min(neighbours or parties, parties), threshold=threshold
+        )
 
-    def invite(self) -> Mail:
+    def invite(self) -> MessagesByParty:
         self._require(self.circle, "were in the cohort")
-        seats = len(self.circle)
+        parties = len(self.circle)
         return {
-            seat: write(Invitation(seat, seats, self.threshold)) for seat in sorted(self.circle)
+            party: write(Invitation(party, parties, self.threshold))
+            for party in sorted(self.circle)
         }
 
-    def introduce(self, replies: Mail) -> Mail:
+    def introduce(self, replies: MessagesByParty) -> MessagesByParty:
         offered = _readable(replies, PublicKeys, self._places)
-        self.keys = {seat: keys for seat, keys in offered.items() if _usable(keys)}
+        self.keys = {party: keys for party, keys in offered.items() if _usable(keys)}
         self._require(self.keys, "sent their keys")
         return {
-            seat: write(Peers({peer: self.keys[peer] for peer in self._around(seat, self.keys)}))
-            for seat in self.keys
+            party: write(Peers({peer: self.keys[peer] for peer in self._around(party, self.keys)}))
+            for party in self.keys
         }
 
-    def deliver(self, replies: Mail) -> Mail:
+    def deliver(self, replies: MessagesByParty) -> MessagesByParty:
         posted = {
-            seat: envelopes.by_recipient
-            for seat, envelopes in _readable(replies, Envelopes, self.keys).items()
-            if envelopes.by_recipient.keys() == self._around(seat, self.keys)
+            party: envelopes.by_recipient
+            for party, envelopes in _readable(replies, Envelopes, self.keys).items()
+            if envelopes.by_recipient.keys() == self._around(party, self.keys)
         }
         self.sharers = set(posted)
         self._require(posted, "shared their secrets")
         return {
-            seat: write(Delivery({peer: posted[peer][seat] for peer in self._around(seat, posted)}))
-            for seat in posted
+            party: write(
+                Delivery({peer: posted[peer][party] for peer in self._around(party, posted)})
+            )
+            for party in posted
         }
 
-    def close(self, summed: Collection[int]) -> Mail:
+    def close(self, summed: Collection[int]) -> MessagesByParty:
         """`summed` are the seats whose masked words are in the sum."""
         self.survivors = set(summed)
         self._require(summed, "sent an update")
@@ -91,15 +96,15 @@ class Aggregation(Struct, kw_only=True, dict=True):
                 "Raise SecureAggregation's neighbours."
             )
         return {
-            seat: write(Survivors(frozenset({seat, *self._around(seat, self.survivors)})))
-            for seat in summed
+            party: write(Survivors(frozenset({party, *self._around(party, self.survivors)})))
+            for party in summed
         }
 
-    def unmask(self, words: Words, replies: Mail) -> None:
+    def unmask(self, words: Words, replies: MessagesByParty) -> None:
         """Turn the sum of the survivors' masked words into that of their plain ones, in place."""
         revealed = _readable(replies, Shares, self.survivors)
         self._require(revealed, "helped to unmask the sum")
-        masks = [Mask(self._recover(seat, revealed), subtracted=True) for seat in self.survivors]
+        masks = [Mask(self._recover(party, revealed), subtracted=True) for party in self.survivors]
         for dropout in self.sharers - self.survivors:
             # Its neighbours' masks lack their opposites, so add what it would have added.
             if peers := self._around(dropout, self.survivors):
@@ -108,18 +113,18 @@ class Aggregation(Struct, kw_only=True, dict=True):
         add_masks(words, masks)
 
     def _recover(self, owner: int, revealed: Mapping[int, Shares]) -> bytes:
-        shares = {seat: r.by_owner[owner] for seat, r in revealed.items() if owner in r.by_owner}
+        shares = {party: r.by_owner[owner] for party, r in revealed.items() if owner in r.by_owner}
         self._require(shares, "gave a share of one client's mask")
         return shamir.join(dict(islice(shares.items(), self.threshold)))
 
-    def _around(self, seat: int, among: Collection[int]) -> set[int]:
-        circle, place, reach = self.circle, self._places[seat], self.neighbours // 2
+    def _around(self, party: int, among: Collection[int]) -> set[int]:
+        circle, place, reach = self.circle, self._places[party], self.neighbours // 2
         near = {circle[(place + step) % len(circle)] for step in range(-reach, reach + 1)}
-        return {peer for peer in near if peer != seat and peer in among}
+        return {peer for peer in near if peer != party and peer in among}
 
     @cached_property
     def _places(self) -> dict[int, int]:
-        return {seat: place for place, seat in enumerate(self.circle)}
+        return {party: place for place, party in enumerate(self.circle)}
 
     def _connected(self) -> bool:
         unreached = set(self.survivors)
@@ -138,12 +143,12 @@ class Aggregation(Struct, kw_only=True, dict=True):
             )
 
 
-def _readable(replies: Mail, kind: type[M], asked: Collection[int]) -> dict[int, M]:
+def _readable(replies: MessagesByParty, kind: type[M], asked: Collection[int]) -> dict[int, M]:
     messages = {}
-    for seat in sorted(replies):
-        if seat in asked:
+    for party in sorted(replies):
+        if party in asked:
             with suppress(ProtocolError):
-                messages[seat] = read(replies[seat], kind)
+                messages[party] = read(replies[party], kind)
     return messages
 
 

@@ -5,15 +5,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from fedcore.errors import RunFailed
-from fedcore.ports.executor import Venue
-from fedcore_adapters.distributed.meeting import Meeting
+from fedcore.ports.executor import ClusterInfo
+from fedcore_adapters.distributed.rendezvous import Rendezvous
 
 TIMEOUT = 4
 
 
 def meeting(rank, port):
-    venue = Venue(roster=[0], cohort=1, rank=rank, addresses=[f"127.0.0.1:{port}"] * 2)
-    found = Meeting(venue, None, TIMEOUT)
+    venue = ClusterInfo(roster=[0], cohort=1, rank=rank, addresses=[f"127.0.0.1:{port}"] * 2)
+    found = Rendezvous(venue, None, TIMEOUT)
     found._prefix = "test"  # Two real ranks would each count from zero.
     return found
 

@@ -8,7 +8,7 @@ import torch
 from fedcore import ClientData, LazyClients, events, open_run, testing
 from fedcore.errors import InvalidInput
 from fedcore.executors import InProcess
-from fedcore.ports.executor import Setup
+from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Assignment, Job
 from fedcore_adapters.distributed import DistributedExecutor
 from fedcore_adapters.distributed.balance import Balance, examples_in
@@ -87,7 +87,7 @@ def test_ranks_finish_close_together_on_skewed_sizes(ranks):
 
 def test_sizes_come_from_the_data_but_load_none():
     def size(clients, kind, *names):
-        setup = Setup(terms=None, task=None, model=None, clients=clients, test_data=range(9))
+        setup = WorkerConfig(terms=None, task=None, model=None, clients=clients, test_data=range(9))
         job = Job(id=0, kind=kind, broadcast=None, assignments=tuple(map(Assignment, names)))
         return examples_in(job, setup)
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from fedcore import Context, TrainResult, events, federate, open_run
 from fedcore.stores import folder
 from fedcore.stores.database import Database
-from fedcore.stores.log import Log
+from fedcore.stores.log import EventLog
 from fedcore_adapters.dashboard import Dashboard
 from fedcore_adapters.http import Coordinator, Limits, serve
 from tests import small
@@ -43,7 +43,7 @@ def forged(path):
     with open_run(path) as store:
         started = store.last(events.RunStarted)
     database = Database(path / folder.LOG, writable=True)
-    log = Log(database, lambda batch: None)
+    log = EventLog(database, lambda batch: None)
     try:
         log.commit(structs.replace(started, rounds=10_000, round=1, time=0.0))
         yield log

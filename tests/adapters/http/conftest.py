@@ -6,8 +6,8 @@ from tests.adapters.http.rig import Rig, simulate
 @pytest.fixture
 def rig(simulated):
     """The simulation goes first, so that no site spends its timeout on torch's lazy imports."""
-    with Rig() as made:
-        yield made
+    with Rig() as local:
+        yield local
 
 
 @pytest.fixture(scope="session")

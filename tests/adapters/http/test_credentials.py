@@ -147,7 +147,7 @@ def test_the_command_revokes_a_site_during_a_run_and_lets_it_back_in(keys, rig):
     with pytest.raises(InvalidInput, match="revoked"):
         east.result()
     assert make(keys.folder, "--sites", "east") == 0
-    until(lambda: coordinator._keyring.holder_of(Bundle.read(keys.bundle("east")).token))
+    until(lambda: coordinator._tokens.holder_of(Bundle.read(keys.bundle("east")).token))
 
 
 def test_a_damaged_token_file_locks_no_one_out_or_in(keys, rig, caplog):
@@ -163,9 +163,9 @@ def test_a_damaged_token_file_locks_no_one_out_or_in(keys, rig, caplog):
 def test_a_bad_entry_shuts_out_only_its_site_and_only_until_it_is_mended(keys, caplog, slip):
     def admitted():
         tokens = (Bundle.read(path).token for path in (keys.folder / "sites").iterdir())
-        return {holder.client for holder in map(keyring.holder_of, tokens) if holder}
+        return {holder.client for holder in map(tokens_store.holder_of, tokens) if holder}
 
-    keyring, filed = Coordinator(keys.tokens)._keyring, json.loads(keys.tokens.read_text())
+    tokens_store, filed = Coordinator(keys.tokens)._tokens, json.loads(keys.tokens.read_text())
     sites, sound = filed["sites"], filed["sites"]["north"]
     sites["north"] = sites["east"] if slip == "east's" else slip
     keys.tokens.write_text(json.dumps(filed))
@@ -184,4 +184,4 @@ def test_a_watch_token_that_is_refused_leaves_the_old_one(keys):
     coordinator = Coordinator(keys.tokens)
     with pytest.raises(InvalidInput, match="also that of 'east'"):
         coordinator.set_watch_token(Bundle.read(keys.bundle("east")).token)
-    assert coordinator._keyring.holder_of(keys.watch_token.read_text().strip()) is not None
+    assert coordinator._tokens.holder_of(keys.watch_token.read_text().strip()) is not None

@@ -19,8 +19,8 @@ from fedcore import codec, events
 from fedcore.errors import InvalidInput
 from fedcore.weights import weights_sha256
 from fedcore_adapters.http import Coordinator, Limits, serve
-from fedcore_adapters.http.protocol import Recipe
-from fedcore_adapters.http.recipes import rebuild
+from fedcore_adapters.http.protocol import StageSpec
+from fedcore_adapters.http.stage_specs import rebuild
 from fedcore_adapters.http.tokens import digest_of
 from tests.adapters.http.rig import TOKENS, net, simulate, until
 
@@ -53,8 +53,8 @@ class Puppet(httpx.Client):
         return msgpack.decode(response.raise_for_status().content)
 
     def first_order(self):
-        offer = until(lambda: self.say("terms", hold=5).get("session"))
-        self.say("join", session=offer)
+        info = until(lambda: self.say("terms", hold=5).get("session"))
+        self.say("join", session=info)
         return until(lambda: (order := self.say("poll", hold=5))["type"] == "Order" and order)
 
     def upload(self, order, data, offset=0, size=None):
@@ -237,7 +237,7 @@ def test_a_revoked_site_is_out_at_once_and_no_token_is_ever_written(rig, tmp_pat
     until(lambda: len(coordinator.connected()) == 2)
     coordinator.revoke("east")
     rig.join(url, "south")
-    with pytest.raises(InvalidInput, match="revoked") as refusal:
+    with pytest.raises(InvalidInput, match="revoked") as rejection:
         east.result()
     store = run.result().store
     assert {e.client for e in store.events(events.UpdateAccepted) if e.round > 1} == {
@@ -247,13 +247,13 @@ def test_a_revoked_site_is_out_at_once_and_no_token_is_ever_written(rig, tmp_pat
     assert store.events(events.ClientFailed)[-1].error == "the site's token is revoked"
     written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert "Site 'east' joined" in caplog.text
-    assert b"token-of-" not in written + f"{caplog.text}{refusal.value}".encode()
+    assert b"token-of-" not in written + f"{caplog.text}{rejection.value}".encode()
 
 
 def test_a_coordinator_keeps_no_token_in_the_clear():
-    keyring = Coordinator(TOKENS, watch_token=WATCH)._keyring
-    assert "token-" not in repr(vars(keyring))
-    assert digest_of(WATCH) in repr(vars(keyring))
+    tokens_store = Coordinator(TOKENS, watch_token=WATCH)._tokens
+    assert "token-" not in repr(vars(tokens_store))
+    assert digest_of(WATCH) in repr(vars(tokens_store))
 
 
 def raw_answer(url, request):
@@ -351,7 +351,7 @@ def test_a_site_is_told_of_a_wrong_token_or_address_at_once(rig, idle):
 )
 def test_a_site_imports_and_builds_nothing_but_stages(module, name, capsys):
     with pytest.raises(InvalidInput, match="does not have"):
-        rebuild(Recipe(module, name, b"\x80"), [])
+        rebuild(StageSpec(module, name, b"\x80"), [])
     assert capsys.readouterr().out == ""
 
 

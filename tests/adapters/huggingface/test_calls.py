@@ -23,7 +23,7 @@ from trl import SFTConfig, SFTTrainer
 from fedcore import ClientData, Context, FedcoreError, TrainResult, events, federate
 from fedcore.weights import weights_sha256
 from fedcore_adapters.huggingface.framework import calling
-from fedcore_adapters.huggingface.intercepts import intercepted
+from fedcore_adapters.huggingface.patching import patched
 
 from . import tiny
 
@@ -120,12 +120,12 @@ def test_overlapping_intercepts_may_end_in_any_order():
     stock, entered, leave, seen = Library.name, threading.Event(), threading.Event(), []
 
     def other():
-        with intercepted(Library, "name", lambda original, self: "other"):
+        with patched(Library, "name", lambda original, self: "other"):
             entered.set()
             leave.wait()
             seen.append(Library().name())
 
-    with intercepted(Library, "name", lambda original, self: original(self).upper()):
+    with patched(Library, "name", lambda original, self: original(self).upper()):
         (thread := threading.Thread(target=other)).start()
         entered.wait()
         seen.append(Library().name())
@@ -198,8 +198,8 @@ import sys, torch
 for absent in ("accelerate", "datasets", "peft", "sentence_transformers", "trl"):
     sys.modules[absent] = None
 from fedcore import Context
-from fedcore.frameworks import framework_named
-from fedcore.modules import layout_of
+from fedcore.work.frameworks import framework_named
+from fedcore.weights.modules import layout_of
 framework, model = framework_named("huggingface"), torch.nn.Linear(1, 1)
 context = Context(client=0, round=1, rounds=1, seed=0, device=model.bias.device)
 with framework.calling(model, context):

@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from fedcore import FedcoreError, TrainResult, federate
 from fedcore.cli import main
 from fedcore.errors import NewerFormat, RunDamaged
-from fedcore.modules import layout_of
+from fedcore.weights.modules import layout_of
 from fedcore_adapters.huggingface import FedLoRA
 from fedcore_adapters.huggingface.framework import assets, export
 from fedcore_adapters.huggingface.manifest import MANIFEST

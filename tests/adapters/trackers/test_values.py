@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from fedcore import events
 from fedcore.errors import InvalidInput, MissingExtra
-from fedcore.harness.pieces import build
+from fedcore.harness.registry import build
 from fedcore_adapters.trackers import CSV, JSONLines, MLflow, Prometheus, TensorBoard, WandB
 from tests import small
 from tests.adapters.trackers.kinds import KINDS

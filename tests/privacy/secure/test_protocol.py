@@ -29,38 +29,40 @@ KEYS, ENVELOPES, UPDATE, SHARES, NEVER = range(5)
 class Round:
     """`leaves` is the phase from which a seat is silent; `damage` rewrites its replies."""
 
-    def __init__(self, seats, threshold, neighbours=None, leaves=None, damage=None, size=8):
-        self.server = Aggregation.among(seats, threshold, neighbours)
-        self.memories = {seat: {} for seat in range(1, seats + 1)}
-        self.clients = {seat: Participant(memory) for seat, memory in self.memories.items()}
+    def __init__(self, parties, threshold, neighbours=None, leaves=None, damage=None, size=8):
+        self.server = Aggregation.among(parties, threshold, neighbours)
+        self.memories = {party: {} for party in range(1, parties + 1)}
+        self.clients = {party: Participant(memory) for party, memory in self.memories.items()}
         self.plain = {
-            seat: np.arange(size, dtype=np.uint64) + 1000**seat % 2**60 for seat in self.clients
+            party: np.arange(size, dtype=np.uint64) + 1000**party % 2**60 for party in self.clients
         }
         self.leaves, self.damage = leaves or {}, damage or {}
         self.received, self.masked, self.secrets = [], {}, {}
 
-    def present(self, mail, phase):
-        return [(s, message) for s, message in mail.items() if self.leaves.get(s, NEVER) > phase]
+    def present(self, messages, phase):
+        return [
+            (s, message) for s, message in messages.items() if self.leaves.get(s, NEVER) > phase
+        ]
 
-    def ask(self, mail, phase):
+    def ask(self, messages, phase):
         replies = {}
-        for seat, message in self.present(mail, phase):
+        for party, message in self.present(messages, phase):
             with suppress(ProtocolError):
-                reply = self.clients[seat].answer(message)
-                replies[seat] = self.damage.get((seat, phase), lambda same: same)(reply)
+                reply = self.clients[party].answer(message)
+                replies[party] = self.damage.get((party, phase), lambda same: same)(reply)
         self.received += replies.values()
         return replies
 
     def deliveries(self):
         keys = self.ask(self.server.invite(), KEYS)
-        self.secrets = {seat: msgpack.decode(self.memories[seat]["secrets"]) for seat in keys}
+        self.secrets = {party: msgpack.decode(self.memories[party]["secrets"]) for party in keys}
         return self.server.deliver(self.ask(self.server.introduce(keys), ENVELOPES))
 
     def upload(self):
-        for seat, delivery in self.present(self.deliveries(), UPDATE):
+        for party, delivery in self.present(self.deliveries(), UPDATE):
             with suppress(ProtocolError):
-                self.clients[seat].mask(words := self.plain[seat].copy(), delivery)
-                self.masked[seat] = words
+                self.clients[party].mask(words := self.plain[party].copy(), delivery)
+                self.masked[party] = words
                 self.received.append(words.tobytes())
         return self
 
@@ -69,8 +71,8 @@ class Round:
         self.server.unmask(total := sum(self.masked.values()), self.shares)
         return total.tolist()
 
-    def sum_of(self, seats):
-        return sum(self.plain[seat] for seat in seats).tolist()
+    def sum_of(self, parties):
+        return sum(self.plain[party] for party in parties).tolist()
 
 
 @settings(max_examples=100)
@@ -78,16 +80,16 @@ class Round:
 def test_any_dropouts_give_the_exact_sum_or_an_abort(phases, threshold):
     leaves = dict(enumerate(phases, 1))
     this = Round(len(phases), threshold, leaves=leaves)
-    survivors = [seat for seat, phase in leaves.items() if phase > UPDATE]
+    survivors = [party for party, phase in leaves.items() if phase > UPDATE]
     if phases.count(NEVER) < threshold:
         with pytest.raises(RoundAborted, match=f"threshold of {threshold}"):
             this.upload().finish()
     else:
         assert this.upload().finish() == this.sum_of(survivors)
         # Of each client's two secrets, the server can now rebuild one, and never the other.
-        revealed = {seat: read(reply, Shares).by_owner for seat, reply in this.shares.items()}
-        for owner in (seat for seat, phase in leaves.items() if phase > ENVELOPES):
-            secret = shamir.join({seat: shares[owner] for seat, shares in revealed.items()})
+        revealed = {party: read(reply, Shares).by_owner for party, reply in this.shares.items()}
+        for owner in (party for party, phase in leaves.items() if phase > ENVELOPES):
+            secret = shamir.join({party: shares[owner] for party, shares in revealed.items()})
             assert secret == this.secrets[owner]["own_mask" if owner in survivors else "mask_key"]
 
     seen = b"".join([*this.received, msgpack.encode(this.server)])
@@ -135,9 +137,9 @@ def test_a_client_reveals_shares_once():
     ("seats", "complaint"),
     [({1, 2}, "Only 2"), ({1, 77, 78}, "Only 1"), ({2, 3, 4}, "calls it a dropout")],
 )
-def test_a_client_reveals_nothing_for_too_few_survivors(seats, complaint):
+def test_a_client_reveals_nothing_for_too_few_survivors(parties, complaint):
     with pytest.raises(ProtocolError, match=complaint):
-        Round(4, 3).upload().clients[1].answer(write(Survivors(frozenset(seats))))
+        Round(4, 3).upload().clients[1].answer(write(Survivors(frozenset(parties))))
 
 
 def test_a_client_masks_one_update_and_only_in_company():

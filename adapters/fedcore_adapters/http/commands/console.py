@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from fedcore.cli.text import printable
 
 
-class _Lines(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         print(*map(printable, record.getMessage().splitlines()), sep="\n", file=sys.stderr)
 
 
 @contextmanager
 def logging_to_console() -> Iterator[None]:
-    logger, handler = logging.getLogger("fedcore_adapters.http"), _Lines()
+    logger, handler = logging.getLogger("fedcore_adapters.http"), _ConsoleHandler()
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -35,8 +35,8 @@ def main(argv: list[str]) -> int:
         credentials.renew_watch_token()
         print(f"Wrote {credentials.watch_token}")
     if arguments.sites or arguments.hosts:
-        made = credentials.issue(sites=arguments.sites, hosts=arguments.hosts, days=arguments.days)
-        print(*(f"Wrote {path}" for path in made), sep="\n")
+        local = credentials.issue(sites=arguments.sites, hosts=arguments.hosts, days=arguments.days)
+        print(*(f"Wrote {path}" for path in local), sep="\n")
     if arguments.sites:
         print("Give each site its bundle by a safe way, and keep no copy. Then start with:")
         print(f"  {command('serve', '--credentials', arguments.folder)}")

@@ -22,10 +22,10 @@ from fedcore.errors import InvalidInput
 from fedcore.harness import Experiment
 from fedcore.harness.assembly import seeded_model, task_of
 from fedcore.harness.dataset import load_data
-from fedcore.harness.pieces import is_reference, resolve
+from fedcore.harness.registry import is_reference, resolve
 from fedcore.weights import weights_sha256
 from fedcore_adapters.http.commands.console import logging_to_console
-from fedcore_adapters.http.site.attendant import Participation
+from fedcore_adapters.http.site.client import Participation
 from fedcore_adapters.http.site.joining import join
 from fedcore_adapters.http.tls import Bundle, read_text
 
@@ -45,7 +45,7 @@ def main(argv: list[str]) -> int:
         **({"token": token} if arguments.bundle is None else {"bundle": arguments.bundle}),
         **{key: getattr(arguments, key) for key in ("ca", "state_dir", "proxy", "insecure")},
         "patience": None if arguments.patience == math.inf else arguments.patience,
-        **_equipment(arguments),
+        **_site(arguments),
     }
     with logging_to_console():
         part = anyio.run(_join_until_stopped, arguments.url, settings)
@@ -76,7 +76,7 @@ async def _join_until_stopped(url: str, settings: dict[str, Any]) -> Participati
     return None
 
 
-def _equipment(arguments: argparse.Namespace) -> Mapping[str, Any]:
+def _site(arguments: argparse.Namespace) -> Mapping[str, Any]:
     """The task, the model and the data, as arguments of `join`."""
     if is_reference(reference := str(arguments.experiment)):
         own = resolve(reference, Path.cwd())()

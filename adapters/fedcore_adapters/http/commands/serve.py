@@ -13,11 +13,11 @@ from fedcore.cli.run import conduct
 from fedcore.cli.text import json_line
 from fedcore.errors import InvalidInput
 from fedcore.harness.dataset import load_data
-from fedcore.harness.pieces import is_reference, resolve
+from fedcore.harness.registry import is_reference, resolve
 from fedcore.weights import weights_sha256
 from fedcore_adapters.dashboard import Dashboard
 from fedcore_adapters.http.commands.console import logging_to_console
-from fedcore_adapters.http.coordinator import Coordinator
+from fedcore_adapters.http.coordinator.executor import Coordinator
 from fedcore_adapters.http.credentials import Credentials
 from fedcore_adapters.http.server import serve
 

@@ -9,18 +9,18 @@ import httpx
 from anyio import to_thread
 from torch import nn
 
-from fedcore.checks import number, whole_number
 from fedcore.clients import ClientData
 from fedcore.errors import InvalidInput
 from fedcore.executors import Processes
-from fedcore.modules import named_tensors, without_parallelism
 from fedcore.ports.executor import Executor
 from fedcore.ports.stage import Stage
 from fedcore.ports.task import Task
+from fedcore.settings.checks import number, whole_number
+from fedcore.weights.modules import named_tensors, without_parallelism
 from fedcore_adapters.http.addresses import is_loopback
-from fedcore_adapters.http.site.attendant import Attendant, Participation
-from fedcore_adapters.http.site.link import Link
-from fedcore_adapters.http.site.workshop import Equipment, Workshop
+from fedcore_adapters.http.site.client import Participation, SiteClient
+from fedcore_adapters.http.site.runner import SiteConfig, SiteRunner
+from fedcore_adapters.http.site.transport import HttpTransport
 from fedcore_adapters.http.tls import Bundle, new_context, present, read_text, trusting
 from fedcore_adapters.http.tokens import check_token
 
@@ -75,7 +75,7 @@ async def join(
         raise InvalidInput("task= is not a task. Use FLTask.from_trainer_and_tester(train, test).")
     patience = None if patience is None else number("patience", patience, above=0)
     model = without_parallelism(model)
-    equipment = Equipment(
+    site = SiteConfig(
         task=task,
         model=model,
         data=data,
@@ -89,14 +89,14 @@ async def join(
     if ca is None and bundle is None and address.scheme == "http" and is_loopback(address.host):
         ca = new_context(ssl.PROTOCOL_TLS_CLIENT)  # Unused, and far cheaper than the public list.
     token, tls = await to_thread.run_sync(_credentials, token, bundle, ca)
-    workshop = await to_thread.run_sync(Workshop, equipment)
+    runner = await to_thread.run_sync(SiteRunner, site)
     # A proxy from the environment would carry a loopback request, and its token, off the machine.
     from_environment = not is_loopback(address.host)
     async with httpx.AsyncClient(
         base_url=address, verify=tls, proxy=proxy, trust_env=from_environment, limits=_POOL
     ) as http:
         folder = None if spool_dir is None else Path(spool_dir)
-        return await Attendant(Link(http, token, patience), workshop, folder).attend()
+        return await SiteClient(HttpTransport(http, token, patience), runner, folder).take_part()
 
 
 def _address(url: str, insecure: bool) -> httpx.URL:

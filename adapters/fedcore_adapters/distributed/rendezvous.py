@@ -1,0 +1,72 @@
+"""How ranks find each other. The host's default process group, if it has one, is left alone."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, TCPStore  # Where their types are.
+
+from fedcore.errors import RunFailed
+from fedcore.ports.executor import ClusterInfo
+from fedcore_adapters.distributed.link import Channel, RankLink
+
+_RENDEZVOUS_COUNT = itertools.count()
+"""A script may run many federations. Every rank runs them in the same order."""
+
+
+class Rendezvous:
+    def __init__(self, venue: ClusterInfo, nccl_device: str | None, timeout: float) -> None:
+        assert venue.addresses
+        self._rank = venue.rank
+        self._address = venue.addresses[0]
+        self._nccl_device = nccl_device
+        self._timeout = timedelta(seconds=timeout)
+        # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        self._prefix = f"fedcore/{attempt}/{next(_RENDEZVOUS_COUNT)}"
+
+    def link(self, peer: int) -> RankLink:
+        """Wait for the rank `peer`. Of the two, one is the leader."""
+        side, pair = int(self._rank > 0), f"{self._prefix}/{max(self._rank, peer)}"
+        with self._explained(peer):
+            store = _store(self._address, self._rank == 0, self._timeout)
+            gloo = dist.ProcessGroupGloo(PrefixStore(pair, store), side, 2, self._timeout)
+            bulk = Channel(gloo, 1, peer)
+            if self._nccl_device is not None:
+                options: Any = dist.ProcessGroupNCCL.Options()
+                options._timeout = self._timeout
+                nccl = dist.ProcessGroupNCCL(PrefixStore(f"{pair}/nccl", store), side, 2, options)
+                bulk = Channel(nccl, 0, peer, self._nccl_device)
+        return RankLink(Channel(gloo, 0, peer), bulk, self._timeout.total_seconds())
+
+    @contextmanager
+    def _explained(self, peer: int) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise RunFailed(
+                f"Rank {self._rank} could not meet rank {peer} at {self._address} within "
+                f"{self._timeout.total_seconds():g} seconds: {error}\nCheck that every rank runs "
+                "the same script, and that MASTER_PORT is free and GLOO_SOCKET_IFNAME names a "
+                "network that all nodes share."
+            ) from error
+
+
+@cache
+def _store(address: str, leading: bool, timeout: timedelta) -> TCPStore:
+    """Kept for the process's life, or a quick follower could join one that is about to close."""
+    host, _, port = address.rpartition(":")
+    launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return TCPStore(
+        host.strip("[]"),
+        int(port),
+        is_master=leading and not launcher_serves,
+        timeout=timeout,
+        wait_for_workers=False,
+        multi_tenant=True,
+    )

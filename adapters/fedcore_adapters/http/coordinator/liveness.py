@@ -1,0 +1,103 @@
+"""Which sites are there, and when to stop waiting for one. There is no I/O and no clock here."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from fedcore.clients import ClientId
+from fedcore.errors import RunFailed
+
+
+class Timing(Struct, frozen=True, kw_only=True):
+    heartbeat: float
+    patience: float
+    wait: float | None
+
+
+@dataclass(slots=True)
+class SiteStatus:
+    process: str | None = None
+    """The process that joined last, if any has."""
+    heard: float = -math.inf
+    left: bool = False
+    objection: str | None = None
+
+
+class Liveness:
+    """A site's silence counts only up to the last time that any site was heard.
+
+    So when the coordinator's own link fails, or everyone goes home, no site is blamed for it:
+    the round stands still, and all get their full time again once the first one is back.
+    """
+
+    def __init__(
+        self,
+        roster: Iterable[ClientId],
+        timing: Timing,
+        client_timeout: float | None,
+        admits: Callable[[ClientId], bool],
+        now: float,
+    ) -> None:
+        self.sites = {client: SiteStatus() for client in roster}
+        self._timing = timing
+        self._admits = admits
+        turn = math.inf if client_timeout is None else client_timeout + 2 * timing.heartbeat
+        self._silence = min(timing.patience, turn)
+        self._resumed = now
+        self._last_heard = -math.inf
+        self._last_attended = now + timing.patience
+
+    def hear(self, site: SiteStatus, now: float) -> None:
+        if now - self._last_heard > self._silence:
+            self._resumed = now
+        site.heard = self._last_heard = self._last_attended = now
+
+    def present(self, now: float) -> list[ClientId]:
+        return [client for client in self.sites if self._is_present(client, now)]
+
+    def gathering(self, now: float) -> bool:
+        """Whether the run waits for some site's first call, or for anyone to be there at all."""
+        if not any(self._is_present(client, now) for client in self.sites):
+            return True
+        return self._last_heard - self._resumed <= self._timing.patience and any(
+            site.process is None and self._admits(client) for client, site in self.sites.items()
+        )
+
+    def attended(self, now: float) -> bool:
+        """Whether anyone is there. Raises once no one has been for longer than `wait`."""
+        if any(self._is_present(client, now) for client in self.sites):
+            self._last_attended = now
+            return True
+        if self._timing.wait is not None and now - self._last_attended > self._timing.wait:
+            came = self._last_heard > -math.inf
+            what = "All sites are gone, and none came back" if came else "No site joined"
+            raise RunFailed(
+                f"{what} within wait={self._timing.wait:g} seconds. Start the sites, and run "
+                "again to go on from the last completed round."
+            )
+        return False
+
+    def absence(self, client: ClientId, attended: bool) -> str | None:
+        """Why the site is no longer waited for, if it is not."""
+        site = self.sites[client]
+        if not self._admits(client):
+            return "the site's token is revoked"
+        if not attended:
+            return None
+        if site.left:
+            return "the site left"
+        silent = self._last_heard - max(site.heard, self._resumed)
+        if site.process is not None:
+            gone = silent > self._silence
+            return f"timed out: the site was silent for {silent:.0f} seconds" if gone else None
+        if silent <= self._timing.patience:
+            return None
+        return (
+            f"the site cannot join: {site.objection}" if site.objection else "the site never joined"
+        )
+
+    def _is_present(self, client: ClientId, now: float) -> bool:
+        site = self.sites[client]
+        return not site.left and now - site.heard <= self._silence and self._admits(client)

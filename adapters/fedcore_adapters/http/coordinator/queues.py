@@ -1,0 +1,267 @@
+"""The books of one open run, shared by the engine's thread and the app's event loop.
+
+Every method is short and takes the one lock, so neither side ever waits long for the other.
+"""
+
+import logging
+import secrets
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from fedcore.clients import ClientId
+from fedcore.ports.executor import ProtocolConfig
+from fedcore.ports.jobs import Finished, Outcome, Progress
+from fedcore_adapters.http.bell import Bell
+from fedcore_adapters.http.coordinator.liveness import Liveness, SiteStatus
+from fedcore_adapters.http.coordinator.pending import PendingAssignment
+from fedcore_adapters.http.limits import Limits
+from fedcore_adapters.http.protocol import (
+    Cancel,
+    Instruction,
+    Join,
+    ProgressBatch,
+    RequestRejected,
+    RunEnded,
+    Status,
+)
+from fedcore_adapters.http.spool import Cursor
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _SiteQueue:
+    assignments: deque[PendingAssignment] = field(default_factory=deque)
+    """A site is given the first of these until it is settled."""
+    delivered: str | None = None
+    bell: Bell | None = None
+
+    def ring(self) -> None:
+        if self.bell is not None:
+            self.bell.ring()
+            self.bell = None
+
+
+class AssignmentQueues:
+    def __init__(
+        self,
+        liveness: Liveness,
+        terms: ProtocolConfig,
+        limits: Limits,
+        longest_turn: float | None,
+        wake: Callable[[], None],
+    ) -> None:
+        self.id = secrets.token_hex(16)
+        self.moved = 0.0
+        """When tensors last travelled."""
+        self._liveness = liveness
+        self._terms = terms
+        self._limits = limits
+        self._longest_turn = longest_turn
+        self._wake = wake
+        self._lock = threading.Lock()
+        self._queues = {client: _SiteQueue() for client in liveness.sites}
+        self._unsettled: Counter[int] = Counter()
+        self._news: list[Progress | Finished] = []
+        self._end: RunEnded | None = None
+        self._closed = False
+
+    # The engine's side.
+
+    def post(self, job: int, assignments: Iterable[PendingAssignment]) -> None:
+        with self._lock:
+            for pending in assignments:
+                queue = self._queues[pending.client]
+                queue.assignments.append(pending)
+                self._unsettled[job] += 1
+                if len(queue.assignments) == 1:
+                    queue.ring()
+            if job not in self._unsettled:
+                self._news.append(Finished(job))
+
+    def news(self) -> list[Progress | Finished]:
+        with self._lock:
+            news, self._news = self._news, []
+            return news
+
+    def sweep(self) -> None:
+        """Fail the errands that are no longer waited for."""
+        with self._lock:
+            now = time.monotonic()
+            attended = self._liveness.attended(now) if self._unsettled else False
+            for client, queue in self._queues.items():
+                if not queue.assignments:
+                    continue
+                if absence := self._liveness.absence(client, attended):
+                    while queue.assignments:
+                        self._settle(queue.assignments[0], queue.assignments[0].fail(absence))
+                elif attended and (lateness := self._lateness(queue.assignments[0], now)):
+                    self._settle(queue.assignments[0], queue.assignments[0].fail(lateness))
+
+    def withdraw(self, end: RunEnded | None = None, *, close: bool = False) -> None:
+        """Drop every errand, and tell the sites of the end if there is one."""
+        with self._lock:
+            self._end, self._closed = end, close
+            self._unsettled.clear()
+            self._news.clear()
+            for queue in self._queues.values():
+                if queue.assignments or end or close:
+                    queue.assignments.clear()
+                    queue.ring()
+
+    def present(self) -> list[ClientId]:
+        with self._lock:
+            return self._liveness.present(time.monotonic())
+
+    def gathering(self) -> bool:
+        with self._lock:
+            return self._liveness.gathering(time.monotonic())
+
+    def departed(self) -> dict[ClientId, str]:
+        """The processes that have left, by their site."""
+        with self._lock:
+            sites = self._liveness.sites.items()
+            return {client: site.process for client, site in sites if site.left and site.process}
+
+    # The sites' side.
+
+    def check_member(self, client: ClientId) -> None:
+        if client not in self._queues:
+            raise RequestRejected(
+                Status.FORBIDDEN, f"The site {client!r} is not a client of this run."
+            )
+
+    def join(self, client: ClientId, process: str, join: Join) -> None:
+        self.check_member(client)
+        with self._lock:
+            if join.session != self.id or self._closed:
+                raise join_first()
+            site = self._liveness.sites[client]
+            site.objection = join.objection
+            if join.objection is None:
+                site.process, site.left = process, False
+                self._liveness.hear(site, time.monotonic())
+                self._queues[client].ring()
+        if join.objection is None:
+            _log.info("Site %r joined.", client)
+        else:
+            _log.warning("Site %r cannot join: %.500r", client, join.objection)
+
+    def leave(self, client: ClientId, process: str) -> None:
+        with self._lock:
+            self._hear(client, process).left = True
+            self._queues[client].ring()
+        _log.info("Site %r left.", client)
+        self._wake()
+
+    def instruct(
+        self, client: ClientId, process: str, working: str | None, bell: Bell | None
+    ) -> Instruction | None:
+        """What the site should do now. If there is nothing new, `bell` rings once there is."""
+        with self._lock:
+            site, queue = self._hear(client, process), self._queues[client]
+            if self._end is not None:
+                return self._end
+            if queue.assignments and not site.left:
+                pending = queue.assignments[0]
+                if pending.order.id != working:
+                    pending.started = pending.started or time.time()
+                    pending.moved = time.monotonic()
+                    return pending.order
+            elif working not in (None, queue.delivered):
+                return Cancel()
+            if bell is not None:
+                queue.ring()  # An earlier poll, whose connection was cut, need wait no longer.
+                queue.bell = bell
+            return None
+
+    def pending(self, client: ClientId, process: str, order: str) -> PendingAssignment:
+        with self._lock:
+            self._hear(client, process)
+            assignments = self._queues[client].assignments
+            if not assignments or assignments[0].order.id != order or assignments[0].moved is None:
+                raise unwanted()
+            return assignments[0]
+
+    def fetching(self, client: ClientId, process: str, name: str) -> None:
+        """Note a download's progress, or refuse tensors that the site has no order for."""
+        with self._lock:
+            self._hear(client, process)
+            assignments = self._queues[client].assignments
+            if assignments and name in (
+                assignments[0].order.weights,
+                assignments[0].order.announced,
+            ):
+                assignments[0].moved = time.monotonic()
+            elif self._end is None or name != self._end.weights:
+                raise unwanted()
+            self.moved = time.monotonic()
+
+    def log(self, pending: PendingAssignment, log: ProgressBatch) -> None:
+        if not self._terms.client_metrics:
+            return
+        with self._lock:
+            if self._is_open(pending):
+                first, room = max(log.first, pending.logged), self._limits.progress - log.first
+                points = log.points[first - log.first : max(room, 0)]
+                pending.logged = first + len(points)
+                self._news += (Progress(pending.job, pending.client, *point) for point in points)
+        self._wake()
+
+    def deliver(
+        self, pending: PendingAssignment, outcome: Outcome, tensors: Cursor | None = None
+    ) -> None:
+        """Settle an errand with what its site sent. Only the first call counts."""
+        with self._lock:
+            if not self._is_open(pending):
+                raise unwanted()
+            self._queues[pending.client].delivered = pending.order.id
+            pending.tensors = tensors
+            self._settle(pending, outcome)
+
+    def _hear(self, client: ClientId, process: str) -> SiteStatus:
+        site = self._liveness.sites.get(client)
+        if site is None or site.process is None or self._closed:
+            raise join_first()
+        if site.process != process:
+            raise RequestRejected(Status.REPLACED, f"Another process has joined as {client!r}.")
+        if not site.left:
+            self._liveness.hear(site, time.monotonic())
+        return site
+
+    def _is_open(self, pending: PendingAssignment) -> bool:
+        assignments = self._queues[pending.client].assignments
+        return bool(assignments) and assignments[0] is pending
+
+    def _lateness(self, pending: PendingAssignment, now: float) -> str | None:
+        """A site times its own trainer. This is for one that keeps calling but never answers."""
+        if self._longest_turn and pending.moved and now - pending.moved > self._longest_turn:
+            return f"timed out: the site gave no answer in {self._longest_turn:g} seconds"
+        return None
+
+    def _settle(self, pending: PendingAssignment, outcome: Outcome) -> None:
+        queue = self._queues[pending.client]
+        queue.assignments.popleft()
+        pending.outcome, pending.upload = outcome, None
+        if queue.assignments or queue.delivered != pending.order.id:
+            queue.ring()
+        self._unsettled[pending.job] -= 1
+        if not self._unsettled[pending.job]:
+            del self._unsettled[pending.job]
+            self._news.append(Finished(pending.job))
+            self._wake()
+
+
+def join_first() -> RequestRejected:
+    return RequestRejected(
+        Status.JOIN_FIRST, "The site has not joined the run that is open, if one is."
+    )
+
+
+def unwanted() -> RequestRejected:
+    return RequestRejected(
+        Status.UNWANTED, "This site has no such order; it may be settled or withdrawn."
+    )

@@ -1,0 +1,230 @@
+"""The session that the engine drives: jobs become orders for sites, and uploads become sums."""
+
+import queue
+import secrets
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from fedcore import codec
+from fedcore.codec import states
+from fedcore.errors import CodecError, InvalidInput, InvalidUpdate, NewerFormat
+from fedcore.ports.executor import ClusterInfo, FinalState, Session, WorkerConfig
+from fedcore.ports.jobs import Assignment, Broadcast, Finished, Job, Outcome, Progress, Result
+from fedcore.ports.stage import Update
+from fedcore.work import uploads
+from fedcore.work.sums import Block
+from fedcore.work.validation import UpdateValidator
+from fedcore_adapters.http.coordinator.downloads import DownloadCache
+from fedcore_adapters.http.coordinator.liveness import Liveness, Timing
+from fedcore_adapters.http.coordinator.pending import PendingAssignment
+from fedcore_adapters.http.coordinator.queues import AssignmentQueues
+from fedcore_adapters.http.coordinator.token_store import TokenStore
+from fedcore_adapters.http.limits import Limits
+from fedcore_adapters.http.payloads import merge_announced
+from fedcore_adapters.http.protocol import RunEnded, SiteAssignment, SiteProtocolConfig
+from fedcore_adapters.http.spool import Spool
+from fedcore_adapters.http.stage_specs import describe
+
+_SWEEP_SECONDS = 0.1
+_END_NOTICE_SECONDS = 5.0
+_UPLOADS_IN_MEMORY = 64 << 20
+
+
+class CoordinatorConfig(Struct, frozen=True, kw_only=True):
+    """A coordinator's settings, which outlast its runs."""
+
+    tokens_store: TokenStore
+    timing: Timing
+    limits: Limits
+    spool_dir: Path | None
+
+
+class SiteSession:
+    def __init__(
+        self,
+        config: CoordinatorConfig,
+        setup: WorkerConfig,
+        venue: ClusterInfo,
+        central: Session | None,
+    ) -> None:
+        """`central` runs the central test, if there is one."""
+        self.config = config
+        self.terms = terms = setup.terms
+        self.site_terms = _config_for_sites(setup)
+        self.update_bytes = config.limits.update_bytes(terms)
+        self.capacity = len(venue.roster) + 1
+        self.end: RunEnded | None = None
+        self._central = central
+        self._cohort = max(venue.cohort, 1)
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._intake = UpdateValidator(terms)
+        self._jobs: dict[int, tuple[Job, list[PendingAssignment]]] = {}
+        self._template: tuple[Broadcast, SiteAssignment] | None = None
+        self._next_sweep = 0.0
+        timeout = setup.client_timeout
+        liveness = Liveness(
+            venue.roster, config.timing, timeout, config.tokens_store.admits, time.monotonic()
+        )
+        longest_turn = None if timeout is None else timeout + config.timing.patience
+        self.queues = AssignmentQueues(liveness, terms, config.limits, longest_turn, self.wake)
+        self.downloads = DownloadCache(config.spool_dir)
+
+    @property
+    def starting(self) -> bool:
+        return self.queues.gathering()
+
+    def new_spool(self) -> Spool:
+        return Spool(self.config.spool_dir, max(_UPLOADS_IN_MEMORY // self._cohort, 1))
+
+    def submit(self, job: Job) -> None:
+        if any(assignment.client is None for assignment in job.assignments):
+            assert self._central is not None
+            self._central.submit(job)
+            return
+        assignments = [self._pending(job, assignment) for assignment in job.assignments]
+        self._jobs[job.id] = job, assignments
+        self.queues.post(job.id, (pending for pending in assignments if pending.outcome is None))
+
+    def poll(self, timeout: float | None) -> Sequence[Progress | Finished]:
+        if time.monotonic() >= self._next_sweep:
+            self._next_sweep = time.monotonic() + _SWEEP_SECONDS
+            self.config.tokens_store.refresh()
+            self.queues.sweep()
+        news = self.queues.news()
+        wait = 0 if news else min(_SWEEP_SECONDS, _SWEEP_SECONDS if timeout is None else timeout)
+        if self._central is not None:
+            news += self._central.poll(wait)
+        else:
+            with suppress(queue.Empty):
+                self._wakeups.get(timeout=max(wait, 0))
+                while True:
+                    self._wakeups.get_nowait()
+        return news + self.queues.news()
+
+    def take(self, job: int) -> Result:
+        if job not in self._jobs:
+            assert self._central is not None
+            return self._central.take(job)
+        taken, assignments = self._jobs.pop(job)
+        block = Block(self.terms)
+        for pending in assignments:
+            block.add(*self._open(pending, taken.broadcast))
+        return block.result()
+
+    def abandon(self) -> None:
+        self.queues.withdraw()
+        self._jobs.clear()
+        if self._central is not None:
+            self._central.abandon()
+
+    def wake(self) -> None:
+        if self._central is not None:
+            self._central.wake()
+        else:
+            self._wakeups.put(None)
+
+    def conclude(self, ending: FinalState) -> None:
+        """A run that was stopped may be resumed, so its sites are left waiting."""
+        if ending.reason != "stopped":
+            weights = self.downloads.put("weights", ending.weights)
+            self.announce_end(RunEnded(ending.reason, ending.rounds, weights), _END_NOTICE_SECONDS)
+
+    def announce_end(self, end: RunEnded, seconds: float) -> None:
+        """Stay until the sites have heard of the end, since the host may now close its port."""
+        self.end = structs.replace(end, weights=None)
+        self.queues.withdraw(end)
+        began = time.monotonic()
+        while self.queues.present():
+            if time.monotonic() - max(began, self.queues.moved) > seconds:
+                break
+            time.sleep(0.01)
+
+    def close(self) -> None:
+        self.queues.withdraw(close=True)
+        self.downloads.close()
+        self._jobs.clear()
+        self._template = None
+
+    def _pending(self, job: Job, assignment: Assignment) -> PendingAssignment:
+        assert assignment.client is not None
+        asked = job.kind == "ask"
+        order = structs.replace(
+            _blank_assignment(job.broadcast) if asked else self._assignment_of(job.broadcast),
+            id=secrets.token_hex(12),
+            kind=job.kind,
+            notes=assignment.notes,
+            state=assignment.state,
+            remembers=assignment.memory is not None,
+        )
+        pending = PendingAssignment(job.id, assignment.client, order)
+        if assignment.excuse is not None:
+            pending.outcome = pending.fail(assignment.excuse)
+        return pending
+
+    def _assignment_of(self, broadcast: Broadcast) -> SiteAssignment:
+        """What all orders from one broadcast share. Its tensors go on the shelf."""
+        if self._template is None or self._template[0] is not broadcast:
+            announced = merge_announced(broadcast.announced)
+            order = structs.replace(
+                _blank_assignment(broadcast),
+                weights=self.downloads.put("weights", broadcast.weights),
+                announced=self.downloads.put("announced", announced) if announced else None,
+                config=_packed_config(broadcast),
+            )
+            orders = (assignments[0].order for _, assignments in self._jobs.values() if assignments)
+            self.downloads.keep(
+                {name for each in orders for name in (each.weights, each.announced)}
+            )
+            self._template = broadcast, order
+        return self._template[1]
+
+    def _open(
+        self, pending: PendingAssignment, broadcast: Broadcast
+    ) -> tuple[Outcome, Update | None]:
+        outcome, cursor, pending.tensors = pending.outcome, pending.tensors, None
+        assert outcome is not None
+        if cursor is None:
+            return outcome, None
+        try:
+            try:
+                base = uploads.base_for(self.terms, broadcast.weights)
+                tensors = codec.read(cursor, base, max_bytes=self.update_bytes)
+            except (CodecError, NewerFormat) as error:
+                raise InvalidUpdate(f"its tensors cannot be decoded: {error!s:.300}") from None
+            if cursor.remaining:
+                raise InvalidUpdate(f"{cursor.remaining:,} bytes follow its tensors")
+            update = uploads.from_tensors(pending.client, outcome.examples["train"], tensors)
+            return outcome, self._intake.accept(update, broadcast)
+        except InvalidUpdate as error:
+            return pending.refuse(error), None
+
+
+def _config_for_sites(setup: WorkerConfig) -> SiteProtocolConfig:
+    terms = setup.terms
+    return SiteProtocolConfig(
+        seed=terms.seed,
+        rounds=terms.rounds,
+        layout=terms.layout,
+        stages=tuple(map(describe, terms.stages)),
+        client_metrics=terms.client_metrics,
+        max_examples=terms.max_examples,
+        threads=setup.threads,
+        client_timeout=setup.client_timeout,
+    )
+
+
+def _blank_assignment(broadcast: Broadcast) -> SiteAssignment:
+    return SiteAssignment(id="", kind="ask", round=broadcast.round, staleness=broadcast.staleness)
+
+
+def _packed_config(broadcast: Broadcast) -> bytes:
+    try:
+        return states.pack(broadcast.config) if broadcast.config else b""
+    except InvalidInput as error:
+        raise InvalidInput(
+            f"config= cannot be sent to sites, where only plain values and tensors go: {error}"
+        ) from None

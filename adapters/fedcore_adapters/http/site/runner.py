@@ -1,0 +1,217 @@
+"""Carrying out orders on a local executor. All of this blocks, so it has a thread of its own."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+from torch import nn
+
+from fedcore import codec
+from fedcore.clients import ClientData
+from fedcore.codec import states
+from fedcore.errors import InvalidInput
+from fedcore.ports.executor import ClusterInfo, Executor, ProtocolConfig, Session, WorkerConfig
+from fedcore.ports.jobs import Assignment, Broadcast, Finished, Job, Result
+from fedcore.ports.stage import Stage
+from fedcore.ports.task import Task
+from fedcore.weights import Weights
+from fedcore.weights.modules import layout_of, named_tensors
+from fedcore.work import uploads
+from fedcore_adapters.http.limits import Limits
+from fedcore_adapters.http.payloads import name_of, split_announced
+from fedcore_adapters.http.protocol import (
+    MAX_PROBLEM_LENGTH,
+    ProgressPoint,
+    RunInfo,
+    SiteAssignment,
+    SiteReport,
+)
+from fedcore_adapters.http.site.state_store import SiteStateStore
+from fedcore_adapters.http.spool import Cursor, Spool
+from fedcore_adapters.http.stage_specs import rebuild
+
+
+class SiteConfig(Struct, frozen=True, kw_only=True):
+    """What a site brings to a run."""
+
+    task: Task
+    model: nn.Module
+    data: ClientData
+    threads: int | None
+    device: str
+    executor: Executor
+    stages: Sequence[type[Stage]]
+    approve: Callable[[Sequence[Stage]], bool] | None
+    state_dir: Path | None
+
+
+class CachedTensors(Struct, frozen=True):
+    name: str | None = None
+    tensors: Weights = {}
+
+
+class ActiveAssignment:
+    """What the event loop and the workshop's thread share of one order."""
+
+    def __init__(self, order: SiteAssignment) -> None:
+        self.order = order
+        self.dropped = threading.Event()
+        self.points: deque[ProgressPoint] = deque(maxlen=Limits().progress)
+
+
+class LocalResult(Struct, frozen=True):
+    report: SiteReport
+    tensors: Weights | None = None
+    base: Weights | None = None
+
+
+class SiteRunner:
+    def __init__(self, site: SiteConfig) -> None:
+        self.held = {"weights": CachedTensors(), "announced": CachedTensors()}
+        self.room = 0
+        """The most bytes that one set of tensors may take."""
+        self._site = site
+        self._states = SiteStateStore(site.state_dir)
+        self._stack = ExitStack()
+        self._session: Session | None = None
+        self._info: RunInfo | None = None
+        self._job_ids = itertools.count()
+        self._memory: bytes | None = None
+        self._checked_config: bytes | None = None
+
+    def prepare(self, info: RunInfo) -> None:
+        """Get ready for a run, or raise `InvalidInput` with what does not match."""
+        self._memory = None
+        if self._info and (self._info.client, self._info.terms) == (info.client, info.terms):
+            return
+        self.close()
+        site = self._site
+        self._terms = terms = self._terms_of(info)
+        setup = WorkerConfig(
+            terms=terms,
+            task=site.task,
+            model=site.model,
+            clients={info.client: site.data},
+            threads=site.threads or info.terms.threads,
+            device=site.device,
+            client_timeout=info.terms.client_timeout,
+        )
+        venue = ClusterInfo(roster=[info.client], cohort=1)
+        self._session = self._stack.enter_context(site.executor.open(setup, venue))
+        self._info, self.room = info, Limits().update_bytes(terms)
+        # A site that built the very same model has no need to fetch the starting weights.
+        live = dict(named_tensors(site.model))
+        own = {name: live[name].detach().cpu().contiguous() for name in terms.layout.tensors}
+        self.held = {"weights": CachedTensors(name_of(own), own), "announced": CachedTensors()}
+
+    def receive(self, slot: str, name: str, spool: Spool) -> None:
+        base = self.held[slot].tensors
+        self.held[slot] = CachedTensors(name, codec.read(Cursor(spool), base, max_bytes=self.room))
+
+    def perform(self, turn: ActiveAssignment) -> LocalResult | None:
+        """None if the order was dropped."""
+        assert self._info is not None
+        order = turn.order
+        try:
+            assignment = Assignment(
+                self._info.client, self._states.get(order.state), self._recall(order), order.notes
+            )
+        except LookupError as error:
+            return LocalResult(SiteReport(status="failed", problem=str(error)))
+        broadcast = Broadcast(
+            round=order.round,
+            weights=self.held["weights"].tensors,
+            staleness=order.staleness,
+            announced=split_announced(self.held["announced"].tensors) if order.announced else {},
+            config=self._config(order),
+        )
+        job = Job(
+            id=next(self._job_ids), kind=order.kind, broadcast=broadcast, assignments=(assignment,)
+        )
+        result = self._run(job, turn)
+        return None if result is None else self._local_result(result, broadcast)
+
+    def wake(self) -> None:
+        if (session := self._session) is not None:
+            session.wake()
+
+    def close(self) -> None:
+        self._session = self._info = None
+        self._stack.close()
+
+    def _terms_of(self, info: RunInfo) -> ProtocolConfig:
+        site, theirs = self._site, info.terms
+        local = theirs.layout.having("local")
+        if difference := theirs.layout.difference(layout_of(site.model, local.__contains__)):
+            raise InvalidInput(
+                f"This site's model does not match the coordinator's: {difference}. "
+                "Build the same model on both ends."
+            )
+        stages = tuple(rebuild(spec, site.stages) for spec in theirs.stages)
+        halves = [stage for stage in stages if type(stage) is not Stage]
+        if site.approve is not None and not site.approve(halves):
+            raise InvalidInput(f"This site does not approve of the run's stages: {halves}.")
+        return ProtocolConfig(
+            seed=theirs.seed,
+            rounds=theirs.rounds,
+            layout=theirs.layout,
+            stages=stages,
+            raw_updates=True,
+            client_metrics=theirs.client_metrics,
+            max_examples=theirs.max_examples,
+        )
+
+    def _recall(self, order: SiteAssignment) -> bytes | None:
+        """Only ever the newest memory: a stage relies on it to refuse a second, forbidden ask."""
+        if order.kind == "test":
+            return None
+        if not order.remembers:
+            self._memory = None
+        elif self._memory is None:
+            raise LookupError("the site restarted in this round, and so lost its secrets for it")
+        return self._memory
+
+    def _config(self, order: SiteAssignment) -> dict[str, Any]:
+        config = dict(states.unflatten(codec.decode(order.config))) if order.config else {}
+        if order.kind == "train" and order.config != self._checked_config:
+            self._site.task.check(self._site.model, config)
+            self._checked_config = order.config
+        return config
+
+    def _run(self, job: Job, turn: ActiveAssignment) -> Result | None:
+        session = self._session
+        assert session is not None
+        session.submit(job)
+        while not turn.dropped.is_set():
+            for news in session.poll(None):
+                if isinstance(news, Finished):
+                    return session.take(job.id)
+                turn.points.append((news.split, news.name, news.value))
+        session.abandon()
+        return None
+
+    def _local_result(self, result: Result, broadcast: Broadcast) -> LocalResult:
+        (outcome,) = result.outcomes
+        if outcome.memory is not None:
+            self._memory = outcome.memory
+        report = SiteReport(
+            status=outcome.status,
+            problem=outcome.problem[-MAX_PROBLEM_LENGTH:],
+            metrics=outcome.metrics,
+            examples=outcome.examples,
+            state=None if outcome.state is None else self._states.put(outcome.state),
+            remembers=outcome.memory is not None,
+            testable=outcome.testable,
+            reply=outcome.reply,
+        )
+        if not result.updates:
+            return LocalResult(report)
+        (update,) = result.updates
+        tensors = uploads.to_tensors(update)
+        update.delta.clear()  # An executor may keep its last result, and with it a whole model.
+        return LocalResult(report, tensors, uploads.base_for(self._terms, broadcast.weights))

@@ -1,0 +1,142 @@
+"""From the log to its readers. The writer never waits for one: each is a cursor of its own."""
+
+import bisect
+import socket
+import threading
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Generic, Self, TypeVar, cast
+
+import anyio
+import anyio.lowlevel
+import anyio.to_thread
+
+from fedcore.events import Event, EventsLost
+from fedcore.stores import Store
+from fedcore.stores.event_codec import by_name
+
+E = TypeVar("E", bound=Event, covariant=True)
+
+RING = 8192
+"""How many of the newest events are kept in memory, and so how far a live reader may lag."""
+_PAGE = 1024
+
+
+class Bell:
+    """Wakes tasks of an event loop from any thread, without waiting for that loop to run."""
+
+    def __init__(self) -> None:
+        self._ear, self._clapper = socket.socketpair()
+        self._ear.setblocking(False)
+        self._clapper.setblocking(False)
+        self._rung = anyio.Event()
+
+    def ring(self) -> None:
+        with suppress(OSError):  # It is ringing already, or closed.
+            self._clapper.send(b"\0")
+
+    async def wait(self) -> None:
+        await self._rung.wait()
+
+    async def listen(self) -> None:
+        """Must be running for `wait` to return."""
+        try:
+            while True:
+                await anyio.wait_readable(self._ear)
+                with suppress(BlockingIOError):
+                    self._ear.recv(65536)
+                rung, self._rung = self._rung, anyio.Event()
+                rung.set()
+        finally:
+            self._rung.set()
+
+    def close(self) -> None:
+        self._ear.close()
+        self._clapper.close()
+
+
+class Bus:
+    def __init__(self, bell: Bell) -> None:
+        self.bell = bell
+        self.head = 0
+        """The `seq` of the newest durable event."""
+        self.ended = False
+        """The run is over, so a reader that has reached the head is done."""
+        self._recent: list[Event] = []
+        self._lock = threading.Lock()
+
+    def deliver(self, batch: list[Event]) -> None:
+        with self._lock:
+            self._recent += batch
+            if len(self._recent) > 2 * RING:
+                del self._recent[: -max(RING, len(batch))]
+            self.head = batch[-1].seq
+        self.bell.ring()
+
+    def end(self) -> None:
+        self.ended = True
+        self.bell.ring()
+
+    def recent(self, after: int) -> tuple[int, list[Event]]:
+        """The `seq` before the oldest event in memory, and a page of those above `after`."""
+        with self._lock:
+            start = bisect.bisect(self._recent, after, key=lambda event: event.seq)
+            floor = self._recent[0].seq - 1 if self._recent else self.head
+            return floor, self._recent[start : start + _PAGE]
+
+
+class Stream(Generic[E]):
+    """A run's events in order, to iterate with `async for`. It ends when the run has."""
+
+    def __init__(
+        self, bus: Bus, store: Store, kinds: Sequence[type[Event]], after: int, live: bool
+    ) -> None:
+        by_name(kinds)  # Refuses what is not a kind of event.
+        self.lost = 0
+        """How many events a live stream has skipped."""
+        self.cursor = after
+        self._bus = bus
+        self._store = store
+        self._kinds = tuple(kinds) or (Event,)
+        self._live = live
+        self._page: deque[Event] = deque()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> E:
+        if not self._page:
+            self._page.extend(await self.next_page())
+            if not self._page:
+                raise StopAsyncIteration
+        return cast(E, self._page.popleft())
+
+    async def next_page(self) -> list[Event]:
+        """Some more events, or none if there will be no more."""
+        page: list[Event] = []
+        while not page:
+            await anyio.lowlevel.checkpoint()
+            ended = self._bus.ended
+            floor, recent = self._bus.recent(self.cursor)
+            if self.cursor < floor:
+                catch_up = self._skip if self._live else self._read
+                page, self.cursor = await anyio.to_thread.run_sync(catch_up, floor)
+            elif recent:
+                page = [event for event in recent if isinstance(event, self._kinds)]
+                self.cursor = recent[-1].seq
+            elif ended:
+                break
+            else:
+                await self._bus.bell.wait()
+        return page
+
+    def _read(self, floor: int) -> tuple[list[Event], int]:
+        page = self._store.events(*self._kinds, after=self.cursor, limit=_PAGE)
+        return page, page[-1].seq if page else floor
+
+    def _skip(self, floor: int) -> tuple[list[Event], int]:
+        count = self._store.count(*self._kinds, after=self.cursor, through=floor)
+        self.lost += count
+        told = count and issubclass(EventsLost, self._kinds)
+        return [EventsLost(count, seq=floor)] if told else [], floor

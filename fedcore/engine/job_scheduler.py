@@ -1,0 +1,132 @@
+"""Getting clients' work done: cut it into jobs, submit them, and hand back results in order."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from fedcore.clients import ClientId
+from fedcore.engine import scheduling
+from fedcore.events import MetricRecorded
+from fedcore.ports.executor import Session, SupportsZeroCopy
+from fedcore.ports.jobs import Assignment, Broadcast, Job, Kind, Outcome, Progress, Result
+from fedcore.stores.log import EventLog
+from fedcore.weights import Weights
+
+_WAITING_BYTES = 256 << 20
+"""Results that wait for a slower job ahead of them may hold about this much memory."""
+
+JobSpec = tuple[Broadcast, Sequence[ClientId | None]]
+"""The clients of one job, and what they start from."""
+
+
+class StopRequested(BaseException):
+    """The host asked the run to stop. It is no `Exception`, so that no stage can swallow it."""
+
+
+@dataclass(slots=True, eq=False)
+class JobGroup:
+    """The jobs of one phase of a round. Their ids follow on from `first`."""
+
+    kind: Kind
+    specs: Sequence[JobSpec]
+    assign: Callable[[ClientId | None], Assignment]
+    collector: scheduling.ResultCollector
+    first: int
+    progress: list[Progress] = field(default_factory=list)
+    """Held back until the batch's turn, so that the log stays in the order of the rounds."""
+
+
+class JobScheduler:
+    def __init__(
+        self, session: Session, log: EventLog, stop_now: threading.Event, model_bytes: int
+    ) -> None:
+        self.overlaps: bool = getattr(session, "overlaps", False)
+        self._session = session
+        self._zero_copy = session if isinstance(session, SupportsZeroCopy) else None
+        self._log = log
+        self._stop_now = stop_now
+        self._room = _WAITING_BYTES // max(model_bytes, 1)
+        self._next_id = 0
+        self._open: list[JobGroup] = []
+
+    def start(
+        self,
+        kind: Kind,
+        specs: Sequence[JobSpec],
+        assign: Callable[[ClientId | None], Assignment],
+        *,
+        racing: bool = False,
+        goal: int | None = None,
+    ) -> JobGroup:
+        """Set the first jobs going. If `racing`, results come as they arrive, until `goal` updates
+        are accepted."""
+        capacity = self._session.capacity
+        window = max(capacity + 1, min(8 * capacity, self._room))
+        collector = scheduling.ResultCollector(len(specs), window, racing=racing, goal=goal)
+        self._open.append(group := JobGroup(kind, specs, assign, collector, self._next_id))
+        self._next_id += len(specs)
+        self._submit(group)
+        if specs:
+            self._poll(0)
+        return group
+
+    def results(self, group: JobGroup, deadline: float | None = None) -> Iterator[Result]:
+        """Each share's result, valid until the next. Those left out of a race are rejected."""
+        session, collector = self._session, group.collector
+        expiry, why = time.monotonic() + (deadline or math.inf), "the round had its updates already"
+        while not collector.closed:
+            if self._stop_now.is_set():
+                raise StopRequested
+            self._submit(group)
+            self._report(group)
+            if (ready := collector.take()) is not None:
+                result = session.take(group.first + ready)
+                collector.accept(len(result.total.clients) if result.total else 0)
+                yield result
+                continue
+            began, starting = time.monotonic(), session.starting
+            self._poll(None if deadline is None else max(expiry - began, 0.05 if starting else 0))
+            if starting:
+                expiry += time.monotonic() - began
+            elif time.monotonic() >= expiry:
+                collector.expire()
+                why = "it missed the round's deadline"
+        self._open.remove(group)
+        if late := [client for index in collector.left_out for client in group.specs[index][1]]:
+            session.abandon()
+            outcomes = (Outcome(client=client, status="rejected", problem=why) for client in late)
+            yield Result(outcomes=tuple(outcomes))
+
+    def keep_delta(self) -> Weights | None:
+        """The summed delta of the last result, if the executor can spare a copy of it."""
+        return None if self._zero_copy is None else self._zero_copy.hand_over()
+
+    def _submit(self, group: JobGroup) -> None:
+        for index in group.collector.start():
+            broadcast, clients = group.specs[index]
+            assignments = tuple(map(group.assign, clients))
+            self._session.submit(
+                Job(
+                    id=group.first + index,
+                    kind=group.kind,
+                    broadcast=broadcast,
+                    assignments=assignments,
+                )
+            )
+
+    def _poll(self, timeout: float | None) -> None:
+        for news in self._session.poll(timeout):
+            for group in self._open:
+                if 0 <= (index := news.job - group.first) < len(group.specs):
+                    if isinstance(news, Progress):
+                        group.progress.append(news)
+                    else:
+                        group.collector.arrive(index)
+
+    def _report(self, group: JobGroup) -> None:
+        for each in group.progress:
+            point = (each.name, each.value, 1.0, each.split, each.client)
+            self._log.append(MetricRecorded(*point, progress=True, round=group.specs[0][0].round))
+        group.progress.clear()

@@ -1,0 +1,40 @@
+"""A federation's settings, checked and with their defaults filled in."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from fedcore.clients import ClientId, Roster
+from fedcore.metrics import Merge
+from fedcore.ports.executor import Executor, WorkerConfig
+from fedcore.ports.plan import Plan
+from fedcore.ports.platform import Mirror, Platform
+from fedcore.ports.policy import Checkpointing, Schedule
+from fedcore.subscribers import Subscription
+
+
+class RunConfig(Struct, frozen=True, kw_only=True):
+    setup: WorkerConfig
+    plan: Plan
+    roster: Roster
+    config: Callable[[int], Mapping[str, Any]]
+    schedules: tuple[Schedule, ...]
+    block_size: int | None
+    over_select: int
+    round_deadline: float | None
+    overlap: bool
+    """A round may train while the last one is tested and committed."""
+    test_every: int
+    test_clients: Sequence[ClientId] | None
+    """None tests those of the round's cohort that have data for it."""
+    merge: dict[str, Merge]
+    checkpointing: Checkpointing
+    executor: Executor | None
+    """None leaves the choice until the platform has said how many ranks there are."""
+    platform: Platform
+    subscriptions: tuple[Subscription, ...]
+    folder: Path | None
+    mirror: Mirror | None
+    assets: Mapping[str, bytes]

@@ -1,0 +1,169 @@
+"""The one commit point: files first, then the log, and deletions last.
+
+A file belongs to the run once the log names it. Names are never used twice, so nothing that the
+log names is ever overwritten, and a file that it does not name is a leftover.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from msgspec import Struct
+
+from fedcore import codec
+from fedcore.codec import states
+from fedcore.errors import RunDamaged
+from fedcore.events import CheckpointDeleted, CheckpointSaved, Event, RoundCompleted
+from fedcore.stores import disk
+from fedcore.stores.client_states import ClientStates
+from fedcore.stores.database import Database, Statement
+from fedcore.stores.log import EventLog
+from fedcore.stores.store import Store, checked
+from fedcore.weights import Weights, privately_held, size_of
+
+FILE_NAME = re.compile(r"round-\d+-\d+(\.server)?\.fct")
+_STATE_ROLES = "role IN ('weights', 'server')"
+
+
+class Snapshot(Struct, frozen=True):
+    """All that the next round starts from, but for the clients' states."""
+
+    weights: Weights
+    """As tested, checkpointed and returned. Never changed afterwards."""
+    server: dict[str, Any]
+
+
+class RoundCommitter:
+    def __init__(
+        self, database: Database, store: Store, log: EventLog, checkpoints: Path | None
+    ) -> None:
+        """`checkpoints` is their folder; None in a run without one."""
+        self.clients = ClientStates(database, log)
+        self._database = database
+        self._store = store
+        self._log = log
+        self._root = store.path
+        self._checkpoints = checkpoints
+        # Each start logs something before it writes a file, so this differs for each.
+        self._attempt = log.head
+
+    def saved_rounds(self) -> list[int]:
+        """The rounds that a run can resume from, newest first."""
+        return self._store._rounds("weights")[::-1]
+
+    def restore(self, round: int) -> Snapshot:
+        """The round's snapshot, or `RunDamaged` if any of its state fails its digest."""
+        query = "SELECT client, digest, body FROM client_states WHERE rowid = ?"
+        for (row,) in self._database.rows("SELECT rowid FROM client_states WHERE round = ?", round):
+            ((client, digest, body),) = self._database.rows(query, row)
+            checked(f"The state of client {client!r}", digest, body)
+        weights, server = self._store._read("weights", round), self._store._read("server", round)
+        if weights is None:
+            raise RunDamaged(f"The log names no weights for round {round}.")
+        return Snapshot(weights, {} if server is None else states.unflatten(server))
+
+    def keep_assets(self, assets: Mapping[str, bytes]) -> list[Statement]:
+        statement = "INSERT OR REPLACE INTO assets VALUES (?, ?, ?)"
+        return [(statement, (n, xxhash.xxh3_128_hexdigest(b), b)) for n, b in assets.items()]
+
+    def complete(self, round: int, snapshot: Snapshot, event: RoundCompleted | None) -> None:
+        """Make the round durable. Round 0, which has no event, is the starting model."""
+        changes = [self._write("weights", round, f"{self._stem(round)}.fct", snapshot.weights)]
+        if self._root is not None:
+            if snapshot.server:
+                name = f"{self._stem(round)}.server.fct"
+                changes.append(self._write("server", round, name, states.flatten(snapshot.server)))
+            disk.sync_folder(self._root / "state")
+        changes += metric_rows(event) if event else []
+        # The state before this one stays, to fall back on if this one is damaged.
+        oldest = round if self._root is None else round - 1
+        query = f"SELECT path FROM files WHERE {_STATE_ROLES} AND round < ?"
+        outdated = [path for (path,) in self._database.rows(query, oldest)]
+        self._commit([event] if event else [], changes + self.clients.pruning(oldest), outdated)
+
+    def checkpoint(self, round: int, *, save: bool, delete: Iterable[int]) -> None:
+        """Keep the weights of `round`, which just completed, and then let other rounds' go."""
+        events: list[Event] = []
+        changes: list[Statement] = []
+        if save and self._store._file("checkpoint", round) is None:
+            path, written = self._duplicate(round)
+            changes.append(_naming(path, "checkpoint", round, written))
+            events.append(CheckpointSaved(written.bytes, path if self._root else None, round=round))
+        doomed = {each: self._store._file("checkpoint", each) for each in sorted(delete)}
+        events += [CheckpointDeleted(round=each) for each, file in doomed.items() if file]
+        if events:
+            self._commit(events, changes, [file[0] for file in doomed.values() if file])
+
+    def outlast_executor(self) -> None:
+        """Move what a run in memory keeps out of the executor's memory, so that it can be freed."""
+        held = self._store._held
+        moved = {id(each): each for each in held.values()}
+        moved = {key: privately_held(each) for key, each in moved.items()}
+        held.update({name: moved[id(each)] for name, each in held.items()})
+
+    def sweep(self) -> None:
+        """Remove what a crash left behind: files of ours that the log does not name."""
+        if self._root is None or self._checkpoints is None:
+            return
+        named = {self._root / path for (path,) in self._database.rows("SELECT path FROM files")}
+        # A folder outside the run's may also serve a copy of the run.
+        inside = [self._checkpoints] if self._checkpoints.is_relative_to(self._root) else []
+        for place in (self._root / "state", *inside):
+            for path in list(place.glob("round-*")):
+                if FILE_NAME.fullmatch(path.name) and path not in named:
+                    path.unlink(missing_ok=True)
+
+    def _stem(self, round: int) -> str:
+        return f"round-{round:06}-{self._attempt}"
+
+    def _write(self, role: str, round: int, name: str, tensors: Weights) -> Statement:
+        path = f"state/{name}"
+        if self._root is None:
+            self._store._held[path] = tensors
+            return _naming(path, role, round, disk.Written(size_of(tensors.values()), ""))
+        disk.make_folder(self._root / "state")
+        written = disk.write(self._root / path, partial(codec.write, tensors=tensors))
+        return _naming(path, role, round, written)
+
+    def _duplicate(self, round: int) -> tuple[str, disk.Written]:
+        file = self._store._file("weights", round)
+        assert file is not None
+        source, written = file
+        name = f"{self._stem(round)}.fct"
+        if self._root is None or self._checkpoints is None:
+            self._store._held[name] = self._store._held[source]
+            return name, written
+        target = self._checkpoints / name
+        disk.make_folder(self._checkpoints)
+        disk.duplicate(self._root / source, target)
+        inside = target.is_relative_to(self._root)
+        return (target.relative_to(self._root) if inside else target).as_posix(), written
+
+    def _commit(
+        self, events: Sequence[Event], changes: list[Statement], unwanted: list[str]
+    ) -> None:
+        forgetting: list[Statement] = [("DELETE FROM files WHERE path = ?", (p,)) for p in unwanted]
+        self._log.commit(*events, also=changes + forgetting)
+        for path in unwanted:
+            if self._root is None:
+                del self._store._held[path]
+            elif FILE_NAME.fullmatch(Path(path).name):  # Whatever a stranger's log may name.
+                with suppress(OSError):  # The next start sweeps it up.
+                    (self._root / path).unlink()
+
+
+def metric_rows(event: RoundCompleted) -> list[Statement]:
+    return [
+        ("INSERT INTO metrics VALUES (?, ?, ?, ?)", (split, name, event.round, value))
+        for split, values in event.metrics.items()
+        for name, value in values.items()
+    ]
+
+
+def _naming(path: str, role: str, round: int, written: disk.Written) -> Statement:
+    row = (path, role, round, written.bytes, written.digest)
+    return "INSERT INTO files VALUES (?, ?, ?, ?, ?)", row
