@@ -5,6 +5,10 @@ class FedcoreError(Exception):
     """The root of every error that fedcore raises."""
 
 
+class FedcoreWarning(UserWarning):
+    """Something was dropped, ignored or could not be honoured, and the run goes on."""
+
+
 class InvalidInput(FedcoreError, ValueError):
     """The caller gave a setting, a file or a value that cannot be used."""
 

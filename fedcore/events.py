@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from msgspec import Struct, to_builtins
 
 from fedcore.clients import ClientId
+from fedcore.formats import identifier, identifier_of
 from fedcore.metrics import Metrics, Split
 from fedcore.weights import Layout
 
@@ -49,6 +50,7 @@ class _OfAttempt(Event, frozen=True, kw_only=True):
     provisional: ClassVar[bool] = True
 
 
+@identifier("RunStarted")
 class RunStarted(Event, frozen=True):
     """A run began, or, if `round` is above 0, went on from that round."""
 
@@ -63,11 +65,13 @@ class RunStarted(Event, frozen=True):
     framework: str = "pytorch"
 
 
+@identifier("RoundStarted")
 class RoundStarted(_OfAttempt, frozen=True):
     cohort: int
     """How many clients were asked to train."""
 
 
+@identifier("UpdateAccepted")
 class UpdateAccepted(_OfAttempt, frozen=True):
     client: ClientId
     bytes: int
@@ -78,11 +82,13 @@ class UpdateAccepted(_OfAttempt, frozen=True):
     worker: int = 0
 
 
+@identifier("UpdateRejected")
 class UpdateRejected(_OfAttempt, frozen=True):
     client: ClientId
     reason: str
 
 
+@identifier("ClientFailed")
 class ClientFailed(_OfAttempt, frozen=True):
     client: ClientId
     error: str
@@ -90,6 +96,7 @@ class ClientFailed(_OfAttempt, frozen=True):
     split: Split = "train"
 
 
+@identifier("MetricRecorded")
 class MetricRecorded(_OfAttempt, frozen=True):
     """One client's value, or the server's if `client` is None."""
 
@@ -102,6 +109,7 @@ class MetricRecorded(_OfAttempt, frozen=True):
     """It came from `Context.log`, and is no part of the round's merged metrics."""
 
 
+@identifier("RoundCompleted")
 class RoundCompleted(_OfAttempt, frozen=True):
     """The round is durable."""
 
@@ -113,11 +121,13 @@ class RoundCompleted(_OfAttempt, frozen=True):
     """Seconds spent on the completed rounds so far, without the time between restarts."""
 
 
+@identifier("RoundTimed")
 class RoundTimed(_OfAttempt, frozen=True):
     phases: dict[str, float]
     """Seconds in each phase, in the order they ran."""
 
 
+@identifier("CheckpointSaved")
 class CheckpointSaved(_OfAttempt, frozen=True):
     """The weights of `round` were saved."""
 
@@ -126,10 +136,12 @@ class CheckpointSaved(_OfAttempt, frozen=True):
     """Relative to the run folder if it lies inside; None in a run without a folder."""
 
 
+@identifier("CheckpointDeleted")
 class CheckpointDeleted(Event, frozen=True):
     """The checkpoint of `round` was deleted."""
 
 
+@identifier("SettingChanged")
 class SettingChanged(_OfAttempt, frozen=True):
     """A schedule gave a setting the value that it has from this round on."""
 
@@ -137,6 +149,7 @@ class SettingChanged(_OfAttempt, frozen=True):
     value: float
 
 
+@identifier("PrivacySpent")
 class PrivacySpent(Event, frozen=True):
     """The whole privacy loss so far. It stays charged even if its round is abandoned."""
 
@@ -146,16 +159,19 @@ class PrivacySpent(Event, frozen=True):
     """What the mechanism needs to account for this charge again after a restart."""
 
 
+@identifier("AttemptAbandoned")
 class AttemptAbandoned(Event, frozen=True):
     """Recovery voided the work after `round`."""
 
 
+@identifier("StateDamaged")
 class StateDamaged(Event, frozen=True):
     """The saved state of `round` failed its check, so recovery went further back."""
 
     problem: str
 
 
+@identifier("SubscriberFailed")
 class SubscriberFailed(Event, frozen=True):
     """A subscriber, the platform or the storage mirror raised; training went on."""
 
@@ -163,12 +179,14 @@ class SubscriberFailed(Event, frozen=True):
     error: str
 
 
+@identifier("RunFinished")
 class RunFinished(Event, frozen=True):
     reason: str
     """One of "completed", "stopped" and "failed", or the words of the policy that ended the run."""
     error: str | None = None
 
 
+@identifier("EventsLost")
 class EventsLost(Event, frozen=True):
     """A live subscriber fell behind. This notice goes to it alone and is not logged."""
 
@@ -183,11 +201,11 @@ class UnknownEvent(Event, frozen=True):
 
 
 def kind_of(event: Event) -> str:
-    return event.kind if isinstance(event, UnknownEvent) else type(event).__name__
+    return event.kind if isinstance(event, UnknownEvent) else identifier_of(type(event))
 
 
 def as_dict(event: Event) -> dict[str, Any]:
-    """The event as plain values, with its class's name under "kind"."""
+    """The event as plain values, with its identifier under "kind"."""
     head = {"kind": kind_of(event), "seq": event.seq, "time": event.time, "round": event.round}
     fields = event.fields if isinstance(event, UnknownEvent) else to_builtins(event)
     return {**head, **fields, **head}

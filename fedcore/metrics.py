@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from fedcore.errors import InvalidInput
 
+__all__ = ["MAX_METRICS", "MAX_NAME_LENGTH", "Direction", "Merge", "Metrics", "Split"]
+
 Split = Literal["train", "val", "test"]
 Direction = Literal["lowest", "highest"]
 Metrics = dict[str, dict[str, float]]

@@ -16,7 +16,7 @@ import torch
 from fedcore.errors import InvalidInput
 from fedcore.ports.platform import Platform
 
-__all__ = ["GenericPlatform", "Platform", "get_platform", "set_platform"]
+__all__ = ["RUN_FOLDER", "GenericPlatform", "Platform", "get_platform", "set_platform"]
 
 RUN_FOLDER: ContextVar[Path | None] = ContextVar("fedcore_run_folder", default=None)
 """Set on a run's own thread, so that one platform can serve runs in different folders."""

@@ -18,9 +18,9 @@ from fedcore.ports.jobs import Assignment, Broadcast, Job
 from fedcore.ports.stage import Total
 from fedcore.ports.task import Task
 from fedcore.weights.modules import layout_of, weights_of
+from fedcore.work import messages
 from fedcore.work.runner import Runner
 from fedcore.work.sums import Sum
-from fedcore_adapters import frames
 
 POPULATION = 1_000_000
 _ROUNDS = 6
@@ -84,13 +84,13 @@ def leader_costs() -> Costs:
     per_client = (time.process_time() - before) / (cohort * (_ROUNDS + 2))
 
     block = Total(delta={"weight": large.weight.detach()}, weight=1.0, clients=(0,))
-    total, encoded = Sum(), frames.encode(block)
+    total, encoded = Sum(), messages.as_tensor(block)
     return Costs(
         per_round=per_round,
         per_client=per_client,
         commit_per_byte=commit / _LARGE,
         fold_per_byte=_typical(lambda: total.add(block)) / _LARGE,
-        receive_per_byte=_typical(lambda: frames.decode(encoded.clone(), Total)) / _LARGE,
+        receive_per_byte=_typical(lambda: messages.decode(encoded.clone(), Total)) / _LARGE,
     )
 
 

@@ -4,7 +4,7 @@ import math
 
 from msgspec import Struct
 
-from fedcore.engine.scheduling import blocks
+from fedcore.ports.jobs import blocks
 
 
 class Costs(Struct, frozen=True, kw_only=True):

@@ -66,7 +66,7 @@ class _ThreadPool(Generic[Job]):
     ) -> None:
         self._jobs = enumerate(jobs)
         self._work = work
-        self._desks = [_OrderedQueue() for _ in range(threads)]
+        self._queues = [_OrderedQueue() for _ in range(threads)]
         self._taking = threading.Lock()
         self._room = threading.Semaphore(2 * threads)
         self._handing = threading.Lock()
@@ -77,18 +77,18 @@ class _ThreadPool(Generic[Job]):
     def run(self) -> None:
         started = []
         try:
-            for ordered in self._desks[1:]:
+            for ordered in self._queues[1:]:
                 thread = threading.Thread(target=self._serve, args=[ordered], name="fedcore-codec")
                 thread.start()
                 started.append(thread)
-            self._serve(self._desks[0])
+            self._serve(self._queues[0])
         except BaseException as error:
             self._fail(error)
         for thread in started:
             thread.join()
         if self._errors:
             raise self._errors[0]
-        for ordered in self._desks:
+        for ordered in self._queues:
             ordered.clear()
             for space in ordered.spaces:
                 give_back(space)
@@ -128,4 +128,4 @@ class _ThreadPool(Generic[Job]):
 
     def _fail(self, error: BaseException) -> None:
         self._errors.append(error)
-        self._room.release(len(self._desks))
+        self._room.release(len(self._queues))

@@ -16,6 +16,8 @@ from fedcore import codec
 from fedcore.errors import CodecError, InvalidInput, NewerFormat
 from fedcore.weights import Weights, raw_bytes
 
+__all__ = ["flatten", "pack", "unflatten", "unpack"]
+
 _FORMAT = 1
 
 

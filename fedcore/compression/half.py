@@ -8,11 +8,13 @@ from torch import Tensor
 from fedcore.compression.lossy import take
 from fedcore.compression.rounding import Rounding
 from fedcore.errors import InvalidInput
+from fedcore.formats import identifier
 from fedcore.weights import Weights
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
+@identifier("Half")
 class Half(Rounding, frozen=True):
     """Round to the nearest 16-bit float. Values past its range are sent as its largest."""
 

@@ -7,7 +7,7 @@ from msgspec import structs
 from torch import Tensor
 
 from fedcore.errors import InvalidInput, InvalidUpdate
-from fedcore.ports.stage import ClientContext, ReceiveContext, Stage, Update
+from fedcore.ports.stage import Capability, ClientContext, ReceiveContext, Stage, Update
 from fedcore.weights import Layout, TensorSpec, Weights
 
 WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -18,6 +18,8 @@ class Lossy(Stage, frozen=True, kw_only=True):
 
     Buffers are left exact: an error in a running variance could make it negative.
     """
+
+    capabilities = Capability.SENDS | Capability.RECEIVES
 
     error_feedback: bool = True
     """Keep what was lost in the client's state, and add it to its next update (Seide et al.

@@ -9,10 +9,12 @@ from torch.nn.functional import pad
 from fedcore.compression.lossy import take
 from fedcore.compression.rounding import Rounding
 from fedcore.errors import InvalidInput, InvalidUpdate
+from fedcore.formats import identifier
 from fedcore.settings.checks import whole_number
 from fedcore.weights import Weights
 
 
+@identifier("Quantize")
 class Quantize(Rounding, frozen=True):
     """Round each value up or down, at random and without bias, to one of `2**bits - 1` levels.
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from fedcore import seeds
 from fedcore.compression.lossy import WIDE, Lossy, count_reals, from_reals, reals
 from fedcore.errors import InvalidUpdate
+from fedcore.formats import identifier_of
 from fedcore.ports.stage import ClientContext
 from fedcore.weights import Layout, Weights
 
@@ -48,4 +49,4 @@ class Rounding(Lossy, frozen=True, kw_only=True):
 
     @property
     def _prefix(self) -> str:
-        return f"{type(self).__name__}:"
+        return f"{identifier_of(type(self))}:"

@@ -4,6 +4,7 @@ import torch
 
 from fedcore.compression.lossy import Lossy, count_reals, from_reals, reals, take
 from fedcore.errors import InvalidInput, InvalidUpdate
+from fedcore.formats import identifier
 from fedcore.ports.stage import ClientContext
 from fedcore.settings.checks import number
 from fedcore.weights import Layout, Specs, Weights
@@ -11,6 +12,7 @@ from fedcore.weights import Layout, Specs, Weights
 _GAPS, _VALUES = "TopK:gaps", "TopK:values"
 
 
+@identifier("TopK")
 class TopK(Lossy, frozen=True):
     """Send the `fraction` of all parameters' changes that are largest in magnitude.
 

@@ -16,14 +16,11 @@ from fedcore.data.tables.formats import read_table
 from fedcore.data.tables.options import TableOptions
 from fedcore.data.tables.table import Table
 from fedcore.data.targets import Classes, Quantity
-from fedcore.errors import InvalidInput, NewerFormat
+from fedcore.errors import InvalidInput
+from fedcore.formats import decode_versioned
 
 _VERSION = 1
 _GIVEN = "The input"
-
-
-class _Versioned(msgspec.Struct, frozen=True):
-    version: int
 
 
 class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
@@ -54,13 +51,7 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         try:
-            version = msgspec.json.decode(text, type=_Versioned).version
-            if version > _VERSION:
-                raise NewerFormat(
-                    f"The preprocessing has format {version}, and this release of fedcore reads "
-                    f"up to {_VERSION}. Upgrade fedcore."
-                )
-            return msgspec.json.decode(text, type=cls)
+            return decode_versioned(text, cls, "The preprocessing", _VERSION, "version")
         except msgspec.DecodeError as error:
             raise InvalidInput(f"This is not what Preprocessing.to_json wrote: {error}.") from None
 

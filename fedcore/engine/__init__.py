@@ -1,5 +1,5 @@
-"""The engine: a `Federation` is checked into a `Recipe`, which a `Driver` plays on its own thread,
-while a `Run` stands for it in the host's event loop."""
+"""The engine: a `Federation` is checked into a `RunConfig`, which a `Driver` runs on its own
+thread, while a `Run` stands for it in the host's event loop."""
 
 from fedcore.engine.federation import Federation
 from fedcore.engine.run import Run, RunResult

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -13,7 +13,15 @@ from fedcore.errors import InvalidInput, InvalidUpdate, RoundAborted
 from fedcore.events import Event
 from fedcore.ports.plan import Cohort
 from fedcore.ports.policy import SampleRequest
-from fedcore.ports.stage import ServerContext, Total, Update, extras_of
+from fedcore.ports.stage import (
+    Capability,
+    InteractiveStage,
+    ServerContext,
+    Total,
+    Update,
+    capabilities_of,
+    extras_of,
+)
 from fedcore.ports.store import EventStore
 from fedcore.samplers import Uniform
 from fedcore.stores.committer import Snapshot
@@ -41,6 +49,11 @@ class Algorithm:
         self._store = store
         self._record = record
         self._stages = list(enumerate(run_config.plan.stages))
+        self._briefing = [
+            (place, cast(InteractiveStage, stage))
+            for place, stage in self._stages
+            if Capability.BRIEFS in capabilities_of(stage)
+        ]
         self._layout = run_config.setup.terms.layout
         # A stage or an aggregator might hand back, as the delta, a tensor that it goes on using.
         self._owns_delta = not (self._stages or run_config.plan.strategy.aggregator)
@@ -59,7 +72,7 @@ class Algorithm:
     def begin(self, round: int, ask: Ask) -> None:
         self._round, self._ask, self.metrics = round, ask, {}
 
-    def lineup(self, size: int) -> Cohort:
+    def choose_cohort(self, size: int) -> Cohort:
         pacing = self._run_config.plan.strategy.pacing
         if pacing is None:
             return Cohort(self._sample(size, 0))
@@ -80,7 +93,7 @@ class Algorithm:
     def brief(self, cohort: Sequence[ClientId]) -> dict[ClientId, dict[int, bytes]]:
         """The clients that every stage admits, with their notes."""
         notes: dict[ClientId, dict[int, bytes]] = {client: {} for client in cohort}
-        for place, stage in self._stages:
+        for place, stage in self._briefing:
             if (written := stage.brief(list(notes), self._server(place))) is not None:
                 notes = {c: {**own, place: written[c]} for c, own in notes.items() if c in written}
         return notes

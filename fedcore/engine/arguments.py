@@ -14,10 +14,9 @@ from fedcore.errors import InvalidInput, UnsoundMix
 from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.plan import Plan
 from fedcore.ports.platform import Mirror
-from fedcore.ports.stage import overrides
-from fedcore.ports.task import Task, together_of
+from fedcore.ports.stage import Capability, capabilities_of
+from fedcore.ports.task import Task
 from fedcore.samplers import Uniform
-from fedcore.settings import checks
 from fedcore.stores.event_codec import by_name
 from fedcore.subscribers import Subscription
 from fedcore.work.client import as_client_data
@@ -75,13 +74,11 @@ def checked_clients(clients: Any) -> Iterable[Any]:
     return clients if isinstance(clients, Collection) else list(clients)
 
 
-def checked_cohort(cohort: int | None, quorum: int, population: int) -> int | None:
-    size = population if cohort is None else checks.whole_number("cohort", cohort, at_least=1)
+def check_cohort(size: int, quorum: int, population: int) -> None:
     if size > population:
         raise InvalidInput(f"cohort={size} is more than the {population} clients. Lower it.")
-    if checks.whole_number("quorum", quorum, at_least=1) > size:
+    if quorum > size:
         raise InvalidInput(f"quorum={quorum} can never be met by a cohort of {size}. Lower it.")
-    return None if cohort is None else size
 
 
 def refuse_unsound(plan: Plan) -> None:
@@ -102,15 +99,9 @@ def may_overlap(asked: bool | None, task: Task, plan: Plan, *, adaptive: bool) -
     """Whether a round can be prepared before the last one's metrics and state are saved."""
     wanted = getattr(task, "pure", False) if asked is None else asked
     blind = not getattr(plan.sampler or Uniform(), "reads_store", True)
-    hooked = any(overrides(stage, hook) for stage in plan.stages for hook in ("announce", "brief"))
+    hooked = capabilities_of(*plan.stages) & (Capability.ANNOUNCES | Capability.BRIEFS)
     waits = adaptive or hooked or plan.stopping or plan.strategy.pacing or plan.real_time
     return bool(wanted) and blind and not waits
-
-
-def block_size(asked: int | None, task: Task) -> int | None:
-    if asked is not None:
-        return checks.whole_number("block_size", asked, at_least=1)
-    return together if (together := together_of(task)) > 1 else None
 
 
 def refuse_untested(

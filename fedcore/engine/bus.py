@@ -1,11 +1,9 @@
 """From the log to its readers. The writer never waits for one: each is a cursor of its own."""
 
 import bisect
-import socket
 import threading
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from typing import Generic, Self, TypeVar, cast
 
 import anyio
@@ -13,6 +11,7 @@ import anyio.lowlevel
 import anyio.to_thread
 
 from fedcore.events import Event, EventsLost
+from fedcore.executors import Wakeup
 from fedcore.stores import Store
 from fedcore.stores.event_codec import by_name
 
@@ -23,48 +22,34 @@ RING = 8192
 _PAGE = 1024
 
 
-class Bell:
-    """Wakes tasks of an event loop from any thread, without waiting for that loop to run."""
-
-    def __init__(self) -> None:
-        self._ear, self._clapper = socket.socketpair()
-        self._ear.setblocking(False)
-        self._clapper.setblocking(False)
-        self._rung = anyio.Event()
-
-    def ring(self) -> None:
-        with suppress(OSError):  # It is ringing already, or closed.
-            self._clapper.send(b"\0")
-
-    async def wait(self) -> None:
-        await self._rung.wait()
-
-    async def listen(self) -> None:
-        """Must be running for `wait` to return."""
-        try:
-            while True:
-                await anyio.wait_readable(self._ear)
-                with suppress(BlockingIOError):
-                    self._ear.recv(65536)
-                rung, self._rung = self._rung, anyio.Event()
-                rung.set()
-        finally:
-            self._rung.set()
-
-    def close(self) -> None:
-        self._ear.close()
-        self._clapper.close()
-
-
 class Bus:
-    def __init__(self, bell: Bell) -> None:
-        self.bell = bell
+    def __init__(self) -> None:
         self.head = 0
         """The `seq` of the newest durable event."""
         self.ended = False
         """The run is over, so a reader that has reached the head is done."""
         self._recent: list[Event] = []
+        self._waiting: set[Wakeup] = set()
         self._lock = threading.Lock()
+
+    def notify(self) -> None:
+        """Have the tasks in `until` look again. Any thread may call it."""
+        with self._lock:
+            waiting, self._waiting = self._waiting, set()
+        for wakeup in waiting:
+            wakeup.set()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while True:
+            with self._lock:
+                if condition():
+                    return
+                self._waiting.add(wakeup := Wakeup())
+            try:
+                await wakeup.wait()
+            finally:
+                with self._lock:
+                    self._waiting.discard(wakeup)
 
     def deliver(self, batch: list[Event]) -> None:
         with self._lock:
@@ -72,11 +57,11 @@ class Bus:
             if len(self._recent) > 2 * RING:
                 del self._recent[: -max(RING, len(batch))]
             self.head = batch[-1].seq
-        self.bell.ring()
+        self.notify()
 
     def end(self) -> None:
         self.ended = True
-        self.bell.ring()
+        self.notify()
 
     def recent(self, after: int) -> tuple[int, list[Event]]:
         """The `seq` before the oldest event in memory, and a page of those above `after`."""
@@ -128,7 +113,7 @@ class Stream(Generic[E]):
             elif ended:
                 break
             else:
-                await self._bus.bell.wait()
+                await self._bus.until(lambda: self._bus.ended or self._bus.head > self.cursor)
         return page
 
     def _read(self, floor: int) -> tuple[list[Event], int]:

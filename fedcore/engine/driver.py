@@ -1,16 +1,14 @@
-"""The run's own thread: open the books, play the rounds, say how it ended, and let go.
+"""The run's own thread: open the storage, run the rounds, log how it ended, and clean up.
 
-Everything that can block happens here, so the host's event loop only ever hears a bell.
+Everything that can block happens here, so the host's event loop is only ever woken, never held up.
 """
 
-import ctypes
 import errno
 import sqlite3
 import threading
 import traceback
 from contextlib import ExitStack, suppress
 
-import torch
 from msgspec import Struct, structs
 from torch import nn
 
@@ -31,7 +29,7 @@ from fedcore.ports.executor import (
     SupportsFinish,
 )
 from fedcore.subscribers import Subscription
-from fedcore.weights import modules, privately_held, size_of
+from fedcore.weights import modules, privately_held, size_of, torch_private
 
 _CATCH_UP_SECONDS = 0.25
 """Seconds to let subscribers catch up, so that one that fails is logged before the run's end."""
@@ -45,7 +43,7 @@ class OpenedRun(Struct, frozen=True):
 
 
 class Driver:
-    """Its public attributes are written by its thread, which then rings the bus's bell."""
+    """Its public attributes are written by its thread, which then notifies the bus."""
 
     def __init__(self, run_config: RunConfig, bus: Bus) -> None:
         self.opened: OpenedRun | None = None
@@ -80,7 +78,9 @@ class Driver:
 
     def _main(self) -> None:
         try:
-            _use_one_thread()
+            # The server's sums then have the same bits on any number of cores, and no idle
+            # OpenMP threads spin on cores that workers need.
+            torch_private.use_one_thread()
             with ExitStack() as stack:
                 try:
                     self.outcome = self._run(stack)
@@ -99,7 +99,8 @@ class Driver:
         executor = guarded.executor()
         cluster = ClusterInfo(
             roster=run_config.roster,
-            cohort=(run_config.plan.cohort or len(run_config.roster)) + run_config.over_select,
+            cohort=(run_config.plan.cohort or len(run_config.roster))
+            + run_config.settings.over_select,
             rank=guarded.rank,
             addresses=guarded.addresses,
         )
@@ -159,12 +160,12 @@ class Driver:
         self, storage: RunStorage, first_seq: int, subscriptions: tuple[Subscription, ...]
     ) -> None:
         self.opened = OpenedRun(storage, first_seq, subscriptions)
-        self._bus.bell.ring()
+        self._bus.notify()
 
     def _finish(self, storage: RunStorage, event: RunFinished) -> None:
         storage.log.commit()
         self.rounds_over = True
-        self._bus.bell.ring()
+        self._bus.notify()
         if self.opened is not None and not self._stop_now.is_set():
             self.caught_up.wait(_CATCH_UP_SECONDS)
         storage.log.commit(event)
@@ -185,17 +186,3 @@ class Driver:
 
 
 _DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
-
-
-def _use_one_thread() -> None:
-    """Make this thread's tensor work serial, and leave the host's other threads as they are.
-
-    The server's sums then have the same bits on any number of cores, and no idle OpenMP threads
-    spin on cores that workers need. `torch.set_num_threads` would change the host's setting too.
-    """
-    torch.get_num_threads()  # torch sets each thread up on first use, which would undo this.
-    with suppress(OSError):
-        library = ctypes.CDLL(torch._C.__file__)
-        for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):
-            if hasattr(library, name):
-                getattr(library, name)(1)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from inspect import isclass, isroutine
+from inspect import isclass, isroutine, signature
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedcore.errors import RunMismatch
 from fedcore.events import RunStarted
+from fedcore.formats import identifier_of
 from fedcore.ports.plan import Plan
 from fedcore.ports.stage import Stage
 from fedcore.weights import weights_sha256
@@ -20,26 +21,32 @@ _LONGEST = 20
 """A list or mapping with more entries than this is logged as a digest."""
 
 
-def describe(plan: Plan) -> dict[str, Any]:
-    """The plan's algorithm as plain values by dotted name, the same in every process."""
+def describe(plan: Plan, *, defaults: bool = True) -> dict[str, Any]:
+    """The plan's algorithm as plain values by dotted name, the same in every process.
+
+    Without `defaults`, the fields of its parts that are at their default are left out.
+    """
     strategy = plan.strategy
     parts = {
-        "name": type(strategy).__name__,
+        "name": identifier_of(type(strategy)),
         "server_lr": strategy.server_lr,
         "aggregator": strategy.aggregator,
         "pacing": strategy.pacing,
         "stages": plan.stages,
     }
-    return {key: value for name, part in parts.items() for key, value in _entries(name, part, 6)}
+    return dict(
+        entry for name, part in parts.items() for entry in _entries(name, part, 6, defaults)
+    )
 
 
-def check_same(folder: Path | None, before: RunStarted, now: RunStarted) -> None:
+def check_same(folder: Path | None, before: RunStarted, now: RunStarted, plan: Plan) -> None:
     differences = []
     if before.seed != now.seed:
         differences.append(f"the seed is {now.seed}, not {before.seed}")
     if (changed := before.layout.difference(now.layout)) is not None:
         differences.append(f"the model differs: {changed}")
-    for key in {**before.strategy, **now.strategy}:
+    # A field that was added since the run began is no difference while it has its default.
+    for key in before.strategy | describe(plan, defaults=False):
         old, new = before.strategy.get(key), now.strategy.get(key)
         if old != new:
             differences.append(f"the strategy differs: {key} is {new!r}, not {old!r}")
@@ -51,7 +58,7 @@ def check_same(folder: Path | None, before: RunStarted, now: RunStarted) -> None
         )
 
 
-def _entries(key: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+def _entries(key: str, value: Any, depth: int, defaults: bool) -> Iterator[tuple[str, Any]]:
     if value is None or isinstance(value, bool | str):
         yield key, value
     elif isinstance(value, Real):
@@ -64,22 +71,37 @@ def _entries(key: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
         ordered = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
         items = value.items() if isinstance(value, Mapping) else enumerate(ordered)
         found = [
-            entry for name, item in items for entry in _entries(f"{key}.{name}", item, depth - 1)
+            entry
+            for name, item in items
+            for entry in _entries(f"{key}.{name}", item, depth - 1, defaults)
         ]
         if len(value) > _LONGEST:
             found = [(key, hashlib.sha256(repr(sorted(found)).encode()).hexdigest()[:16])]
         yield from found
     else:
-        yield key, type(value).__name__
-        yield from _entries(key, _fields(value), depth - 1)
+        yield key, identifier_of(type(value))
+        yield from _entries(key, _fields(value, defaults), depth - 1, defaults)
 
 
-def _fields(value: Any) -> Mapping[str, Any]:
-    if isinstance(value, Stage):
-        return value.settings()
-    if isinstance(value, Struct):
-        return structs.asdict(value)
-    return {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")}
+def _fields(value: Any, defaults: bool) -> Mapping[str, Any]:
+    if not isinstance(value, Struct):
+        return {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")}
+    found = value.settings() if isinstance(value, Stage) else structs.asdict(value)
+    stored = dict(zip(value.__struct_fields__, value.__struct_encode_fields__, strict=True))
+    return {
+        stored.get(name, name): item
+        for name, item in found.items()
+        if defaults or not _is_default(type(value), name, item)
+    }
+
+
+def _is_default(kind: type, name: str, value: Any) -> bool:
+    parameter = signature(kind).parameters.get(name)
+    if parameter is None or parameter.default is parameter.empty:
+        return False
+    if repr(parameter.default) == "<factory>":  # How msgspec shows an empty list, dict or set.
+        return isinstance(value, list | dict | set) and not value
+    return list(_entries("", value, 6, True)) == list(_entries("", parameter.default, 6, True))
 
 
 def _comparable(number: float) -> float | str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from fedcore.clients import ClientId
 from fedcore.engine import scheduling
 from fedcore.events import MetricRecorded
-from fedcore.ports.executor import Session, SupportsZeroCopy
+from fedcore.ports.executor import Session, SupportsZeroCopy, overlaps
 from fedcore.ports.jobs import Assignment, Broadcast, Job, Kind, Outcome, Progress, Result
 from fedcore.stores.log import EventLog
 from fedcore.weights import Weights
@@ -35,14 +35,14 @@ class JobGroup:
     collector: scheduling.ResultCollector
     first: int
     progress: list[Progress] = field(default_factory=list)
-    """Held back until the batch's turn, so that the log stays in the order of the rounds."""
+    """Held back until the group's turn, so that the log stays in the order of the rounds."""
 
 
 class JobScheduler:
     def __init__(
         self, session: Session, log: EventLog, stop_now: threading.Event, model_bytes: int
     ) -> None:
-        self.overlaps: bool = getattr(session, "overlaps", False)
+        self.overlaps = overlaps(session)
         self._session = session
         self._zero_copy = session if isinstance(session, SupportsZeroCopy) else None
         self._log = log
@@ -73,7 +73,7 @@ class JobScheduler:
         return group
 
     def results(self, group: JobGroup, deadline: float | None = None) -> Iterator[Result]:
-        """Each share's result, valid until the next. Those left out of a race are rejected."""
+        """Each job's result, valid until the next. Those left out of a race are rejected."""
         session, collector = self._session, group.collector
         expiry, why = time.monotonic() + (deadline or math.inf), "the round had its updates already"
         while not collector.closed:

@@ -1,4 +1,4 @@
-"""The rounds, one after another: play, commit, then ask the policies."""
+"""The rounds, one after another: train, test, commit, then ask the policies."""
 
 import threading
 import traceback
@@ -53,19 +53,19 @@ class RoundLoop:
         return next((str(reason) for reason in reasons if reason), None)
 
     def run(self, scheduler: JobScheduler, stop_after_round: threading.Event) -> str:
-        """Play rounds until there is a reason to end, and return it."""
+        """Run rounds until there is a reason to end, and return it."""
         try:
             while (reason := self.reason_to_end()) is None:
                 if stop_after_round.is_set():
                     raise StopRequested
-                self._play(scheduler)
+                self._run_round(scheduler)
         except StopRequested:
             return "stopped"
         return reason
 
     def close(self) -> None:
         """Let go of the executor's memory, in which the weights may lie."""
-        self._storage.committer.outlast_executor()
+        self._storage.files.outlast_executor()
         self.weights, self._next = {}, None
         self._algorithm.close()
 
@@ -84,7 +84,7 @@ class RoundLoop:
             name = type(run_config.mirror).__name__
             log.append(SubscriberFailed(name, traceback.format_exc(), round=self.current))
 
-    def _play(self, scheduler: JobScheduler) -> None:
+    def _run_round(self, scheduler: JobScheduler) -> None:
         log, committer, run_config = self._storage.log, self._storage.committer, self._run_config
         self.current = number = self.completed + 1
         stopwatch = Stopwatch()
@@ -93,7 +93,7 @@ class RoundLoop:
         round.train(self._detector, stopwatch)
         stopwatch.lap("aggregate")
         tests = round.start_test()
-        if run_config.overlap and scheduler.overlaps and number < run_config.plan.rounds:
+        if run_config.settings.overlap and scheduler.overlaps and number < run_config.plan.rounds:
             self._next = self._prepared(number + 1, scheduler)
         round.finish_test(tests)
         stopwatch.lap("test")

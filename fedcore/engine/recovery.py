@@ -14,6 +14,7 @@ from fedcore.events import Event, RunStarted, StateDamaged
 from fedcore.stores import Store, folder
 from fedcore.stores.committer import RoundCommitter, Snapshot
 from fedcore.stores.database import Database
+from fedcore.stores.files import TensorFiles
 from fedcore.stores.log import EventLog
 from fedcore.weights import modules
 from fedcore.work.frameworks import framework_named
@@ -23,6 +24,7 @@ class RunStorage(Struct, frozen=True):
     """A run's storage, open for writing."""
 
     store: Store
+    files: TensorFiles
     log: EventLog
     committer: RoundCommitter
     run_id: str
@@ -43,13 +45,15 @@ def open_storage(
             _refuse_lost_log(path)
         database = Database(path and path / folder.LOG, writable=True)
         stack.callback(database.close)
-        store = Store(database, path)
+        store = Store(database, path, files := TensorFiles(database, path))
         if (before := store.last(RunStarted)) is not None:
-            identity.check_same(path, before, _opening(run_config, guarded))
+            identity.check_same(path, before, _opening(run_config, guarded), run_config.plan)
         log = EventLog(database, announce)
         stack.callback(log.close)
         checkpoints = path and guarded.checkpoint_folder(path, run_id)
-        yield RunStorage(store, log, RoundCommitter(database, store, log, checkpoints), run_id)
+        yield RunStorage(
+            store, files, log, RoundCommitter(database, files, log, checkpoints), run_id
+        )
 
 
 def recover(

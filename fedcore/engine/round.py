@@ -13,7 +13,7 @@ from fedcore.engine.round_metrics import RoundMetrics
 from fedcore.engine.run_config import RunConfig
 from fedcore.errors import AllClientsFailed, RoundAborted, RunFailed
 from fedcore.events import RoundStarted
-from fedcore.ports.jobs import Assignment, Broadcast, Outcome
+from fedcore.ports.jobs import Assignment, Broadcast, Outcome, blocks
 from fedcore.ports.policy import Settings
 from fedcore.ports.stage import Total, Update
 from fedcore.stores.client_states import ClientStates
@@ -65,15 +65,15 @@ class Round:
         """Choose the cohort and set it training."""
         run_config, algorithm = self._run_config, self._algorithm
         algorithm.begin(self.number, self._ask)
-        lineup = algorithm.lineup(self._settings.cohort + run_config.over_select)
-        self._cohort = len(lineup.clients)
+        chosen = algorithm.choose_cohort(self._settings.cohort + run_config.settings.over_select)
+        self._cohort = len(chosen.clients)
         if not self._early:
             self._log.append(RoundStarted(self._cohort, round=self.number))
-        starts = {age: algorithm.starting_point(age) for age in {0, *lineup.staleness.values()}}
-        algorithm.retain(lineup.retain)
+        starts = {age: algorithm.starting_point(age) for age in {0, *chosen.staleness.values()}}
+        algorithm.retain(chosen.retain)
         announced = algorithm.announce()
         try:
-            notes = algorithm.brief(lineup.clients)
+            notes = algorithm.brief(chosen.clients)
         except RoundAborted as reason:
             self.skipped = str(reason)
             return
@@ -89,15 +89,15 @@ class Round:
             for age, weights in starts.items()
         }
         specs: list[JobSpec] = []
-        for age, run in itertools.groupby(notes, lambda each: lineup.staleness.get(each, 0)):
-            specs += self._specs(broadcasts[age], list(run), run_config.block_size)
+        for age, run in itertools.groupby(notes, lambda each: chosen.staleness.get(each, 0)):
+            specs += self._specs(broadcasts[age], list(run), run_config.settings.block_size)
 
         def assign(client: ClientId | None) -> Assignment:
             assert client is not None
             state = self._states.get(client, self.number - 1)
             return Assignment(client, state, self._memories.get(client), notes[client])
 
-        goal = self._settings.cohort if run_config.over_select else None
+        goal = self._settings.cohort if run_config.settings.over_select else None
         racing = run_config.plan.real_time
         self._training = self._scheduler.start("train", specs, assign, racing=racing, goal=goal)
 
@@ -136,7 +136,7 @@ class Round:
 
         run_config, weights = self._run_config, self._algorithm.published
         specs: list[JobSpec] = []
-        if self.number % run_config.test_every == 0:
+        if self.number % run_config.settings.test_every == 0:
             broadcast = Broadcast(round=self.number, weights=weights, config=self._settings.config)
             specs = [] if run_config.setup.test_data is None else [(broadcast, [None])]
             clients = self._testable if run_config.test_clients is None else run_config.test_clients
@@ -157,7 +157,7 @@ class Round:
 
     def _gather(self, group: JobGroup) -> tuple[Total | None, list[Update]]:
         total, updates = Sum(), list[Update]()
-        for result in self._scheduler.results(group, self._run_config.round_deadline):
+        for result in self._scheduler.results(group, self._run_config.settings.round_deadline):
             if result.total is not None:
                 total.add(result.total, own=self._scheduler.keep_delta() if total.empty else None)
             updates += result.updates
@@ -200,4 +200,4 @@ class Round:
             self._run_config.plan.real_time
         ):  # A straggler must not take the rest of its block with it.
             count = len(clients)
-        return [(broadcast, block) for block in scheduling.blocks(clients, count)]
+        return [(broadcast, block) for block in blocks(clients, count)]

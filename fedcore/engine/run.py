@@ -3,24 +3,22 @@
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
-from typing import TypeVar, overload
 
 import anyio
 from anyio.abc import TaskGroup
 from msgspec import Struct, structs
 from torch import nn
 
-from fedcore.engine.bus import Bell, Bus, Stream
+from fedcore.engine.bus import Bus, Stream
 from fedcore.engine.driver import Driver, OpenedRun
 from fedcore.engine.run_config import RunConfig
 from fedcore.engine.subscriber_runner import SubscriberRunner
 from fedcore.errors import InvalidInput
 from fedcore.events import Event, RoundCompleted
 from fedcore.metrics import Metrics
+from fedcore.ports.store import E
 from fedcore.stores import Store, event_codec
 from fedcore.weights import Weights, weights_sha256
-
-E = TypeVar("E", bound=Event)
 
 _GRACE = 0.25
 """Seconds to wait for subscribers where a slow one must not hold the host up."""
@@ -82,17 +80,7 @@ class Run:
         self._result: RunResult | None = None
         self._asked = False
 
-    @overload
-    def events(
-        self, kind: type[E], /, *, after: int | None = None, live: bool = False
-    ) -> Stream[E]: ...
-    @overload
-    def events(
-        self, *kinds: type[Event], after: int | None = None, live: bool = False
-    ) -> Stream[Event]: ...
-    def events(
-        self, *kinds: type[Event], after: int | None = None, live: bool = False
-    ) -> Stream[Event]:
+    def events(self, *kinds: type[E], after: int | None = None, live: bool = False) -> Stream[E]:
         """The events of these kinds (or all), from the run's first or those above the seq `after`.
 
         A `live` stream begins with this start of the run, and skips ahead when it falls far
@@ -111,11 +99,11 @@ class Run:
     async def stop(self, *, finish_round: bool = False) -> None:
         """End the run now, or after the round under way. It can be resumed."""
         self._driver.stop(finish_round=finish_round)
-        await _until(self._bus, lambda: self._driver.outcome is not None)
+        await self._bus.until(lambda: self._driver.outcome is not None)
 
     async def result(self) -> RunResult:
         """Wait for the run to end. If it failed, this raises its error."""
-        await _until(self._bus, lambda: self._driver.outcome is not None)
+        await self._bus.until(lambda: self._driver.outcome is not None)
         outcome, self._asked = self._driver.outcome, True
         assert outcome is not None
         await self._caught_up(self._bus.head, _GRACE)
@@ -141,7 +129,7 @@ class Run:
         shielded.start(self._tell_when_caught_up)
 
     async def _tell_when_caught_up(self) -> None:
-        await _until(self._bus, lambda: self._driver.rounds_over)
+        await self._bus.until(lambda: self._driver.rounds_over)
         await self._caught_up(self._bus.head, math.inf)
         self._driver.caught_up.set()
 
@@ -155,30 +143,28 @@ class Run:
 async def started(run_config: RunConfig) -> AsyncIterator[Run]:
     """Whatever ends the block, the workers are gone and the folder unlocked when it returns."""
     failure: BaseException | None = None
-    with closing(Bell()) as bell:
-        bus = Bus(bell)
-        async with anyio.create_task_group() as tasks:
-            driver, shielded, run = Driver(run_config, bus), _ShieldedTasks(tasks), None
-            try:
-                shielded.start(bell.listen)
-                await _until(bus, lambda: driver.opened is not None or driver.outcome is not None)
-                if driver.opened is None:
-                    assert isinstance(driver.outcome, BaseException)
-                    raise driver.outcome
-                run = Run(driver, bus, driver.opened)
-                run._subscribe(shielded)
-                yield run
-                await run.stop()
-                await run._caught_up(bus.head, math.inf)
-                if not run._asked:  # A failure must not pass unnoticed.
-                    await run.result()
-            except anyio.get_cancelled_exc_class():
-                raise
-            except BaseException as error:
-                failure = error  # Raised below, where no task group wraps it in an exception group.
-            finally:
-                with closing(shielded), anyio.CancelScope(shield=True):
-                    await _shut_down(driver, bus, run)
+    bus = Bus()
+    async with anyio.create_task_group() as tasks:
+        driver, shielded, run = Driver(run_config, bus), _ShieldedTasks(tasks), None
+        try:
+            await bus.until(lambda: driver.opened is not None or driver.outcome is not None)
+            if driver.opened is None:
+                assert isinstance(driver.outcome, BaseException)
+                raise driver.outcome
+            run = Run(driver, bus, driver.opened)
+            run._subscribe(shielded)
+            yield run
+            await run.stop()
+            await run._caught_up(bus.head, math.inf)
+            if not run._asked:  # A failure must not pass unnoticed.
+                await run.result()
+        except anyio.get_cancelled_exc_class():
+            raise
+        except BaseException as error:
+            failure = error  # Raised below, where no task group wraps it in an exception group.
+        finally:
+            with closing(shielded), anyio.CancelScope(shield=True):
+                await _shut_down(driver, bus, run)
     if failure is not None:
         raise failure
 
@@ -186,14 +172,9 @@ async def started(run_config: RunConfig) -> AsyncIterator[Run]:
 async def _shut_down(driver: Driver, bus: Bus, run: Run | None) -> None:
     try:
         driver.stop()
-        await _until(bus, lambda: driver.outcome is not None)
+        await bus.until(lambda: driver.outcome is not None)
         if run is not None:
             await run._caught_up(bus.head, _GRACE)
     finally:
         driver.release()
-    await _until(bus, lambda: driver.closed)
-
-
-async def _until(bus: Bus, condition: Callable[[], bool]) -> None:
-    while not condition():
-        await bus.bell.wait()
+    await bus.until(lambda: driver.closed)

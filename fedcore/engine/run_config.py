@@ -12,21 +12,18 @@ from fedcore.ports.executor import Executor, WorkerConfig
 from fedcore.ports.plan import Plan
 from fedcore.ports.platform import Mirror, Platform
 from fedcore.ports.policy import Checkpointing, Schedule
+from fedcore.settings.run import RunSettings
 from fedcore.subscribers import Subscription
 
 
 class RunConfig(Struct, frozen=True, kw_only=True):
+    settings: RunSettings
+    """`overlap` is decided, and so is `block_size` if the task trains clients together."""
     setup: WorkerConfig
     plan: Plan
     roster: Roster
     config: Callable[[int], Mapping[str, Any]]
     schedules: tuple[Schedule, ...]
-    block_size: int | None
-    over_select: int
-    round_deadline: float | None
-    overlap: bool
-    """A round may train while the last one is tested and committed."""
-    test_every: int
     test_clients: Sequence[ClientId] | None
     """None tests those of the round's cohort that have data for it."""
     merge: dict[str, Merge]

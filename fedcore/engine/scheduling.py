@@ -1,28 +1,12 @@
-"""The rules of a round, as state machines with no I/O, clock or tensors."""
+"""Which job comes next and when to give up, as state machines with no I/O, clock or tensors."""
 
 import math
 from collections import deque
 from collections.abc import Sequence
-from typing import TypeVar
 
 from fedcore.clients import ClientId
 
-T = TypeVar("T")
-
-_SINGLES = 16
 _SUSPECTS = 5
-
-
-def blocks(cohort: Sequence[T], count: int | None = None) -> list[Sequence[T]]:
-    """Cut the cohort into runs of nearly equal length, each of which one worker sums.
-
-    The cut depends on the cohort's size alone, so the sum does not depend on the workers. With
-    about twice its square root of blocks, there are enough to balance and few to fold. In a small
-    cohort each client is a block, so the sum is the plain one from the left.
-    """
-    size = len(cohort)
-    count = min(size, count or max(_SINGLES, 2 * math.isqrt(size)))
-    return [cohort[size * index // count : size * (index + 1) // count] for index in range(count)]
 
 
 class ResultCollector:

@@ -1,6 +1,20 @@
-"""The executors that need nothing but this machine."""
+"""The executors that need nothing but this machine, and the parts that all executors share."""
 
+from fedcore.executors.broadcasts import BroadcastCache, Encoded
 from fedcore.executors.in_process import InProcess
+from fedcore.executors.payload import Payload
 from fedcore.executors.processes import Processes
+from fedcore.executors.supervisor import PendingJob, Supervisor, WorkerSlot
+from fedcore.executors.wakeup import Wakeup
 
-__all__ = ["InProcess", "Processes"]
+__all__ = [
+    "BroadcastCache",
+    "Encoded",
+    "InProcess",
+    "Payload",
+    "PendingJob",
+    "Processes",
+    "Supervisor",
+    "Wakeup",
+    "WorkerSlot",
+]

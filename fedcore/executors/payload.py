@@ -9,16 +9,22 @@ import mmap
 import os
 import pickle
 from collections.abc import Iterable
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
-from msgspec import Struct
+from msgspec import Struct, structs
 from torch import Tensor
 from torch.storage import TypedStorage, UntypedStorage
 
-from fedcore.executors.shared_memory import ALIGNMENT, Region, rounded_up
-from fedcore.weights import raw_bytes
+from fedcore.executors.shared_memory import Region, nameless_file, rounded_up
+from fedcore.executors.torch_settings import TorchSettings
+from fedcore.ports.executor import WorkerConfig
+from fedcore.weights import ALIGNMENT, raw_bytes, torch_private
+from fedcore.weights.modules import named_tensors
+from fedcore.work.client import Observer
 from fedcore.work.pickling import Pickler
+from fedcore.work.runner import Runner
 
 
 class PickleLocation(Struct, frozen=True):
@@ -28,35 +34,75 @@ class PickleLocation(Struct, frozen=True):
     arrays: list[Region]
 
 
+class Payload(Struct, frozen=True):
+    """A `WorkerConfig` as written to a file, from which a worker builds its `Runner`."""
+
+    model: PickleLocation
+    rest: PickleLocation
+    settings: TorchSettings
+
+    @classmethod
+    def write(cls, setup: WorkerConfig, file: int) -> "Payload":
+        writer, live = PayloadWriter(file), dict(named_tensors(setup.model))
+        model = writer.pack("The model", setup.model, [live[n] for n in setup.terms.layout.tensors])
+        rest = writer.pack("The task or the data", structs.replace(setup, model=None))
+        return cls(model, rest, TorchSettings.current())
+
+    @classmethod
+    def as_bytes(cls, setup: WorkerConfig) -> tuple["Payload", bytes]:
+        """For a worker on another machine."""
+        with os.fdopen(nameless_file(), "rb") as file:
+            return cls.write(setup, file.fileno()), file.read()
+
+    def runner(
+        self, data: int | memoryview, device: str, observer: Observer, worker: int
+    ) -> Runner:
+        """Set this process up as a worker. `data` is the file, or its bytes."""
+        self.settings.apply()
+        if not isinstance(file := data, int):
+            with os.fdopen(file := nameless_file(), "wb", closefd=False) as copy:
+                copy.write(cast(memoryview, data))
+        place = torch.device(device)
+        if place.type != "cpu" and place.index is not None:
+            torch.get_device_module(place).set_device(place)
+        setup: WorkerConfig = structs.replace(unpack(file, self.rest, place), device=device)
+        torch.set_num_threads(setup.threads)
+        if setup.client_timeout is not None:
+            # The first optimizer takes seconds to import what it needs, which is no client's fault.
+            torch.optim.SGD([torch.zeros(1)]).step()
+        return Runner(setup, observer, partial(unpack, file, self.model, place), worker)
+
+
 class PayloadWriter:
     def __init__(self, file: int) -> None:
         self._file = file
         self._end = 0
-        self._blank: set[int] = set()
         self._storages: dict[int, tuple[UntypedStorage, Region]] = {}
 
     def pack(self, what: str, value: Any, blank: Iterable[Tensor] = ()) -> PickleLocation:
         """The `blank` tensors arrive with any values, for a worker that sets them before use."""
         whole = (tensor for tensor in blank if tensor.nbytes == tensor.untyped_storage().nbytes())
-        self._blank = {t.untyped_storage()._cdata for t in whole if t.is_contiguous()}
+        unread = [tensor.untyped_storage() for tensor in whole if tensor.is_contiguous()]
         arrays: list[Region] = []
         stream = io.BytesIO()
         pickler = Pickler(stream, buffer_callback=lambda data: arrays.append(self._put(data.raw())))
-        pickler.persistent_id = self._storage
+        if torch_private.SHARES_STORAGES:
+            blank_ids = set(map(torch_private.storage_id, unread))
+            pickler.persistent_id = partial(self._storage, blank_ids)
         pickler.send(what, value)
         return PickleLocation(self._put(stream.getbuffer()), arrays)
 
-    def _storage(self, value: Any) -> Any:
+    def _storage(self, blank: set[int], value: Any) -> Any:
         if not isinstance(value, TypedStorage | UntypedStorage):
             return None
         dtype = value.dtype if isinstance(value, TypedStorage) else None
-        storage = value._untyped_storage if isinstance(value, TypedStorage) else value
-        if storage._cdata in self._blank:
-            return -storage._cdata, storage.nbytes(), dtype, storage.device.type
-        if storage._cdata not in self._storages:  # Holding it keeps its address from being reused.
+        key = torch_private.storage_id(storage := torch_private.untyped(value))
+        if key in blank:
+            return -key, storage.nbytes(), dtype, storage.device.type
+        if key not in self._storages:  # Holding it keeps its address from being reused.
             data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-            self._storages[storage._cdata] = storage, self._put(raw_bytes(data))
-        region = self._storages[storage._cdata][1]
+            self._storages[key] = storage, self._put(raw_bytes(data))
+        region = self._storages[key][1]
         return region.offset, region.size, dtype, storage.device.type
 
     def _put(self, data: memoryview) -> Region:
@@ -68,7 +114,7 @@ class PayloadWriter:
         return region
 
 
-def unpack(file: int, manifest: PickleLocation, device: torch.device) -> Any:
+def unpack(file: int, location: PickleLocation, device: torch.device) -> Any:
     """A fresh copy of the value. What was on an accelerator goes to this worker's `device`."""
     memory = mmap.mmap(file, 0, access=mmap.ACCESS_COPY)
     storages: dict[int, UntypedStorage] = {}
@@ -87,7 +133,7 @@ def unpack(file: int, manifest: PickleLocation, device: torch.device) -> Any:
                 storages[offset] = (data if kind == "cpu" else data.to(device)).untyped_storage()
             if dtype is None:
                 return storages[offset]
-            return TypedStorage(wrap_storage=storages[offset], dtype=dtype, _internal=True)
+            return torch_private.typed(storages[offset], dtype)
 
-    arrays = [part(region) for region in manifest.arrays]
-    return Unpickler(io.BytesIO(part(manifest.pickle)), buffers=arrays).load()
+    arrays = [part(region) for region in location.arrays]
+    return Unpickler(io.BytesIO(part(location.pickle)), buffers=arrays).load()

@@ -5,19 +5,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from msgspec import structs
 
 from fedcore.errors import InvalidInput
 from fedcore.executors.cores import usable_cores
-from fedcore.executors.job_buffers import Mailroom
-from fedcore.executors.payload import PayloadWriter
+from fedcore.executors.payload import Payload
 from fedcore.executors.pool import ProcessPool
-from fedcore.executors.protocol import STATUS, TorchSettings, WorkerInit
+from fedcore.executors.protocol import STATUS, WorkerInit
 from fedcore.executors.shared_memory import extend, nameless_file
 from fedcore.executors.worker_process import WorkerProcess
 from fedcore.ports.executor import ClusterInfo, WorkerConfig
 from fedcore.settings import checks
-from fedcore.weights.modules import named_tensors
 from fedcore.work.runner import require_data
 
 
@@ -47,24 +44,16 @@ class Processes:
         with ExitStack() as stack:
             stack.callback(os.close, payload_file := nameless_file())
             stack.callback(os.close, shared_file := nameless_file())
-            writer = PayloadWriter(payload_file)
-            live = dict(named_tensors(setup.model))
-            model = writer.pack(
-                "The model", setup.model, map(live.__getitem__, setup.terms.layout.tensors)
-            )
-            rest = writer.pack("The task or the data", structs.replace(setup, model=None))
-            del writer
+            payload = Payload.write(setup, payload_file)
             statuses = [extend(shared_file, STATUS.size) for _ in range(count)]
-            settings = TorchSettings.current()
 
             def spawn(index: int) -> WorkerProcess:
-                place = devices[index % len(devices)]
-                init = WorkerInit(index, place, rest, model, statuses[index], settings)
+                init = WorkerInit(index, devices[index % len(devices)], payload, statuses[index])
                 return WorkerProcess(init, payload_file, shared_file, setup.threads)
 
-            pool = ProcessPool(count, spawn, Mailroom(shared_file, setup.terms), setup)
-            stack.callback(pool.close)
-            pool.start()
+            stack.callback((pool := ProcessPool(count, spawn, shared_file, setup)).close)
+            for worker in pool.workers:
+                pool.start_worker(worker)
             yield pool
 
 

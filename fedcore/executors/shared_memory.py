@@ -13,10 +13,8 @@ import weakref
 import torch
 from msgspec import Struct
 
-from fedcore.weights import Layout, Specs, Weights
+from fedcore.weights import ALIGNMENT, Layout, Specs, Weights
 
-ALIGNMENT = 64
-"""As torch's own allocator has it. Some kernels round differently on other alignments."""
 _LOANS = 3
 """Enough for a round's weights, the last round's and a checkpoint. Each costs a descriptor."""
 
@@ -54,6 +52,7 @@ class SharedTensorPool:
         self._size = size
         self._mapped: dict[Region, tuple[mmap.mmap, Weights, Weights]] = {}
         self._free: list[Region] = []
+        self._holding: set[Region] = set()
         self._loans: dict[Region, weakref.ref[memoryview]] = {}
 
     def weights(self, region: Region) -> Weights:
@@ -68,6 +67,7 @@ class SharedTensorPool:
         return self._free.pop() if self._free else extend(self._file, self._size)
 
     def release(self, region: Region) -> None:
+        self._holding.discard(region)
         if region not in self._loans:
             self._free.append(region)
 
@@ -80,13 +80,19 @@ class SharedTensorPool:
         self._loans[region] = weakref.ref(loan)
         return self._tensors(loan, self._deltas)
 
-    def lent_to(self, weights: Weights) -> Region | None:
-        """The region in which all the averaged ones of these weights lie already."""
-        for region in self._loans:
+    def holding(self, weights: Weights) -> Region:
+        """A region with these weights, to be released. They may lie in a lent one already."""
+        for region in self._loans.keys() - self._holding:
             places = self.deltas(region).items()
             if all(weights[name].data_ptr() == place.data_ptr() for name, place in places):
-                return region
-        return None
+                break
+        else:
+            region = self.acquire()
+        self._holding.add(region)
+        for name, place in self.weights(region).items():
+            if place.data_ptr() != weights[name].data_ptr():
+                place.copy_(weights[name])
+        return region
 
     def clear(self) -> None:
         self._mapped.clear()

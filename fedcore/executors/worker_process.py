@@ -21,8 +21,6 @@ _LAUNCH = Path(__file__).with_name("launch.py")
 
 class WorkerProcess:
     def __init__(self, init: WorkerInit, payload_file: int, shared_file: int, threads: int) -> None:
-        self.init = init
-        self.ready = False
         self.hung_up = False
         self.socket, theirs = socket.socketpair()
         self.socket.setblocking(False)

@@ -3,17 +3,21 @@
 from fedcore.harness.assembly import federation
 from fedcore.harness.experiment import Experiment, Sweep
 from fedcore.harness.exporting import export
+from fedcore.harness.history import ending
 from fedcore.harness.predictor import Predictor
 from fedcore.harness.report import Report
 from fedcore.harness.sweep import bench
+from fedcore.harness.timing import STRAGGLES_AT
 from fedcore.harness.trace import write_trace
 
 __all__ = [
+    "STRAGGLES_AT",
     "Experiment",
     "Predictor",
     "Report",
     "Sweep",
     "bench",
+    "ending",
     "export",
     "federation",
     "write_trace",

@@ -24,15 +24,12 @@ from fedcore.ports.executor import Executor
 from fedcore.ports.platform import Platform
 from fedcore.ports.stage import Stage
 from fedcore.seeds import derive
+from fedcore.settings.run import checked_settings
 from fedcore.strategies import Strategy
 from fedcore.training import LocalSGD
 
 # Squared error has no bound on its gradient, and diverges at a classifier's rate.
 _REGRESSION = {"loss": mse_loss, "lr": 0.01, "max_grad_norm": 10.0}
-_AS_THEY_ARE = (
-    *("rounds", "cohort", "seed", "test_every", "merge", "quorum", "client_timeout"),
-    *("over_select", "round_deadline", "max_examples", "measure_bytes", "threads", "device"),
-)
 
 
 def federation(
@@ -94,7 +91,10 @@ def federation(
         assets=provenance.assets(data),
         run_dir=run_dir,
         storage=storage and CheckedStorage(storage, provenance),
-        **{key: getattr(experiment, key) for key in _AS_THEY_ARE},
+        rounds=experiment.rounds,
+        merge=experiment.merge,
+        device=experiment.device,
+        **vars(checked_settings(experiment)),
     )
 
 

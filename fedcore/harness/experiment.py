@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import fields
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec import Struct
@@ -15,6 +16,7 @@ from fedcore.harness.registry import PartSpec, PartSpecs
 from fedcore.harness.toml import read_toml
 from fedcore.metrics import Direction, Split
 from fedcore.settings.checks import number, whole_number
+from fedcore.settings.run import RunSettings, checked_settings
 
 HIDDEN = "(secret)"
 _SECRET = re.compile(r"(^|[._])(key|tokens?|secret|password)$")
@@ -44,7 +46,15 @@ class Sweep(Struct, frozen=True, kw_only=True, omit_defaults=True):
             number("target", self.target, at_most=1 if self.metric == "accuracy" else None)
 
 
-class Experiment(Struct, frozen=True, kw_only=True, omit_defaults=True):
+_RunSettings: Any = msgspec.defstruct(
+    "_RunSettings",
+    [(each.name, cast(type, each.type), each.default) for each in fields(RunSettings)],
+    frozen=True,
+    kw_only=True,
+)
+
+
+class Experiment(_RunSettings, Struct, frozen=True, kw_only=True, omit_defaults=True):  # type: ignore[misc]
     """The fields are the keys of an experiment file, and most are `Federation`'s arguments."""
 
     name: str = ""
@@ -56,37 +66,27 @@ class Experiment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     config: dict[str, Any] = {}
     strategy: PartSpecs = "FedAvg"
     rounds: int = 20
-    cohort: int | None = None
-    seed: int = 0
     sampler: PartSpec | None = None
     stopping: PartSpecs = []
     schedules: PartSpecs = []
     compression: PartSpecs = []
     privacy: PartSpecs = []
     checkpointing: PartSpecs = []
-    test_every: int = 1
-    quorum: int = 1
-    client_timeout: float | None = None
-    over_select: int = 0
-    round_deadline: float | None = None
-    max_examples: int = 10**9
-    measure_bytes: bool = False
     merge: dict[str, str] = {}
     storage: str | None = None
     workers: int | None = None
     """Worker processes; None is one for each core, and 0 trains in this process."""
     executor: PartSpec | None = None
-    threads: int = 1
     device: str | None = None
     platform: PartSpec | None = None
     subscribers: PartSpecs = []
     sweep: Sweep = Sweep()
 
     def __post_init__(self) -> None:
-        least = {"rounds": 1, "cohort": 1, "seed": 0, "test_every": 1, "workers": 0, "threads": 1}
-        for key, bound in least.items():
-            if getattr(self, key) is not None:
-                whole_number(key, getattr(self, key), at_least=bound)
+        whole_number("rounds", self.rounds, at_least=1)
+        if self.workers is not None:
+            whole_number("workers", self.workers, at_least=0)
+        checked_settings(self)
 
     @classmethod
     def read(cls, path: str | Path) -> "Experiment":
@@ -139,7 +139,7 @@ class Experiment(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested tables as dotted keys. A table with a `name` is one value: a whole piece."""
+    """Nested tables as dotted keys. A table with a `name` is one value: a whole part."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
         if isinstance(value, dict) and value and "name" not in value:

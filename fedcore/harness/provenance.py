@@ -9,12 +9,14 @@ from msgspec import Struct, structs
 
 from fedcore import events, open_run
 from fedcore.data import FederatedData
-from fedcore.errors import NewerFormat, RunDamaged, RunMismatch
+from fedcore.errors import RunDamaged, RunMismatch
+from fedcore.formats import decode_versioned
 from fedcore.harness.dataset import fingerprint
 from fedcore.harness.experiment import HIDDEN, Experiment, flattened
 from fedcore.harness.history import has_started
 from fedcore.harness.registry import names_code
 from fedcore.ports.platform import Mirror
+from fedcore.settings.run import MAY_CHANGE
 from fedcore.training import LocalSGD
 
 FORMAT = 1
@@ -22,9 +24,8 @@ EXPERIMENT = "experiment.json"
 PREPROCESSING = "preprocessing.json"
 
 _FREE = (
-    *("name", "folder", "data", "sweep", "rounds", "stopping", "checkpointing", "test_every"),
-    *("workers", "executor", "device", "platform", "subscribers", "client_timeout"),
-    *("round_deadline", "storage"),
+    *("name", "folder", "data", "sweep", "rounds", "stopping", "checkpointing", "workers"),
+    *("executor", "device", "platform", "subscribers", "storage", *MAY_CHANGE),
 )
 """The keys that may change when a run goes on. The data's fingerprint stands in for `data`."""
 
@@ -53,9 +54,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
         if EXPERIMENT not in assets:
             return None
         try:
-            if (found := msgspec.json.decode(assets[EXPERIMENT], type=_Version).format) > FORMAT:
-                raise NewerFormat(f"{EXPERIMENT} has format {found}. Upgrade fedcore to read it.")
-            return msgspec.json.decode(assets[EXPERIMENT], type=cls)
+            return decode_versioned(assets[EXPERIMENT], cls, EXPERIMENT, FORMAT)
         except msgspec.MsgspecError as error:
             raise RunDamaged(f"The run's {EXPERIMENT} is damaged: {error}") from None
 
@@ -117,7 +116,3 @@ def remembered(run_dir: Path) -> Experiment | None:
     with open_run(run_dir) as store:
         rounds = store.events(events.RunStarted)[-1].rounds  # It may have been extended since.
     return Experiment.of({**earlier.experiment, "rounds": rounds})
-
-
-class _Version(Struct):
-    format: int

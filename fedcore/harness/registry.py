@@ -1,6 +1,6 @@
-"""Pieces by name: the built-in ones, those of entry points, and users' `module:function`.
+"""Parts by name: the built-in ones, those of entry points, and users' `module:function`.
 
-A piece is written as its name, or as a table of its `name` and its settings.
+A part is written as its name, or as a table of its `name` and its settings.
 """
 
 import importlib
@@ -26,7 +26,7 @@ class _PartKind(NamedTuple):
     group: str
     """The entry-point group, under "fedcore."."""
     method: str | None = None
-    """What tells a piece of this kind from other things, if anything does."""
+    """What tells a part of this kind from other things, if anything does."""
 
 
 _KINDS = {
@@ -47,7 +47,7 @@ _KINDS = {
 
 
 def build(kind: str, part: PartSpec, folder: Path, **offered: Any) -> Any:
-    """Make one piece. It gets those of the `offered` values that it has parameters for."""
+    """Make one part. It gets those of the `offered` values that it has parameters for."""
     settings = {"name": part} if isinstance(part, str) else dict(part)
     with located(kind):
         name = settings.pop("name", None)
@@ -68,7 +68,7 @@ def build(kind: str, part: PartSpec, folder: Path, **offered: Any) -> Any:
 
 
 def catalog(kind: str) -> dict[str, Any]:
-    """Every name of one kind of piece."""
+    """Every name of one kind of part."""
     installed = entry_points(group=f"fedcore.{_KINDS[kind].group}")
     return {point.name: point for point in installed} | _built_in(kind)
 
@@ -111,7 +111,7 @@ def names_code(value: Any) -> bool:
 
 
 def describe(value: Any) -> str:
-    """Pieces and settings in short, such as `FedProx(mu=0.01) + EMA`."""
+    """Parts and settings in short, such as `FedProx(mu=0.01) + EMA`."""
     if isinstance(value, list):
         parts = value and all(isinstance(item, str | dict) for item in value)
         return " + ".join(map(describe, value)) if parts else str(value)

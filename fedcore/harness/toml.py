@@ -1,11 +1,11 @@
 """Reading TOML as editors save it."""
 
-import codecs
 import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
+from fedcore.data.files import decoded
 from fedcore.errors import InvalidInput
 
 MAX_BYTES = 1 << 20
@@ -35,7 +35,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InvalidInput(f"The experiment file cannot be read: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise InvalidInput("This is over 1 MiB, so not an experiment file. Give data with --data.")
-    lines = re.split(r"\r\n?|\n", _decoded(raw))
+    lines = re.split(r"\r\n?|\n", decoded(raw, "This file", legacy=["cp1252"])[0])
     try:
         return tomllib.loads("\n".join(lines))
     except RecursionError:
@@ -47,12 +47,3 @@ def read_toml(path: Path) -> dict[str, Any]:
         if path.suffix.lower() != ".toml":
             hint = "If this file is data, give it with --data."
         raise InvalidInput(f"This is not valid TOML: {error}: {line[:80]!r}. {hint}") from None
-
-
-def _decoded(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", errors="replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")  # What older Windows editors save.

@@ -91,6 +91,11 @@ class Session(Protocol):
         """Make the current or next `poll` return. Any thread may call it, even after closing."""
 
 
+def overlaps(session: Session) -> bool:
+    """What the session declares. One that does not is given a round at a time."""
+    return bool(getattr(session, "overlaps", False))
+
+
 class Executor(Protocol):
     def open(self, setup: WorkerConfig, venue: ClusterInfo) -> AbstractContextManager[Session]:
         """Start without waiting for workers. Leaving stops them all within a second.

@@ -1,7 +1,8 @@
 """The work that the engine hands to an executor, and what comes back."""
 
-from collections.abc import Mapping
-from typing import Any, Literal
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct, structs
 
@@ -11,6 +12,9 @@ from fedcore.ports.stage import Total, Update
 from fedcore.weights import Weights
 
 Kind = Literal["train", "test", "ask"]
+T = TypeVar("T")
+
+_SINGLES = 16
 
 
 class Broadcast(Struct, frozen=True, kw_only=True, eq=False):
@@ -100,3 +104,15 @@ class Finished(Struct, frozen=True):
     """The job's result is ready to take."""
 
     job: int
+
+
+def blocks(cohort: Sequence[T], count: int | None = None) -> list[Sequence[T]]:
+    """Cut the cohort into runs of nearly equal length, each of which one worker sums.
+
+    The cut depends on the cohort's size alone, so the sum does not depend on the workers. With
+    about twice its square root of blocks, there are enough to balance and few to fold. In a small
+    cohort each client is a block, so the sum is the plain one from the left.
+    """
+    size = len(cohort)
+    count = min(size, count or max(_SINGLES, 2 * math.isqrt(size)))
+    return [cohort[size * index // count : size * (index + 1) // count] for index in range(count)]

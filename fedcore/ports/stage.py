@@ -2,7 +2,7 @@
 
 Server optimizers, FedProx, compression, clipping and masking are all stages. A round calls:
 
-    server   start (once), announce, brief
+    server   start (once), announce
     client   training (around the trainer), send
     server   receive (each update), combine (their sum), step (their mean), publish
     client   testing (around the tester)
@@ -13,7 +13,8 @@ Server optimizers, FedProx, compression, clipping and masking are all stages. A 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from enum import Flag, auto
+from typing import Any, ClassVar, cast
 
 from msgspec import Struct
 from torch import nn
@@ -36,6 +37,9 @@ class Update(Struct, frozen=True, kw_only=True):
     """Trained minus global weights, as in `Layout.deltas()`. Between one stage's `send` and its
     `receive` it may hold any tensors, such as a compressed form. They may be on any device, may
     be changed in place, and are reused after the client's turn."""
+    trained: Weights = {}
+    """The trained weights, while they travel in place of `delta`, which is then empty. They do so
+    only if no stage has `send`, and no stage ever sees them."""
     counters: Weights = {}
     """The trained values of integer and bool buffers; empty leaves them unchanged."""
     extras: Weights = {}
@@ -108,18 +112,51 @@ class ServerContext:
     """Send each client a message for this stage's `answer`. Those that fail give no reply."""
 
 
+class Capability(Flag):
+    """What a stage does beyond the server's own step. The engine plans a run by these."""
+
+    NONE = 0
+    ANNOUNCES = auto()
+    """It has `announce`, so a round cannot begin until the last one is committed."""
+    WRAPS_TRAINING = auto()
+    """It has `training`, so clients train one by one."""
+    WRAPS_TESTING = auto()
+    SENDS = auto()
+    """It has `send`, so clients train one by one, and upload differences rather than weights."""
+    RECEIVES = auto()
+    """It has `receive`, which needs single updates, and so rules out a protected sum."""
+    ADDS_EXTRAS = auto()
+    """It has `extras`, which no robust rule checks and no privacy noise covers."""
+    BRIEFS = auto()
+    """It has `brief`, so a round cannot begin until the last one is committed."""
+    ANSWERS = auto()
+    CLIENT_HALF = WRAPS_TRAINING | WRAPS_TESTING | SENDS | ANSWERS
+    """With any of these, real sites need the stage's class."""
+
+
+CAPABILITY_OF_HOOK = {
+    "announce": Capability.ANNOUNCES,
+    "training": Capability.WRAPS_TRAINING,
+    "testing": Capability.WRAPS_TESTING,
+    "send": Capability.SENDS,
+    "receive": Capability.RECEIVES,
+    "extras": Capability.ADDS_EXTRAS,
+    "brief": Capability.BRIEFS,
+    "answer": Capability.ANSWERS,
+}
+
+
 class Stage(Struct, frozen=True, kw_only=True):
     """Subclass it with settings as fields, and override the hooks that you need.
 
     A stage is copied to workers and rebuilt at sites from its fields, so they should be plain
-    values, and whatever changes belongs in `ServerContext.state` or `ClientContext.state`. A client hook that
-    raises fails that client; `InvalidUpdate` from `send` or `receive` rejects its update; and
-    `RoundAborted` from `brief`, `combine` or `step` keeps the old model.
+    values, and whatever changes belongs in `ServerContext.state` or `ClientContext.state`. A client
+    hook that raises fails that client; `InvalidUpdate` from `send` or `receive` rejects its update;
+    and `RoundAborted` from `brief`, `combine` or `step` keeps the old model.
     """
 
-    seals: ClassVar[bool] = False
-    """`send` moves the whole update into `extras`, and `combine` rebuilds the sum. No other
-    stage's `receive` is then called."""
+    capabilities: ClassVar[Capability] = Capability.NONE
+    """What this class adds to its bases'. One that declares none gets those of its hooks."""
 
     def settings(self) -> dict[str, Any]:
         """What is logged of this stage, and must be the same when a run is resumed."""
@@ -133,26 +170,12 @@ class Stage(Struct, frozen=True, kw_only=True):
         """The tensors that every update must have in `extras` once it is received."""
         return {}
 
-    def sealed(self, layout: Layout, others: Specs) -> Specs:
-        """For a stage that `seals`: all that a sent update holds, given the others' extras."""
-        return self.extras(layout)
-
     def start(self, server: ServerContext) -> None:
         """Called on every start and resume, before any round. It may refuse by raising."""
 
     def announce(self, server: ServerContext) -> Weights:
         """Tensors that go to every client with the weights."""
         return {}
-
-    def brief(
-        self, cohort: Sequence[ClientId], server: ServerContext
-    ) -> Mapping[ClientId, bytes] | None:
-        """A note for each client that may train; one left out is dropped. None briefs no one."""
-        return None
-
-    def answer(self, message: bytes, client: ClientId, memory: dict[str, Any]) -> bytes:
-        """A client's reply to `ServerContext.ask`. `memory` is the round's `ClientContext.memory`."""
-        return b""
 
     def training(self, visit: ClientContext) -> AbstractContextManager[None]:
         return nullcontext()
@@ -180,6 +203,47 @@ class Stage(Struct, frozen=True, kw_only=True):
 
     def testing(self, visit: ClientContext) -> AbstractContextManager[None]:
         return nullcontext()
+
+
+class InteractiveStage(Stage, frozen=True, kw_only=True):
+    """A stage that exchanges messages with single clients, as secure aggregation does."""
+
+    seals: ClassVar[bool] = False
+    """`send` masks the whole update into `extras`, and `combine` rebuilds the sum. No other
+    stage's `receive` is then called."""
+
+    def sealed(self, layout: Layout, others: Specs) -> Specs:
+        """For a stage that `seals`: all that a sent update holds, given the others' extras."""
+        return self.extras(layout)
+
+    def brief(
+        self, cohort: Sequence[ClientId], server: ServerContext
+    ) -> Mapping[ClientId, bytes] | None:
+        """After `announce`: a message for each client that may train, or None for no messages.
+
+        A client that is left out is dropped from the round.
+        """
+        return None
+
+    def answer(self, message: bytes, client: ClientId, memory: dict[str, Any]) -> bytes:
+        """A client's reply to `ServerContext.ask`. `memory` is its `ClientContext.memory`."""
+        return b""
+
+
+def capabilities_of(*stages: Stage) -> Capability:
+    """All that any of these stages does."""
+    found = Capability.NONE
+    for kind in {base for stage in stages for base in type(stage).__mro__} - {InteractiveStage}:
+        if isinstance(declared := vars(kind).get("capabilities"), Capability):
+            found |= declared
+        else:
+            for hook in CAPABILITY_OF_HOOK.keys() & vars(kind):
+                found |= CAPABILITY_OF_HOOK[hook]
+    return found
+
+
+def masking_stage(stages: Sequence[Stage]) -> InteractiveStage | None:
+    return next((each for each in cast(Sequence[InteractiveStage], stages) if each.seals), None)
 
 
 def overrides(stage: Stage, hook: str) -> bool:

@@ -1,37 +1,25 @@
 """What policies, samplers and users may ask of a run's log."""
 
 from collections.abc import Callable, Hashable
-from typing import Protocol, TypeVar, overload
+from typing import Protocol
+
+from typing_extensions import TypeVar
 
 from fedcore.events import Event
 from fedcore.metrics import Direction, Split
 from fedcore.weights import Weights
 
-E = TypeVar("E", bound=Event)
+E = TypeVar("E", bound=Event, default=Event)
 S = TypeVar("S")
 
 
 class EventStore(Protocol):
     """Queries leave out abandoned attempts. Metrics are those of completed rounds."""
 
-    @overload
     def events(
-        self,
-        kind: type[E],
-        /,
-        *,
-        after: int = 0,
-        round: int | None = None,
-        limit: int | None = None,
-    ) -> list[E]: ...
-    @overload
-    def events(
-        self,
-        *kinds: type[Event],
-        after: int = 0,
-        round: int | None = None,
-        limit: int | None = None,
-    ) -> list[Event]: ...
+        self, *kinds: type[E], after: int = 0, round: int | None = None, limit: int | None = None
+    ) -> list[E]:
+        """Events of these kinds (or all) with a `seq` above `after`, in order."""
 
     def last(self, kind: type[E]) -> E | None:
         """The newest event of one kind."""

@@ -19,7 +19,7 @@ class Task(Protocol):
 
     @property
     def framework(self) -> str:
-        """ "pytorch", or the name of a `fedcore.work.frameworks` entry point."""
+        """ "pytorch", or the name of a `fedcore.frameworks` entry point."""
 
     @property
     def tests(self) -> bool:

@@ -5,6 +5,8 @@ Every answer is an upper bound.
 """
 
 import math
+import sys
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -34,23 +36,39 @@ def epsilon_of(multiplier: float, rate: float, releases: int, delta: float) -> f
 @lru_cache(maxsize=16)
 def multiplier_for(epsilon: float, rate: float, releases: int, delta: float) -> float:
     """The least noise, to within 0.1%, with which `releases` stay within `epsilon`."""
-    from dp_accounting import get_sigma_gaussian
-
-    def suffices(multiplier: float) -> bool:
-        return epsilon_of(multiplier, rate, releases, delta) <= epsilon
+    import dp_accounting as dp
 
     with np.errstate(all="ignore"):
-        enough = float(get_sigma_gaussian(epsilon, delta)) * math.sqrt(releases) * (1 + 1e-6)
-    while not suffices(enough):
-        enough *= 2
-    if rate == 1:
+        enough = float(dp.get_sigma_gaussian(epsilon, delta)) * math.sqrt(releases) * (1 + 1e-6)
+    if rate == 1 and epsilon_of(enough, rate, releases, delta) <= epsilon:
         return enough
-    while suffices(scant := enough / 2):
-        enough = scant
-    while enough > scant * 1.001:
-        middle = math.sqrt(scant * enough)
-        scant, enough = (scant, middle) if suffices(middle) else (middle, enough)
-    return enough
+    # The search is over the logarithm, so that its tolerance is relative. It asks `epsilon_of`,
+    # since that is what enforces the budget.
+    search = dp.calibrate_dp_mechanism(
+        lambda: _Accountant(dp.NoOpDpEvent(), rate, releases),
+        lambda logarithm: dp.GaussianDpEvent(enough * math.exp(-logarithm)),
+        epsilon,
+        delta,
+        dp.LowerEndpointAndGuess(-1, 0),
+        tol=1e-3,
+    )
+    return enough * math.exp(-search)
+
+
+@dataclass
+class _Accountant:
+    """`epsilon_of`, as the library's calibration calls it."""
+
+    ledger: Any
+    rate: float
+    releases: int
+
+    def compose(self, event: Any) -> "_Accountant":
+        return replace(self, ledger=event)
+
+    def get_epsilon(self, delta: float) -> float:
+        spent = epsilon_of(self.ledger.noise_multiplier, self.rate, self.releases, delta)
+        return min(spent, sys.float_info.max)
 
 
 def _unsampled(multiplier: float, releases: int, delta: float) -> float:

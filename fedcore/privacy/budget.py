@@ -1,4 +1,4 @@
-"""The privacy budget. Its only ledger is the log, where a charge outlives an abandoned round."""
+"""The privacy budget. It is kept in the log alone, where a charge outlives an abandoned round."""
 
 from typing import Any
 
@@ -47,7 +47,7 @@ class Budget(Struct, frozen=True, kw_only=True):
 
         Spreading the crumbs of a budget over the rounds of an extension would drown the model.
         """
-        if (earlier := _ledger(store)) is not None:
+        if (earlier := _last_charge(store)) is not None:
             return float(earlier.details["noise_multiplier"])
         if self.noise_multiplier is not None:
             return self.noise_multiplier
@@ -70,7 +70,7 @@ class Budget(Struct, frozen=True, kw_only=True):
 
     def charge(self, server: ServerContext, *, repeat: bool = False, **marks: str) -> None:
         """Pay for a release, durably, before it is made. An exact repeat of one costs nothing."""
-        store, earlier = server.store, _ledger(server.store)
+        store, earlier = server.store, _last_charge(server.store)
         releases = _releases(store) + (not repeat)
         spent = self._epsilon(self.exposure, releases, store)
         spent = max(spent, earlier.epsilon) if earlier else spent
@@ -92,7 +92,7 @@ class Budget(Struct, frozen=True, kw_only=True):
         return epsilon_of(multiplier, exposure.rate, releases, self.delta)
 
 
-def _ledger(store: EventStore) -> PrivacySpent | None:
+def _last_charge(store: EventStore) -> PrivacySpent | None:
     last = store.last(PrivacySpent)
     if last is not None and last.details.get("format") != _FORMAT:
         raise NewerFormat(
@@ -103,5 +103,5 @@ def _ledger(store: EventStore) -> PrivacySpent | None:
 
 
 def _releases(store: EventStore) -> int:
-    last = _ledger(store)
+    last = _last_charge(store)
     return int(last.details["releases"]) if last else 0

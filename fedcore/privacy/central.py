@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 from fedcore.clients import ClientId
 from fedcore.errors import InvalidInput, RoundAborted
 from fedcore.events import PrivacySpent
+from fedcore.formats import identifier
 from fedcore.ports.plan import Plan
 from fedcore.ports.policy import SampleRequest
 from fedcore.ports.stage import ServerContext, Stage, Total
@@ -111,6 +112,7 @@ class SecretPoisson(Struct, frozen=True):
         return [draw.clients[i] for i in coin_flips(stream, len(draw.clients), self.rate)]
 
 
+@identifier("CentralNoise")
 class CentralNoise(Stage, frozen=True, kw_only=True):
     """Charges the budget and noises the sum. It has no client half, so its key stays here.
 

@@ -16,7 +16,15 @@ import torch
 from msgspec import Struct, structs
 
 from fedcore.errors import InvalidUpdate
-from fedcore.ports.stage import ClientContext, ReceiveContext, ServerContext, Total, Update
+from fedcore.formats import identifier
+from fedcore.ports.stage import (
+    Capability,
+    ClientContext,
+    ReceiveContext,
+    ServerContext,
+    Total,
+    Update,
+)
 from fedcore.privacy.gaussian import ClippingStage
 from fedcore.settings.checks import number
 from fedcore.weights import Layout, Specs, TensorSpec, Weights, as_real
@@ -61,7 +69,12 @@ def norm_of(tensors: Weights) -> float:
     return math.hypot(*(float(torch.linalg.vector_norm(p, dtype=torch.float64)) for p in parts))
 
 
+@identifier("Clip")
 class Clip(ClippingStage, frozen=True, kw_only=True):
+    capabilities = (
+        Capability.ANNOUNCES | Capability.SENDS | Capability.RECEIVES | Capability.ADDS_EXTRAS
+    )
+
     quantile: float | None = None
     """None keeps the clip fixed."""
     rate: float = 0.0

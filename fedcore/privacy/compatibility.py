@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from fedcore.errors import MissingExtra, UnsoundMix
 from fedcore.ports.plan import Plan
-from fedcore.ports.stage import overrides
+from fedcore.ports.stage import Capability, capabilities_of
 
 
 def require(feature: str, *modules: str) -> None:
@@ -28,7 +28,7 @@ def require_plain_sum(feature: str, plan: Plan) -> None:
             "Use a strategy that averages, or LocalDP",
         )
     for stage in strategy.stages:
-        if overrides(stage, "receive"):
+        if Capability.RECEIVES in capabilities_of(stage):
             raise refuse(
                 feature,
                 stage,

@@ -7,7 +7,7 @@ from torch import nn
 
 from fedcore.errors import InvalidInput
 from fedcore.ports.plan import Plan
-from fedcore.ports.stage import ServerContext, Stage, Total, overrides
+from fedcore.ports.stage import Capability, ServerContext, Stage, Total, capabilities_of
 from fedcore.privacy.accountant import SMALLEST_DELTA
 from fedcore.privacy.budget import Budget, Exposure
 from fedcore.privacy.compatibility import refuse, require
@@ -66,7 +66,7 @@ class GaussianMechanism(Struct, frozen=True, kw_only=True, forbid_unknown_fields
                 name, "another CentralDP or LocalDP", "a run has one budget. Keep one of them"
             )
         for stage in plan.strategy.stages:
-            if overrides(stage, "extras"):
+            if Capability.ADDS_EXTRAS in capabilities_of(stage):
                 raise refuse(
                     name,
                     stage,

@@ -1,14 +1,13 @@
 """Local differential privacy: each client noises its own update, so the server never sees it."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from msgspec import structs
+from msgspec import field, structs
 
-from fedcore.clients import ClientId
+from fedcore.formats import identifier
 from fedcore.ports.plan import Plan
-from fedcore.ports.stage import ClientContext, ReceiveContext, ServerContext, Update
+from fedcore.ports.stage import Capability, ClientContext, ReceiveContext, ServerContext, Update
 from fedcore.privacy.budget import Budget, Exposure
 from fedcore.privacy.clipping import clip_to
 from fedcore.privacy.gaussian import ClippingStage, GaussianMechanism
@@ -35,23 +34,21 @@ class LocalDP(GaussianMechanism, frozen=True, kw_only=True):
         )
 
 
+@identifier("LocalNoise")
 class LocalNoise(ClippingStage, frozen=True, kw_only=True):
+    capabilities = Capability.ANNOUNCES | Capability.SENDS | Capability.RECEIVES
+
     budget: Budget
-    deriver: KeyDeriver | None = None
+    deriver: KeyDeriver | None = field(default=None, name="keyring")
     """No plain value, so it can reach the workers of a simulation but never a real site."""
 
     def settings(self) -> dict[str, Any]:
         return self.budget.settings() | {"clip": self.clip, "local_buffers": self.local_buffers}
 
     def announce(self, server: ServerContext) -> Weights:
+        self.budget.charge(server)  # Here the release is the clients' own, so pay before it.
         multiplier = self.budget.multiplier(server.store)
         return {"noise_multiplier": torch.tensor(multiplier, dtype=torch.float64)}
-
-    def brief(
-        self, cohort: Sequence[ClientId], server: ServerContext
-    ) -> Mapping[ClientId, bytes] | None:
-        self.budget.charge(server)  # Here the release is the clients' own, so pay before it.
-        return None
 
     def send(self, update: Update, visit: ClientContext) -> Update:
         clip_to(update.delta, self.clip)

@@ -4,28 +4,24 @@ A file belongs to the run once the log names it. Names are never used twice, so 
 log names is ever overwritten, and a file that it does not name is a leftover.
 """
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import xxhash
 from msgspec import Struct
 
-from fedcore import codec
 from fedcore.codec import states
 from fedcore.errors import RunDamaged
 from fedcore.events import CheckpointDeleted, CheckpointSaved, Event, RoundCompleted
 from fedcore.stores import disk
 from fedcore.stores.client_states import ClientStates
 from fedcore.stores.database import Database, Statement
+from fedcore.stores.files import FILE_NAME, TensorFiles
 from fedcore.stores.log import EventLog
-from fedcore.stores.store import Store, checked
-from fedcore.weights import Weights, privately_held, size_of
+from fedcore.stores.store import checked
+from fedcore.weights import Weights
 
-FILE_NAME = re.compile(r"round-\d+-\d+(\.server)?\.fct")
 _STATE_ROLES = "role IN ('weights', 'server')"
 
 
@@ -39,21 +35,21 @@ class Snapshot(Struct, frozen=True):
 
 class RoundCommitter:
     def __init__(
-        self, database: Database, store: Store, log: EventLog, checkpoints: Path | None
+        self, database: Database, files: TensorFiles, log: EventLog, checkpoints: Path | None
     ) -> None:
         """`checkpoints` is their folder; None in a run without one."""
         self.clients = ClientStates(database, log)
         self._database = database
-        self._store = store
+        self._files = files
         self._log = log
-        self._root = store.path
+        self._root = files.root
         self._checkpoints = checkpoints
         # Each start logs something before it writes a file, so this differs for each.
         self._attempt = log.head
 
     def saved_rounds(self) -> list[int]:
         """The rounds that a run can resume from, newest first."""
-        return self._store._rounds("weights")[::-1]
+        return self._files.rounds("weights")[::-1]
 
     def restore(self, round: int) -> Snapshot:
         """The round's snapshot, or `RunDamaged` if any of its state fails its digest."""
@@ -61,7 +57,7 @@ class RoundCommitter:
         for (row,) in self._database.rows("SELECT rowid FROM client_states WHERE round = ?", round):
             ((client, digest, body),) = self._database.rows(query, row)
             checked(f"The state of client {client!r}", digest, body)
-        weights, server = self._store._read("weights", round), self._store._read("server", round)
+        weights, server = self._files.read("weights", round), self._files.read("server", round)
         if weights is None:
             raise RunDamaged(f"The log names no weights for round {round}.")
         return Snapshot(weights, {} if server is None else states.unflatten(server))
@@ -89,21 +85,14 @@ class RoundCommitter:
         """Keep the weights of `round`, which just completed, and then let other rounds' go."""
         events: list[Event] = []
         changes: list[Statement] = []
-        if save and self._store._file("checkpoint", round) is None:
+        if save and self._files.find("checkpoint", round) is None:
             path, written = self._duplicate(round)
             changes.append(_naming(path, "checkpoint", round, written))
             events.append(CheckpointSaved(written.bytes, path if self._root else None, round=round))
-        doomed = {each: self._store._file("checkpoint", each) for each in sorted(delete)}
+        doomed = {each: self._files.find("checkpoint", each) for each in sorted(delete)}
         events += [CheckpointDeleted(round=each) for each, file in doomed.items() if file]
         if events:
             self._commit(events, changes, [file[0] for file in doomed.values() if file])
-
-    def outlast_executor(self) -> None:
-        """Move what a run in memory keeps out of the executor's memory, so that it can be freed."""
-        held = self._store._held
-        moved = {id(each): each for each in held.values()}
-        moved = {key: privately_held(each) for key, each in moved.items()}
-        held.update({name: moved[id(each)] for name, each in held.items()})
 
     def sweep(self) -> None:
         """Remove what a crash left behind: files of ours that the log does not name."""
@@ -122,38 +111,23 @@ class RoundCommitter:
 
     def _write(self, role: str, round: int, name: str, tensors: Weights) -> Statement:
         path = f"state/{name}"
-        if self._root is None:
-            self._store._held[path] = tensors
-            return _naming(path, role, round, disk.Written(size_of(tensors.values()), ""))
-        disk.make_folder(self._root / "state")
-        written = disk.write(self._root / path, partial(codec.write, tensors=tensors))
-        return _naming(path, role, round, written)
+        return _naming(path, role, round, self._files.write(path, tensors))
 
     def _duplicate(self, round: int) -> tuple[str, disk.Written]:
-        file = self._store._file("weights", round)
+        file = self._files.find("weights", round)
         assert file is not None
-        source, written = file
-        name = f"{self._stem(round)}.fct"
-        if self._root is None or self._checkpoints is None:
-            self._store._held[name] = self._store._held[source]
-            return name, written
-        target = self._checkpoints / name
-        disk.make_folder(self._checkpoints)
-        disk.duplicate(self._root / source, target)
-        inside = target.is_relative_to(self._root)
-        return (target.relative_to(self._root) if inside else target).as_posix(), written
+        target = (self._checkpoints or Path()) / f"{self._stem(round)}.fct"
+        if self._root is not None and target.is_relative_to(self._root):
+            target = target.relative_to(self._root)
+        self._files.duplicate(file[0], target.as_posix())
+        return target.as_posix(), file[1]
 
     def _commit(
         self, events: Sequence[Event], changes: list[Statement], unwanted: list[str]
     ) -> None:
         forgetting: list[Statement] = [("DELETE FROM files WHERE path = ?", (p,)) for p in unwanted]
         self._log.commit(*events, also=changes + forgetting)
-        for path in unwanted:
-            if self._root is None:
-                del self._store._held[path]
-            elif FILE_NAME.fullmatch(Path(path).name):  # Whatever a stranger's log may name.
-                with suppress(OSError):  # The next start sweeps it up.
-                    (self._root / path).unlink()
+        self._files.delete(unwanted)
 
 
 def metric_rows(event: RoundCompleted) -> list[Statement]:

@@ -1,5 +1,6 @@
 """Files that survive a power cut. Every write of a run folder but the log's goes through here."""
 
+import hashlib
 import os
 import shutil
 from collections.abc import Callable
@@ -74,11 +75,9 @@ def sync_folder(path: Path) -> None:
 
 def problem_with(path: Path, expected: Written) -> str | None:
     """What is wrong with the file, if it is not as it was written."""
-    digest = xxhash.xxh3_128()
     try:
         with path.open("rb") as file:
-            while chunk := file.read(1 << 20):
-                digest.update(chunk)
+            digest = hashlib.file_digest(file, cast(Any, xxhash.xxh3_128))
     except FileNotFoundError:
         return f"{path} is missing"
     except OSError as error:

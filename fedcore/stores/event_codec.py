@@ -1,4 +1,4 @@
-"""Events as stored: a kind, which is the class's name, and a MessagePack body."""
+"""Events as stored: a kind, which is the class's identifier, and a MessagePack body."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -9,8 +9,11 @@ from msgspec import MsgspecError, ValidationError, convert, msgpack, structs
 from fedcore import events
 from fedcore.errors import InvalidInput, RunDamaged
 from fedcore.events import Event, MetricRecorded, UnknownEvent
+from fedcore.formats import identifier_of
 
-BUILT_IN: dict[str, type[Event]] = {name: getattr(events, name) for name in events.__all__}
+BUILT_IN: dict[str, type[Event]] = {
+    identifier_of(kind): kind for kind in (getattr(events, name) for name in events.__all__)
+}
 
 MAX_BYTES = 1 << 20
 
@@ -31,9 +34,9 @@ def family(kind: type[Event]) -> Iterator[type[Event]]:
 def by_name(kinds: Iterable[type[Event]]) -> dict[str, type[Event]]:
     """The classes to decode with. Of two with one name, one that was asked for wins."""
     kinds = list(kinds)
-    related = {each.__name__: each for kind in kinds for each in family(kind)}
+    related = {identifier_of(each): each for kind in kinds for each in family(kind)}
     built_in = {name: kind for name, kind in BUILT_IN.items() if name in related}
-    return related | built_in | {kind.__name__: kind for kind in kinds}
+    return related | built_in | {identifier_of(kind): kind for kind in kinds}
 
 
 def decode(seq: int, name: str, body: bytes, kind: type[Event] | None) -> Event:
@@ -59,7 +62,7 @@ def _decoder(kind: type[Event]) -> "msgpack.Decoder[Any]":
 
 def check_publishable(event: Event) -> None:
     """A host's event is tried now, since one that fails later would hold up the whole log."""
-    name = type(event).__name__
+    name = identifier_of(type(event))
     if type(event) is MetricRecorded:
         try:
             convert(structs.asdict(event), MetricRecorded)

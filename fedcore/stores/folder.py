@@ -10,6 +10,7 @@ import filelock
 from msgspec import MsgspecError, Struct, json
 
 from fedcore.errors import InvalidInput, NewerFormat, RunDamaged, RunLocked
+from fedcore.formats import decode_versioned
 from fedcore.stores import disk
 
 FORMAT = 1
@@ -22,11 +23,8 @@ LOG = "log.sqlite"
 _HARMLESS = {LOCK, MARKER + ".partial", "lost+found", ".DS_Store", "Thumbs.db"}
 
 
-class _Version(Struct, frozen=True):
+class _Marker(Struct, frozen=True):
     format: int
-
-
-class _Marker(_Version, frozen=True):
     id: str
 
 
@@ -34,12 +32,7 @@ def run_id(folder: Path) -> str | None:
     """The id of the run in the folder, or None if it holds no run."""
     try:
         text = (folder / MARKER).read_bytes()
-        if (version := json.decode(text, type=_Version).format) > FORMAT:
-            raise NewerFormat(
-                f"{folder} has run folder format {version}, and this release reads up to format "
-                f"{FORMAT}. Upgrade fedcore to open it."
-            )
-        return uuid.UUID(json.decode(text, type=_Marker).id).hex
+        return uuid.UUID(decode_versioned(text, _Marker, folder, FORMAT).id).hex
     except (FileNotFoundError, NotADirectoryError):
         return None
     except NewerFormat:

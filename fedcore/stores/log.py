@@ -9,6 +9,7 @@ from contextlib import suppress
 from msgspec.structs import force_setattr
 
 from fedcore.events import AttemptAbandoned, Event
+from fedcore.formats import identifier_of
 from fedcore.stores import event_codec
 from fedcore.stores.database import Database, Statement
 
@@ -81,7 +82,7 @@ class EventLog:
                 values += (
                     seq,
                     event.round,
-                    type(event).__name__,
+                    identifier_of(type(event)),
                     bytearray(event_codec.encode(event)),
                 )
             with self._database.transaction() as connection:

@@ -4,20 +4,19 @@ import math
 import os
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, cast
 
 import xxhash
 
-from fedcore import codec
 from fedcore.errors import InvalidInput, RunDamaged
 from fedcore.events import AttemptAbandoned, Event
+from fedcore.formats import identifier_of
 from fedcore.metrics import Direction, Split, check_split, direction_of
-from fedcore.stores import disk, event_codec, folder
+from fedcore.ports.store import E, S
+from fedcore.stores import event_codec, folder
 from fedcore.stores.database import Database
+from fedcore.stores.files import TensorFiles
 from fedcore.weights import Weights
-
-E = TypeVar("E", bound=Event)
-S = TypeVar("S")
 
 _COMMON = {"MetricRecorded", "UpdateAccepted"}
 _STANDING = "seq NOT IN voided"
@@ -26,36 +25,19 @@ _STANDING = "seq NOT IN voided"
 class Store:
     """The `EventStore` of one run. Any thread may query it, during the run and after."""
 
-    def __init__(self, database: Database, path: Path | None) -> None:
+    def __init__(
+        self, database: Database, path: Path | None, files: TensorFiles | None = None
+    ) -> None:
         self.path = path
         """The run folder, or None for a run in memory."""
         self._database = database
-        self._held: dict[str, Weights] = {}
+        self._files = files or TensorFiles(database, path)
         self._folds: dict[Hashable, tuple[int, Any]] = {}
         self._folds_since: int | None = None
 
-    @overload
     def events(
-        self,
-        kind: type[E],
-        /,
-        *,
-        after: int = 0,
-        round: int | None = None,
-        limit: int | None = None,
-    ) -> list[E]: ...
-    @overload
-    def events(
-        self,
-        *kinds: type[Event],
-        after: int = 0,
-        round: int | None = None,
-        limit: int | None = None,
-    ) -> list[Event]: ...
-    def events(
-        self, *wanted: Any, after: int = 0, round: int | None = None, limit: int | None = None
-    ) -> list[Any]:
-        """Events of these kinds (or all) with a `seq` above `after`, in order."""
+        self, *wanted: type[E], after: int = 0, round: int | None = None, limit: int | None = None
+    ) -> list[E]:
         classes = event_codec.by_name(wanted or [Event])
         # "+" rules out the kinds' index: for one round, and where it would mean sorting most rows.
         sorting = len(classes) > 1 and not _COMMON.isdisjoint(classes)
@@ -69,7 +51,8 @@ class Store:
             after,
             -1 if limit is None else limit,
         )
-        return [event_codec.decode(seq, name, body, classes.get(name)) for seq, name, body in rows]
+        found = (event_codec.decode(seq, name, body, classes.get(name)) for seq, name, body in rows)
+        return cast(list[E], list(found))
 
     def count(self, *wanted: type[Event], after: int = 0, through: int = 2**63 - 1) -> int:
         where, arguments = _of_kinds("kind", event_codec.by_name(wanted or [Event]))
@@ -82,8 +65,9 @@ class Store:
         query = (
             f"SELECT seq, body FROM events WHERE kind = ? AND {_STANDING} ORDER BY seq DESC LIMIT 1"
         )
-        for seq, body in self._database.rows(query, kind.__name__):
-            event = event_codec.decode(seq, kind.__name__, body, kind)
+        name = identifier_of(kind)
+        for seq, body in self._database.rows(query, name):
+            event = event_codec.decode(seq, name, body, kind)
             return event if isinstance(event, kind) else None
         return None
 
@@ -128,15 +112,15 @@ class Store:
         return state
 
     def checkpoints(self) -> list[int]:
-        return self._rounds("checkpoint")
+        return self._files.rounds("checkpoint")
 
     def checkpoint_path(self, round: int) -> Path | None:
         """Where the round's checkpoint is, if it is kept in a file."""
-        file = self._file("checkpoint", round)
+        file = self._files.find("checkpoint", round)
         return None if file is None or self.path is None else self.path / file[0]
 
     def load(self, round: int) -> Weights:
-        weights = self._read("checkpoint", round)
+        weights = self._files.read("checkpoint", round)
         if weights is None:
             raise InvalidInput(
                 f"There is no checkpoint of round {round}. The rounds kept are "
@@ -146,8 +130,8 @@ class Store:
 
     def latest(self) -> tuple[int, Weights]:
         """The last completed round and its weights, whatever the checkpointing strategy keeps."""
-        for round in self._rounds("weights")[-1:]:
-            if (weights := self._read("weights", round)) is not None:
+        for round in self._files.rounds("weights")[-1:]:
+            if (weights := self._files.read("weights", round)) is not None:
                 return round, weights
         raise InvalidInput("The run has saved no weights yet. Let it start first.")
 
@@ -170,42 +154,19 @@ class Store:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _rounds(self, role: str) -> list[int]:
-        query = "SELECT round FROM files WHERE role = ? ORDER BY round"
-        return [round for (round,) in self._database.rows(query, role)]
-
-    def _file(self, role: str, round: int) -> tuple[str, disk.Written] | None:
-        query = "SELECT path, bytes, digest FROM files WHERE role = ? AND round = ?"
-        for path, size, digest in self._database.rows(query, role, round):
-            return path, disk.Written(size, digest)
-        return None
-
-    def _read(self, role: str, round: int) -> Weights | None:
-        if (file := self._file(role, round)) is None:
-            return None
-        name, written = file
-        if self.path is None:
-            held = self._held.get(name)
-            return held and {key: tensor.clone() for key, tensor in held.items()}
-        try:
-            problem = disk.problem_with(self.path / name, written)
-            if problem is None:
-                with (self.path / name).open("rb") as stream:
-                    return codec.read(stream, max_bytes=None)
-        except FileNotFoundError:
-            problem = f"{self.path / name} is missing"
-        if self._file(role, round) is None:  # The run deleted it meanwhile.
-            return None
-        raise RunDamaged(f"{problem}. Restore it from a copy, or use another round.")
-
 
 def open_run(path: str | os.PathLike[str]) -> Store:
     """Read a run folder. The run may be finished, broken off, or under way in another process."""
+    place = checked_folder(path)
+    return Store(Database(place / folder.LOG), place)
+
+
+def checked_folder(path: str | os.PathLike[str]) -> Path:
     place = Path(path).expanduser().resolve()
     if folder.run_id(place) is None:
         why = f"it has no {folder.MARKER}" if place.exists() else "it does not exist"
         raise InvalidInput(f"{path} is not a run folder: {why}. Name a federation's run_dir.")
-    return Store(Database(place / folder.LOG), place)
+    return place
 
 
 def checked(what: str, digest: str, body: bytes) -> bytes:
@@ -215,7 +176,7 @@ def checked(what: str, digest: str, body: bytes) -> bytes:
 
 
 def _of_kinds(column: str, classes: dict[str, type[Event]]) -> tuple[str, list[Any]]:
-    if Event.__name__ in classes:
+    if identifier_of(Event) in classes:
         return "TRUE", []
     return f"{column} IN ({', '.join('?' * len(classes))})", list(classes)
 

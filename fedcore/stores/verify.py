@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 from msgspec import Struct
 
 from fedcore.errors import RunDamaged
-from fedcore.stores import disk
-from fedcore.stores.store import Store, checked, open_run
+from fedcore.stores import disk, folder
+from fedcore.stores.database import Database
+from fedcore.stores.store import Store, checked, checked_folder
 
 
 class Verification(Struct, frozen=True):
@@ -18,10 +21,10 @@ class Verification(Struct, frozen=True):
 
 
 def verify(path: str | os.PathLike[str]) -> Verification:
-    count, problems = 0, []
-    with open_run(path) as store:
+    place, count, problems = checked_folder(path), 0, []
+    with closing(Database(place / folder.LOG)) as log:
         try:
-            for check in _checks(store):
+            for check in _checks(log, place):
                 count += 1
                 try:
                     check()
@@ -32,13 +35,13 @@ def verify(path: str | os.PathLike[str]) -> Verification:
     return Verification(count, list(dict.fromkeys(problems)))
 
 
-def _checks(store: Store) -> Iterator[Callable[[], object]]:
-    rows = store._database.rows
-    yield partial(_check_log, store)
+def _checks(log: Database, place: Path) -> Iterator[Callable[[], object]]:
+    rows = log.rows
+    yield partial(_check_log, log)
     for name, size, digest in rows(
         "SELECT path, bytes, digest FROM files WHERE role != 'set aside'"
     ):
-        yield partial(_check_file, store, name, disk.Written(size, digest))
+        yield partial(_check_file, log, place, name, disk.Written(size, digest))
     for table, key, what in (
         ("client_states", "client", "The state of client"),
         ("assets", "name", "The asset"),
@@ -50,17 +53,17 @@ def _checks(store: Store) -> Iterator[Callable[[], object]]:
                 yield partial(checked, f"{what} {name!r}", digest, body)
 
 
-def _check_log(store: Store) -> None:
-    if (report := store._database.value("PRAGMA integrity_check(1)")) != "ok":
+def _check_log(log: Database) -> None:
+    if (report := log.value("PRAGMA integrity_check(1)")) != "ok":
         raise RunDamaged(f"The log is damaged: {report}")
+    store = Store(log, None)
     page = store.events(limit=10_000)
     while page:
         page = store.events(after=page[-1].seq, limit=10_000)
 
 
-def _check_file(store: Store, name: str, written: disk.Written) -> None:
-    assert store.path is not None
-    problem = disk.problem_with(store.path / name, written)
+def _check_file(log: Database, place: Path, name: str, written: disk.Written) -> None:
+    problem = disk.problem_with(place / name, written)
     # A run that is under way may have let the file go since it was listed.
-    if problem and store._database.rows("SELECT 1 FROM files WHERE path = ?", name):
+    if problem and log.rows("SELECT 1 FROM files WHERE path = ?", name):
         raise RunDamaged(problem)

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from fedcore.clients import ClientId
 from fedcore.errors import InvalidInput
+from fedcore.formats import identifier
 from fedcore.ports.plan import Cohort
 from fedcore.ports.stage import ServerContext
 from fedcore.seeds import numpy_generator
@@ -21,6 +22,7 @@ Sample: TypeAlias = Callable[[int, int], Sequence[ClientId]]
 Speeds: TypeAlias = Mapping[str, float] | Mapping[int, float]
 
 
+@identifier("Clock")
 class SimulatedClock(Struct, frozen=True):
     spread: float
     speeds: dict[str, float] | None
@@ -51,6 +53,7 @@ class SimulatedClock(Struct, frozen=True):
         server.log("simulated_time", time)
 
 
+@identifier("Synchronous")
 class Synchronous(Strategy):
     """FedAvg on the simulated clock: a round lasts as long as its slowest client.
 
@@ -66,6 +69,7 @@ class Synchronous(Strategy):
         )
 
 
+@identifier("Lockstep")
 class SynchronousScheduler(Struct, frozen=True):
     clock: SimulatedClock
 

@@ -1,11 +1,13 @@
 """An exponential moving average of the global model."""
 
+from fedcore.formats import identifier
 from fedcore.ports.stage import ServerContext, Stage
 from fedcore.settings.checks import number
 from fedcore.strategies.strategy import Strategy
 from fedcore.weights import Weights
 
 
+@identifier("EMA")
 class EMA(Strategy):
     """Tests, checkpoints and returns the average, while clients train from the newest weights.
 
@@ -18,6 +20,7 @@ class EMA(Strategy):
         super().__init__(stage, server_lr=server_lr)
 
 
+@identifier("MovingAverage")
 class MovingAverage(Stage, frozen=True, kw_only=True):
     decay: float
 

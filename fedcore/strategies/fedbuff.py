@@ -12,8 +12,9 @@ from msgspec import Struct
 
 from fedcore.clients import ClientId
 from fedcore.errors import InvalidInput
+from fedcore.formats import identifier
 from fedcore.ports.plan import Cohort
-from fedcore.ports.stage import ReceiveContext, ServerContext, Stage, Update
+from fedcore.ports.stage import Capability, ReceiveContext, ServerContext, Stage, Update
 from fedcore.seeds import numpy_generator
 from fedcore.settings.checks import number, whole_number
 from fedcore.strategies.clock import Sample, SimulatedClock, Speeds
@@ -21,6 +22,7 @@ from fedcore.strategies.strategy import Strategy
 from fedcore.weights import Weights
 
 
+@identifier("FedBuff")
 class FedBuff(Strategy):
     """`cohort` clients train at any time, and each `buffer` updates make a round.
 
@@ -50,7 +52,10 @@ class FedBuff(Strategy):
         )
 
 
+@identifier("StalenessDiscount")
 class StalenessDiscount(Stage, frozen=True, kw_only=True):
+    capabilities = Capability.ANNOUNCES | Capability.RECEIVES
+
     exponent: float
 
     def announce(self, server: ServerContext) -> Weights:
@@ -75,6 +80,7 @@ class _RunningClient(NamedTuple):
     """The round whose weights it started from."""
 
 
+@identifier("Buffered")
 class BufferedScheduler(Struct, frozen=True):
     clock: SimulatedClock
     buffer: int | None

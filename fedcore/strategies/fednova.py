@@ -10,7 +10,8 @@ import torch
 from msgspec import structs
 from torch.optim import Optimizer
 
-from fedcore.ports.stage import ClientContext, ServerContext, Stage, Total, Update
+from fedcore.formats import identifier
+from fedcore.ports.stage import Capability, ClientContext, ServerContext, Stage, Total, Update
 from fedcore.strategies.steps import OptimizerStepHook, ParameterGroup
 from fedcore.strategies.strategy import Strategy
 from fedcore.weights import Layout, Specs, TensorSpec, Weights
@@ -19,6 +20,7 @@ _WORK = "fednova/work"
 """A client's work times its examples, and then its examples."""
 
 
+@identifier("FedNova")
 class FedNova(Strategy):
     """Normalized averaging. It equals FedAvg when all clients take the same steps."""
 
@@ -26,7 +28,10 @@ class FedNova(Strategy):
         super().__init__(NormalizedSteps(), server_lr=server_lr)
 
 
+@identifier("NormalizedSteps")
 class NormalizedSteps(Stage, frozen=True, kw_only=True):
+    capabilities = Capability.WRAPS_TRAINING | Capability.SENDS | Capability.ADDS_EXTRAS
+
     def extras(self, layout: Layout) -> Specs:
         return {_WORK: TensorSpec((2,), "float64")}
 

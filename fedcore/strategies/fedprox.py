@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
-from fedcore.ports.stage import ClientContext, Stage, Update
+from fedcore.formats import identifier
+from fedcore.ports.stage import Capability, ClientContext, Stage, Update
 from fedcore.settings.checks import number
 from fedcore.strategies.steps import OptimizerStepHook, ParameterGroup
 from fedcore.strategies.strategy import Strategy
 
 
+@identifier("FedProx")
 class FedProx(Strategy):
     """Pulls each client towards the global weights, with strength `mu`."""
 
@@ -18,7 +20,10 @@ class FedProx(Strategy):
         super().__init__(Proximal(mu=number("mu", mu, at_least=0)), server_lr=server_lr)
 
 
+@identifier("Proximal")
 class Proximal(Stage, frozen=True, kw_only=True):
+    capabilities = Capability.WRAPS_TRAINING | Capability.SENDS
+
     mu: float
 
     def training(self, visit: ClientContext) -> AbstractContextManager[None]:

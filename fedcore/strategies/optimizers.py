@@ -8,6 +8,7 @@ from typing import ClassVar, Literal
 
 import torch
 
+from fedcore.formats import identifier
 from fedcore.ports.stage import ServerContext, Stage, Total
 from fedcore.settings.checks import number
 from fedcore.strategies.strategy import Strategy
@@ -16,6 +17,7 @@ from fedcore.weights import Weights, as_real
 Rule = Literal["adam", "yogi", "adagrad"]
 
 
+@identifier("Momentum")
 class ServerMomentum(Stage, frozen=True, kw_only=True):
     momentum: float
 
@@ -27,6 +29,7 @@ class ServerMomentum(Stage, frozen=True, kw_only=True):
         return delta
 
 
+@identifier("Adaptive")
 class AdaptiveServerOptimizer(Stage, frozen=True, kw_only=True):
     """Algorithm 2 of Reddi et al. (2021): m / (sqrt(v) + tau), where v starts at tau squared."""
 
@@ -60,6 +63,7 @@ class AdaptiveServerOptimizer(Stage, frozen=True, kw_only=True):
         return delta
 
 
+@identifier("FedAvgM")
 class FedAvgM(Strategy):
     """FedAvg with momentum on the server (Hsu et al., 2019)."""
 
@@ -78,18 +82,21 @@ class _DecayingMoments(Strategy):
         super().__init__(stage, server_lr=server_lr)
 
 
+@identifier("FedAdam")
 class FedAdam(_DecayingMoments):
     """Adam on the server. The smaller `tau`, the more each coordinate has a rate of its own."""
 
     _rule = "adam"
 
 
+@identifier("FedYogi")
 class FedYogi(_DecayingMoments):
     """Like `FedAdam`, but a coordinate's rate recovers more slowly after large deltas."""
 
     _rule = "yogi"
 
 
+@identifier("FedAdagrad")
 class FedAdagrad(Strategy):
     """Adagrad on the server: each coordinate's rate only ever falls."""
 

@@ -7,12 +7,15 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from fedcore.errors import InvalidInput, InvalidUpdate
-from fedcore.ports.stage import ClientContext, ServerContext, Stage
+from fedcore.formats import identifier
+from fedcore.ports.stage import Capability, ClientContext, ServerContext, Stage
 from fedcore.settings.checks import whole_number
 from fedcore.strategies.strategy import Strategy
 from fedcore.weights.modules import named_tensors, unwrap
+from fedcore.weights.torch_private import BATCH_NORMS
 
 
+@identifier("KeepLocal")
 class KeepLocal(Strategy):
     """Keeps these layers or tensors local. A name may hold wildcards, as in "blocks.*.norm"."""
 
@@ -24,6 +27,7 @@ class KeepLocal(Strategy):
         super().__init__(stage, server_lr=server_lr)
 
 
+@identifier("FedBN")
 class FedBN(Strategy):
     """Keeps the BatchNorm layers local (Li et al., 2021), for clients whose inputs differ."""
 
@@ -31,6 +35,7 @@ class FedBN(Strategy):
         super().__init__(BatchNorms(), server_lr=server_lr)
 
 
+@identifier("FedPer")
 class FedPer(Strategy):
     """Keeps the model's last `layers` trainable layers local (Arivazhagan et al., 2019)."""
 
@@ -41,6 +46,8 @@ class FedPer(Strategy):
 
 class Personal(Stage, frozen=True, kw_only=True):
     """Gives a client its own values of the tensors that a subclass's `stays_local` picks."""
+
+    capabilities = Capability.WRAPS_TRAINING | Capability.WRAPS_TESTING
 
     @contextmanager
     def testing(self, visit: ClientContext) -> Iterator[None]:
@@ -61,6 +68,7 @@ class Personal(Stage, frozen=True, kw_only=True):
             visit.state[name] = trained[name].detach().to("cpu", copy=True)
 
 
+@identifier("NamedLayers")
 class NamedLayers(Personal, frozen=True, kw_only=True):
     patterns: tuple[str, ...]
 
@@ -84,12 +92,13 @@ class NamedLayers(Personal, frozen=True, kw_only=True):
                 )
 
 
+@identifier("BatchNorms")
 class BatchNorms(Personal, frozen=True, kw_only=True):
     def stays_local(self, name: str, model: nn.Module) -> bool:
         module = unwrap(model)
         for part in name.split(".")[:-1]:
             module = unwrap(module.get_submodule(part))
-        return isinstance(module, nn.modules.batchnorm._BatchNorm)
+        return isinstance(module, BATCH_NORMS)
 
     def start(self, server: ServerContext) -> None:
         if not server.layout.having("local"):
@@ -99,6 +108,7 @@ class BatchNorms(Personal, frozen=True, kw_only=True):
             )
 
 
+@identifier("LastLayers")
 class LastLayers(Personal, frozen=True, kw_only=True):
     """Layers count in the order in which the model defines them."""
 

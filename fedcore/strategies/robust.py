@@ -12,6 +12,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from fedcore.errors import InvalidInput, RoundAborted
+from fedcore.formats import identifier
 from fedcore.ports.stage import ServerContext, Stage, Update
 from fedcore.settings.checks import number, whole_number
 from fedcore.strategies.strategy import Strategy
@@ -21,6 +22,7 @@ _BLOCK = 1 << 20
 """Values worked on at once, so that no rule makes a second copy of the updates."""
 
 
+@identifier("Median")
 class Median(Strategy):
     """The median of each coordinate (Yin et al., 2018)."""
 
@@ -28,6 +30,7 @@ class Median(Strategy):
         super().__init__(aggregator=TrimmedMeanAggregator(0.5), server_lr=server_lr)
 
 
+@identifier("TrimmedMean")
 class TrimmedMean(Strategy):
     """Each coordinate's mean without its highest and its lowest `fraction` (Yin et al., 2018).
 
@@ -39,6 +42,7 @@ class TrimmedMean(Strategy):
         super().__init__(aggregator=TrimmedMeanAggregator(fraction), server_lr=server_lr)
 
 
+@identifier("MultiKrum")
 class MultiKrum(Strategy):
     """The mean of the `keep` updates that lie closest to their neighbours (Blanchard et al., 2017).
 
@@ -56,6 +60,7 @@ class MultiKrum(Strategy):
         super().__init__(KrumQuorum(clients=rule.needs), aggregator=rule, server_lr=server_lr)
 
 
+@identifier("Krum")
 class Krum(MultiKrum):
     """The one update that lies closest to its neighbours."""
 
@@ -63,6 +68,7 @@ class Krum(MultiKrum):
         super().__init__(faulty, keep=1, server_lr=server_lr)
 
 
+@identifier("Trimming")
 class TrimmedMeanAggregator(Struct, frozen=True):
     """Cutting half from each end leaves the middle one or two: the median."""
 
@@ -78,6 +84,7 @@ class TrimmedMeanAggregator(Struct, frozen=True):
         return delta
 
 
+@identifier("Closest")
 class KrumAggregator(Struct, frozen=True, kw_only=True):
     faulty: int | None
     keep: int | None
@@ -105,6 +112,7 @@ class KrumAggregator(Struct, frozen=True, kw_only=True):
         return delta
 
 
+@identifier("KrumQuorum")
 class KrumQuorum(Stage, frozen=True, kw_only=True):
     """Refuses a federation that could never fill a round."""
 

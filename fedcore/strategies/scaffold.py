@@ -14,7 +14,8 @@ from msgspec import structs
 from torch import Tensor
 
 from fedcore.errors import InvalidTask
-from fedcore.ports.stage import ClientContext, ServerContext, Stage, Total, Update
+from fedcore.formats import identifier
+from fedcore.ports.stage import Capability, ClientContext, ServerContext, Stage, Total, Update
 from fedcore.strategies.steps import OptimizerStepHook, ParameterGroup
 from fedcore.strategies.strategy import Strategy
 from fedcore.weights import Layout, Specs, Weights
@@ -22,6 +23,7 @@ from fedcore.weights import Layout, Specs, Weights
 _PREFIX = "control/"
 
 
+@identifier("Scaffold")
 class Scaffold(Strategy):
     """Cancels the drift of clients whose data differ, for twice the traffic."""
 
@@ -29,7 +31,12 @@ class Scaffold(Strategy):
         super().__init__(ControlVariates(), server_lr=server_lr)
 
 
+@identifier("ControlVariates")
 class ControlVariates(Stage, frozen=True, kw_only=True):
+    capabilities = (
+        Capability.ANNOUNCES | Capability.WRAPS_TRAINING | Capability.SENDS | Capability.ADDS_EXTRAS
+    )
+
     def extras(self, layout: Layout) -> Specs:
         return {_PREFIX + name: spec for name, spec in _controls(layout).items()}
 

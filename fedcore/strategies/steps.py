@@ -1,7 +1,7 @@
 """Watching the optimizer steps of a trainer that knows nothing of it.
 
 PyTorch calls its global step hooks for every optimizer in the process, and the host may be
-training something of its own. So a watcher sees only steps that its own thread takes on the
+training something of its own. So a hook sees only steps that its own thread takes on the
 federated parameters of its own model, and the hooks are there only while a trainer runs.
 """
 
@@ -19,6 +19,8 @@ from torch.optim.optimizer import (
 
 from fedcore.errors import InvalidTask
 from fedcore.ports.stage import ClientContext, Update
+
+__all__ = ["OptimizerStepHook", "ParameterGroup"]
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -65,12 +67,12 @@ class OptimizerStepHook:
     def watching(self) -> Iterator[None]:
         with _HOOKS.serving(self):
             yield
-        self.visit.memory["watcher"] = self
+        self.visit.memory["hook"] = self
 
     @classmethod
     def finish(cls, update: Update, visit: ClientContext) -> Self:
-        """The visit's watcher. It refuses training that it did not see, which would be FedAvg."""
-        self: Self = visit.memory.pop("watcher")
+        """The turn's hook. It refuses training that it did not see, which would be FedAvg."""
+        self: Self = visit.memory.pop("hook")
         if self._depth:
             raise InvalidTask(
                 f"{self._algorithm} lost count of the steps, because the trainer caught an error "
@@ -130,7 +132,7 @@ def _overflowed(optimizer: Optimizer) -> bool:
 
 
 class _GlobalHooks:
-    """One pair of PyTorch's hooks for all watchers.
+    """One pair of PyTorch's hooks for all hooks.
 
     PyTorch walks its hooks without a lock. Removing one of several would break a walk that
     another thread has begun, while the only one can come and go safely.
@@ -138,13 +140,13 @@ class _GlobalHooks:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._watchers: tuple[tuple[int, OptimizerStepHook], ...] = ()
+        self._hooks: tuple[tuple[int, OptimizerStepHook], ...] = ()
         self._handles: list[Any] = []
 
     @contextmanager
-    def serving(self, watcher: OptimizerStepHook) -> Iterator[None]:
+    def serving(self, hook: OptimizerStepHook) -> Iterator[None]:
         with self._lock:
-            self._watchers = (*self._watchers, (threading.get_ident(), watcher))
+            self._hooks = (*self._hooks, (threading.get_ident(), hook))
             self._handles = self._handles or [
                 register_optimizer_step_pre_hook(self._before),
                 register_optimizer_step_post_hook(self._after),
@@ -153,21 +155,21 @@ class _GlobalHooks:
             yield
         finally:
             with self._lock:
-                self._watchers = tuple(pair for pair in self._watchers if pair[1] is not watcher)
-                while self._handles and not self._watchers:
+                self._hooks = tuple(pair for pair in self._hooks if pair[1] is not hook)
+                while self._handles and not self._hooks:
                     self._handles.pop().remove()
 
     def _of_this_thread(self) -> list[OptimizerStepHook]:
-        return [watcher for thread, watcher in self._watchers if thread == threading.get_ident()]
+        return [hook for thread, hook in self._hooks if thread == threading.get_ident()]
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        for watcher in self._of_this_thread():
-            args, kwargs = watcher._enter(optimizer, args, kwargs)
+        for hook in self._of_this_thread():
+            args, kwargs = hook._enter(optimizer, args, kwargs)
         return args, kwargs
 
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        for watcher in self._of_this_thread():
-            watcher._leave(optimizer)
+        for hook in self._of_this_thread():
+            hook._leave(optimizer)
 
 
 _HOOKS = _GlobalHooks()

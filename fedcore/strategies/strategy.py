@@ -3,13 +3,15 @@
 from typing import TypeVar
 
 from fedcore.errors import InvalidInput, UnsoundMix
+from fedcore.formats import identifier
 from fedcore.ports.plan import Aggregator, CohortScheduler
-from fedcore.ports.stage import Stage, overrides
+from fedcore.ports.stage import Capability, Stage, capabilities_of
 from fedcore.settings.checks import number
 
 P = TypeVar("P")
 
 
+@identifier("Strategy")
 class Strategy:
     """Stages run in the order given. `server_lr` scales each round's change of the parameters."""
 
@@ -40,7 +42,7 @@ class Strategy:
         stages = (*self.stages, *other.stages)
         aggregator = _either("aggregator", self.aggregator, other.aggregator)
         for stage in stages:
-            if aggregator is not None and overrides(stage, "extras"):
+            if aggregator is not None and Capability.ADDS_EXTRAS in capabilities_of(stage):
                 raise UnsoundMix(
                     f"{type(stage).__name__} sends tensors beside the delta, which are summed "
                     f"unchecked, so one faulty client could get around {aggregator!r}. "
@@ -58,6 +60,7 @@ class Strategy:
         return f"{type(self).__name__}({', '.join([*parts, f'server_lr={self.server_lr}'])})"
 
 
+@identifier("FedAvg")
 class FedAvg(Strategy):
     """The mean of the clients' weights, by their examples (McMahan et al., 2017)."""
 

@@ -1,81 +1,56 @@
-"""A user's `DataLoader` over tensors, made to gather each batch in one call.
+"""The `DataLoader` that fedcore builds for a data set.
 
-torch indexes such a data set row by row and stacks the rows again, which takes a tenth of a small
-model's step. The batches and the draws on the random generators stay exactly torch's.
+Over plain tensors it gathers each batch in one call, where torch would index row by row and stack
+the rows again. The batches and the draws on the random generators stay exactly torch's.
 """
 
-from collections.abc import Iterable
-from typing import Any, Self, cast
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    RandomSampler,
-    SequentialSampler,
-    Subset,
-    default_collate,
-)
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 from fedcore.weights import is_plain
-from fedcore.work.columns import Columns, columns_of
 
 
-class Gathering:
-    """Within it, the plain loaders among the values are faster. They stay the same objects."""
-
-    def __init__(self, values: Iterable[Any]) -> None:
-        self._loaders = [value for value in values if type(value) is DataLoader]
-
-    def __enter__(self) -> None:
-        for loader in self._loaders:
-            object.__setattr__(loader, "__class__", _GatheringLoader)
-
-    def __exit__(self, *failure: object) -> None:
-        for loader in self._loaders:
-            object.__setattr__(loader, "__class__", DataLoader)
+def loader_for(rows: Any, batch_size: int, *, shuffle: bool) -> DataLoader[Any]:
+    shuffle = shuffle and not isinstance(rows, IterableDataset) and len(rows) > 0
+    return DataLoader(_gathering(rows), batch_size, shuffle=shuffle, collate_fn=_collate)
 
 
-class _GatheringLoader(DataLoader[Any]):
-    def __iter__(self) -> Any:
-        columns = _gatherable(self)  # Asked each time, since the trainer may change its loader.
-        return super().__iter__() if columns is None else _Batches(self, columns)
+def _gathering(rows: Any) -> Any:
+    """A subclass may transform its examples, so only the exact classes qualify."""
+    if type(rows) is Subset:
+        twin: Any = Subset(rows, ())
+        vars(twin).update(vars(rows), dataset=_gathering(rows.dataset))
+    elif type(rows) is TensorDataset and all(t.is_cpu and is_plain(t) for t in rows.tensors):
+        vars(twin := _GatheringDataset()).update(vars(rows))
+    else:
+        return rows
+    return twin
 
 
-class _Batches:
-    def __init__(self, loader: DataLoader[Any], columns: Columns) -> None:
-        self._tensors, self._rows = columns
-        self._sampler = cast(BatchSampler, loader.batch_sampler)
-        self._indices = iter(self._sampler)
-        # torch draws a seed for a loader's workers here, even if it has none.
-        torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+class _GatheringDataset(TensorDataset):
+    def __getitems__(self, indices: list[int]) -> "_ChosenRows":
+        return _ChosenRows(self, indices)
 
-    def __iter__(self) -> Self:
-        return self
+
+class _ChosenRows(Sequence[Any]):
+    """To any collate function but ours, it is the usual list of examples."""
+
+    def __init__(self, data: TensorDataset, indices: list[int]) -> None:
+        self.data, self.indices = data, indices
 
     def __len__(self) -> int:
-        return len(self._sampler)
+        return len(self.indices)
 
-    def __next__(self) -> list[Tensor]:
-        chosen = torch.tensor(next(self._indices), dtype=torch.int64, device="cpu")
-        rows = chosen if self._rows is None else self._rows[chosen]
-        return [tensor.index_select(0, rows) for tensor in self._tensors]
+    def __getitem__(self, place: Any) -> Any:
+        return [*self][place] if isinstance(place, slice) else self.data[self.indices[place]]
 
 
-def _gatherable(loader: DataLoader[Any]) -> Columns | None:
-    batches, innermost = loader.batch_sampler, loader.dataset
-    while type(innermost) is Subset:
-        innermost = innermost.dataset
-    if (
-        loader.num_workers
-        or loader.pin_memory
-        or loader.collate_fn is not default_collate
-        or type(batches) is not BatchSampler
-        or type(batches.sampler) not in (SequentialSampler, RandomSampler)
-        or isinstance(innermost, tuple)  # To a loader its items are examples, not columns.
-        or (columns := columns_of(loader.dataset)) is None
-    ):
-        return None
-    dense = all(type(t) is Tensor and t.is_cpu and is_plain(t) for t in columns[0])
-    return columns if dense else None
+def _collate(batch: Any) -> Any:
+    if not isinstance(batch, _ChosenRows) or min(batch.indices) < 0:
+        return default_collate(batch)
+    chosen: Tensor = torch.tensor(batch.indices, dtype=torch.int64, device="cpu")
+    return [tensor.index_select(0, chosen) for tensor in batch.data.tensors]

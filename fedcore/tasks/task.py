@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 
 import anyio
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset
 
 from fedcore.clients import ClientData
 from fedcore.context import Context
@@ -22,7 +22,7 @@ from fedcore.results import TestResult, TrainResult
 from fedcore.settings.checks import did_you_mean
 from fedcore.tasks.annotations import lineage
 from fedcore.tasks.decorators import federate
-from fedcore.tasks.loaders import Gathering
+from fedcore.tasks.loaders import loader_for
 from fedcore.tasks.signature import Spec, TesterSpec, TrainerSpec, name_of
 from fedcore.weights.modules import unwrap
 
@@ -60,11 +60,10 @@ class _Function:
                 arguments[name] = self._as_wanted(name, rows, batch_size, shuffle)
         if self.spec.context_parameter is not None:
             arguments[self.spec.context_parameter] = context
-        with Gathering(map(arguments.get, self._data)):
-            positional = [arguments.pop(name, default) for name, default in self._positional]
-            returned = self.function(*positional, **arguments)
-            if not isinstance(returned, result) and inspect.isawaitable(pending := returned):
-                returned = anyio.run(lambda: pending)
+        positional = [arguments.pop(name, default) for name, default in self._positional]
+        returned = self.function(*positional, **arguments)
+        if not isinstance(returned, result) and inspect.isawaitable(pending := returned):
+            returned = anyio.run(lambda: pending)
         if not isinstance(returned, result):
             raise InvalidReturnType(
                 f"{self.title} returned a {type(returned).__name__}. "
@@ -77,8 +76,7 @@ class _Function:
         if wants == "dataset" and isinstance(rows, DataLoader):
             return rows.dataset
         if wants == "loader" and (isinstance(rows, Dataset) or "Dataset" in lineage(type(rows))):
-            shuffle = shuffle and not isinstance(rows, IterableDataset) and len(rows) > 0
-            return DataLoader(rows, batch_size=batch_size, shuffle=shuffle)
+            return loader_for(rows, batch_size, shuffle=shuffle)
         return rows
 
 

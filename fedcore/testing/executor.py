@@ -22,7 +22,7 @@ from fedcore.ports.executor import (
 )
 from fedcore.ports.jobs import Assignment, Broadcast, Finished, Job, Progress, Result
 from fedcore.ports.platform import Platform
-from fedcore.ports.stage import ClientContext, Stage, Update
+from fedcore.ports.stage import Capability, ClientContext, InteractiveStage, Update
 from fedcore.testing import sample
 from fedcore.testing.assertions import require, require_same
 from fedcore.weights.modules import layout_of, weights_of
@@ -33,8 +33,10 @@ _TIMEOUT = 5.0
 _FAULTY = ("raises", "poisons", "dies", "hangs")
 
 
-class _Echo(Stage, frozen=True):
+class _Echo(InteractiveStage, frozen=True):
     """Makes the result depend on everything that a job carries."""
+
+    capabilities = Capability.ANSWERS | Capability.SENDS
 
     def answer(self, message: bytes, client: ClientId, memory: dict[str, Any]) -> bytes:
         memory["heard"] = len(message)
@@ -82,8 +84,8 @@ def check_executor(
     ]
     second: list[Callable[[_SessionCheck], None]] = [_training]
     if isolates:
-        first.append(lambda trial: _surviving(trial, "dies"))
-        second.append(lambda trial: _surviving(trial, "hangs"))
+        first.append(lambda check: _surviving(check, "dies"))
+        second.append(lambda check: _surviving(check, "hangs"))
     _run_session(executor, summing, venue, first, patience)
     _run_session(executor, collecting, venue, second, patience)
 
@@ -103,9 +105,9 @@ def _run_session(
     with executor.open(setup, venue) as session:
         require(session.capacity >= 1, "A session's capacity must be at least 1.")
         require(isinstance(session.starting, bool), "A session's starting must be a bool.")
-        trial = _SessionCheck(session, setup, patience)
+        check = _SessionCheck(session, setup, patience)
         for step in steps:
-            step(trial)
+            step(check)
         if isinstance(session, SupportsFinish):
             session.conclude(ending)
     session.wake()
@@ -179,56 +181,56 @@ def _lasting(result: Result) -> Result:
     return structs.replace(result, outcomes=tuple(outcomes))
 
 
-def _training(trial: _SessionCheck) -> None:
+def _training(check: _SessionCheck) -> None:
     """More jobs than workers, from two sets of weights at once, as under FedBuff."""
-    shared = [trial.broadcast(1), trial.broadcast(2)]
+    shared = [check.broadcast(1), check.broadcast(2)]
     blocks: list[list[Any]] = [["a", "b", "c"], ["d", "raises", "poisons", "e"], ["poisons"]]
     blocks += [[Assignment("f", notes={0: b"note"}), Assignment("g", excuse="excused")]]
-    blocks *= trial.session.capacity
-    jobs = [trial.job("train", shared[n % 2], *block) for n, block in enumerate(blocks)]
-    state = trial.compare(jobs)[0].outcomes[0].state
-    again = trial.job("train", structs.replace(shared[1], round=3), Assignment("a", state))
-    trial.compare([again])
+    blocks *= check.session.capacity
+    jobs = [check.job("train", shared[n % 2], *block) for n, block in enumerate(blocks)]
+    state = check.compare(jobs)[0].outcomes[0].state
+    again = check.job("train", structs.replace(shared[1], round=3), Assignment("a", state))
+    check.compare([again])
     require_same(
-        [news for news in trial.progress if news.job == again.id],
+        [news for news in check.progress if news.job == again.id],
         [Progress(again.id, "a", "train", "visits", 2.0)],
         "Each call of Context.log must be reported once, before its job finishes.",
     )
 
 
-def _testing(trial: _SessionCheck) -> None:
-    shared = trial.broadcast(4)
-    trial.compare(
-        [trial.job("test", shared, "a", "h"), trial.job("test", shared, Assignment(None))]
+def _testing(check: _SessionCheck) -> None:
+    shared = check.broadcast(4)
+    check.compare(
+        [check.job("test", shared, "a", "h"), check.job("test", shared, Assignment(None))]
     )
 
 
-def _asking(trial: _SessionCheck) -> None:
+def _asking(check: _SessionCheck) -> None:
     question = Assignment("a", notes={0: b"question"})
-    (result,) = trial.compare([trial.job("ask", Broadcast(round=5, weights={}), question)])
+    (result,) = check.compare([check.job("ask", Broadcast(round=5, weights={}), question)])
     primed = Assignment("a", memory=result.outcomes[0].memory)
-    trial.compare([trial.job("train", trial.broadcast(5), primed)])
+    check.compare([check.job("train", check.broadcast(5), primed)])
 
 
-def _abandoning(trial: _SessionCheck) -> None:
-    shared = trial.broadcast(6)
-    for _ in range(3 * trial.session.capacity):
-        trial.session.submit(trial.job("train", shared, *sample.HONEST))
-    trial.session.poll(0)
-    trial.session.abandon()
-    trial.compare([trial.job("train", shared, "b") for _ in range(2 * trial.session.capacity)])
+def _abandoning(check: _SessionCheck) -> None:
+    shared = check.broadcast(6)
+    for _ in range(3 * check.session.capacity):
+        check.session.submit(check.job("train", shared, *sample.HONEST))
+    check.session.poll(0)
+    check.session.abandon()
+    check.compare([check.job("train", shared, "b") for _ in range(2 * check.session.capacity)])
 
 
-def _waking(trial: _SessionCheck) -> None:
-    trial.session.poll(0)
-    threading.Timer(0.1, trial.session.wake).start()
+def _waking(check: _SessionCheck) -> None:
+    check.session.poll(0)
+    threading.Timer(0.1, check.session.wake).start()
     started = time.monotonic()
-    require(not trial.session.poll(trial.patience), "An idle session must have no news.")
-    require(time.monotonic() - started < trial.patience, "wake must end a poll.")
+    require(not check.session.poll(check.patience), "An idle session must have no news.")
+    require(time.monotonic() - started < check.patience, "wake must end a poll.")
 
 
-def _surviving(trial: _SessionCheck, culprit: str) -> None:
+def _surviving(check: _SessionCheck, culprit: str) -> None:
     """The culprit fails, and the others of its block count as if it had not been there."""
-    shared = trial.broadcast(7)
-    jobs = [trial.job("train", shared, "a", culprit, "b"), trial.job("train", shared, "c")]
-    trial.compare(jobs, [jobs[0].excusing(1, culprit), jobs[1]])
+    shared = check.broadcast(7)
+    jobs = [check.job("train", shared, "a", culprit, "b"), check.job("train", shared, "c")]
+    check.compare(jobs, [jobs[0].excusing(1, culprit), jobs[1]])

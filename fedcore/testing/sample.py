@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.data import Dataset, TensorDataset
 
 from fedcore.clients import ClientData
 from fedcore.context import Context
 from fedcore.results import TestResult, TrainResult
 from fedcore.tasks import FLTask, federate
+from fedcore.weights.torch_private import optimizers_are_watched
 
 HONEST = ("a", "b", "c", "d", "e", "f", "g", "h")
 
@@ -54,7 +54,7 @@ def train(model: nn.Module, data: Dataset[Any], context: Context, lr: float = 0.
 
 def _step(model: nn.Module, lr: float) -> None:
     """A process's first torch optimizer costs seconds, so use one only if a stage watches it."""
-    if _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+    if optimizers_are_watched():
         torch.optim.SGD(model.parameters(), lr=lr).step()
         return
     for parameter in model.parameters():

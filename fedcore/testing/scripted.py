@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import structs
 
 from fedcore.errors import InvalidInput
 from fedcore.events import CheckpointDeleted, CheckpointSaved, Event, RoundCompleted
 from fedcore.metrics import Direction, Split, direction_of
+from fedcore.ports.store import E, S
 from fedcore.weights import Weights
-
-E = TypeVar("E", bound=Event)
-S = TypeVar("S")
 
 
 class ScriptedStore:

@@ -40,7 +40,7 @@ def check_strategy(strategy: StrategyLike | Stage, **settings: Any) -> None:
         _run(settings, executor=InProcess()).weights,
         first.weights,
         "A second run, with one instance for clients and server, must give the same weights. "
-        "Keep what changes in Server.state or Visit.state, and draw on seeded generators only.",
+        "Keep what changes in server.state or visit.state, and draw on seeded generators only.",
     )
     with tempfile.TemporaryDirectory() as folder:
         for last in (2, _ROUNDS):
@@ -51,7 +51,7 @@ def check_strategy(strategy: StrategyLike | Stage, **settings: Any) -> None:
         resumed.weights,
         first.weights,
         "A run that is resumed with new instances must give the same weights. "
-        "Only Server.state and Visit.state outlive a restart.",
+        "Only server.state and visit.state outlive a restart.",
     )
 
 

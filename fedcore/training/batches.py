@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fedcore.errors import InvalidInput
-from fedcore.work.columns import columns_of
+from fedcore.training.columns import columns_of
 
 Collate = Callable[[list[Any]], Any]
 

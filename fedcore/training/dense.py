@@ -13,10 +13,10 @@ from torch.nn.functional import cross_entropy, linear
 
 from fedcore.training.batches import IGNORED
 from fedcore.training.descent import Fusion
+from fedcore.weights import torch_private
 
 _MEAN = 1
 """The kernels' code for `reduction="mean"`."""
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _aten = torch.ops.aten
 
 
@@ -49,6 +49,8 @@ class DenseClassifier:
 
         With `any_front`, other layers may come before the `Flatten`, and autograd handles those.
         """
+        if not torch_private.SKIPS_AUTOGRAD:
+            return None
         if type(model) is not nn.Sequential or not _is_cross_entropy(loss):
             return None
         modules: list[Any] = list(model)
@@ -69,7 +71,6 @@ class DenseClassifier:
             len(set(map(id, parameters)) - others) == len(parameters)
             and all(map(_is_ordinary, parameters))
             and not any(map(_is_hooked, [model, *own]))
-            and not any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS)
             and not torch.is_autocast_enabled("cpu")
         )
         return cls(layers, flattens=flattens, front=front, fusion=fusion) if plain else None
@@ -95,7 +96,7 @@ class DenseClassifier:
             against = (scores, y, None, _MEAN, IGNORED)
             loss, counted = _aten.nll_loss_forward.default(*against)
             grad = _aten.nll_loss_backward.default(self._one, *against, counted)
-            grad = torch._log_softmax_backward_data(grad, scores, 1, scores.dtype)
+            grad = torch_private.log_softmax_backward(grad, scores, 1, scores.dtype)
             grad = self._descend(self._layers, inputs, grad, onward=onward)
         if onward:  # In another layout than its input's, a pool would copy everything twice.
             x.backward(torch.empty_like(x).copy_(grad.view(x.shape)))
@@ -161,7 +162,7 @@ def _is_cross_entropy(loss: Any) -> bool:
 
 
 def _is_hooked(module: nn.Module) -> bool:
-    return "forward" in vars(module) or any(getattr(module, hooks) for hooks in _HOOKS)
+    return "forward" in vars(module) or torch_private.is_hooked(module)
 
 
 def _is_ordinary(parameter: Any) -> bool:
@@ -171,6 +172,5 @@ def _is_ordinary(parameter: Any) -> bool:
         and parameter.is_cpu
         and parameter.dtype is torch.float32
         and parameter.is_contiguous()
-        and not parameter._backward_hooks
-        and not parameter._post_accumulate_grad_hooks
+        and not any(torch_private.tensor_hooks(parameter))
     )

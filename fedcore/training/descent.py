@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from fedcore.weights.torch_private import foreach_add, foreach_add_, optimizers_are_watched
 
 
 class Fusion(NamedTuple):
@@ -17,7 +18,11 @@ class Fusion(NamedTuple):
 
 def fusion(*, lr: float, momentum: float, weight_decay: float) -> Fusion | None:
     """None if momentum, or something that hooks optimizers, needs the gradient itself."""
-    return None if momentum or _is_hooked() else Fusion(keep=1 - lr * weight_decay, rate=-lr)
+    return (
+        None
+        if momentum or optimizers_are_watched()
+        else Fusion(keep=1 - lr * weight_decay, rate=-lr)
+    )
 
 
 def stepper(
@@ -28,7 +33,7 @@ def stepper(
     On a small model an optimizer's bookkeeping costs as much as its arithmetic, so there is one
     only when something, such as FedProx, hooks optimizers. Both ways give the same bits.
     """
-    if _is_hooked():
+    if optimizers_are_watched():
         return torch.optim.SGD(parameters, lr, momentum=momentum, weight_decay=weight_decay).step
     velocities: dict[int, Tensor] = {}
     detached = [parameter.detach() for parameter in parameters]
@@ -40,7 +45,7 @@ def stepper(
         weights = [detached[i] for i in places]
         changes = [grad for parameter in parameters if (grad := parameter.grad) is not None]
         if weight_decay:
-            changes = list(torch._foreach_add(changes, weights, alpha=weight_decay))
+            changes = list(foreach_add(changes, weights, alpha=weight_decay))
         if momentum:
             for i, change in zip(places, changes, strict=True):
                 if i in velocities:
@@ -48,10 +53,6 @@ def stepper(
                 else:
                     velocities[i] = change.clone()
             changes = [velocities[i] for i in places]
-        torch._foreach_add_(weights, changes, alpha=-lr)
+        foreach_add_(weights, changes, alpha=-lr)
 
     return step
-
-
-def _is_hooked() -> bool:
-    return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)

@@ -1,12 +1,13 @@
 """16-bit matrix products at float32's speed, on CPUs that have no instructions for them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from fedcore.weights.torch_private import DispatchMode
 
 _aten = torch.ops.aten
 _PRODUCTS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default}
@@ -22,11 +23,11 @@ def float32_matmuls() -> Iterator[None]:
 
     Weights and results keep their dtype, so memory, and its sharing by workers, is unchanged.
     """
-    with _Widening():  # type: ignore[no-untyped-call]
+    with _Widening() if DispatchMode else nullcontext():
         yield
 
 
-class _Widening(TorchDispatchMode):
+class _Widening(DispatchMode or object):  # type: ignore[misc]
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

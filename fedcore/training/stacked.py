@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 from fedcore.results import TrainResult
+from fedcore.training.columns import Columns, columns_of
 from fedcore.training.dense import DenseClassifier
 from fedcore.training.descent import fusion, stepper
 from fedcore.weights import Weights
 from fedcore.weights.modules import unwrap
-from fedcore.work.columns import Columns, columns_of
 
 
 def train_stacked(

@@ -9,12 +9,27 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
+__all__ = [
+    "Layout",
+    "Role",
+    "Specs",
+    "TensorSpec",
+    "Weights",
+    "apart",
+    "is_plain",
+    "raw_bytes",
+    "weights_sha256",
+]
+
 Weights = dict[str, Tensor]
 
 Role = Literal["parameter", "buffer", "counter", "local"]
 """Parameters and (float) buffers are averaged, and server optimizers touch only parameters.
 A counter is an integer or bool buffer: it takes the clients' maximum. A local tensor stays with
 each client, and the global weights hold only its starting value."""
+
+ALIGNMENT = 64
+"""As torch's own allocator has it. Some kernels round differently on other alignments."""
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 

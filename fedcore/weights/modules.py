@@ -10,21 +10,22 @@ from torch import Tensor, nn
 
 from fedcore.errors import InvalidInput
 from fedcore.weights import Layout, Role, Specs, TensorSpec, Weights, is_plain, raw_bytes
+from fedcore.weights.torch_private import children, own_tensors
+
+__all__ = ["layout_of", "named_tensors", "unwrap", "without_parallelism"]
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def without_parallelism(model: nn.Module) -> nn.Module:
     """The model without DDP or `DataParallel`, whose process groups cannot follow it."""
-    inner = model._modules.get("_orig_mod", model)
+    inner = children(model).get("_orig_mod", model)
     return without_parallelism(inner.module) if isinstance(inner, _PARALLEL) else model
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The module inside any DDP, `DataParallel` and `torch.compile` wrappers."""
-    if not model._modules:
-        return model
-    inner = model.module if isinstance(model, _PARALLEL) else model._modules.get("_orig_mod")
+    inner = model.module if isinstance(model, _PARALLEL) else children(model).get("_orig_mod")
     return model if inner is None else unwrap(inner)
 
 
@@ -37,13 +38,8 @@ def named_tensors(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, Ten
 
 def _collect(model: nn.Module, prefix: str, found: list[tuple[str, Tensor]]) -> None:
     model = unwrap(model)
-    for name, parameter in model._parameters.items():
-        if parameter is not None:
-            found.append((prefix + name, parameter))
-    for name, buffer in model._buffers.items():
-        if buffer is not None and name not in model._non_persistent_buffers_set:
-            found.append((prefix + name, buffer))
-    for name, child in model._modules.items():
+    found += [(prefix + name, each) for name, each in own_tensors(model) if each is not None]
+    for name, child in children(model).items():
         if child is not None:
             _collect(child, f"{prefix}{name}.", found)
 

@@ -1,6 +1,14 @@
 """What every executor runs: a client's turn, the check of its update, and the sum of a block.
 
-In a simulation a `Runner` does all three in one worker. At real sites the `Client` runs at the
-site, and the `Intake` and the `Block` at the coordinator. The arithmetic is the same code either
-way, which is why the bytes are too.
+In a simulation a `Runner` does all three in one worker. At real sites the `ClientRunner` runs at
+the site, and the `UpdateValidator` and the `Block` at the coordinator. The arithmetic is the same
+code either way, which is why the bytes are too.
 """
+
+from fedcore.work.client import Observer
+from fedcore.work.examples import checked_count
+from fedcore.work.runner import Runner, require_data
+from fedcore.work.sums import Block, Sum
+from fedcore.work.validation import UpdateValidator
+
+__all__ = ["Block", "Observer", "Runner", "Sum", "UpdateValidator", "checked_count", "require_data"]

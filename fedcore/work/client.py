@@ -16,7 +16,7 @@ from fedcore.errors import InvalidInput
 from fedcore.metrics import Metrics, Split, numbers
 from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Assignment, Broadcast, Outcome
-from fedcore.ports.stage import Update
+from fedcore.ports.stage import InteractiveStage, Update
 from fedcore.ports.task import BlockTask
 from fedcore.results import TrainResult
 from fedcore.weights import Weights
@@ -74,7 +74,7 @@ class ClientRunner:
     ) -> tuple[Outcome, Update | None]:
         """The update is as it would be sent, and is valid until this object's next call.
 
-        `loaded` is the last update's `delta`, if it has been set to the broadcast's weights.
+        `loaded` is the last update's `trained`, if that has been set to the broadcast's weights.
         """
         started = time.time()
         try:
@@ -102,7 +102,9 @@ class ClientRunner:
             if each is not None and each[1].keys() == self._travelling.keys():
                 result, weights = each
                 examples = result.examples or 0
-                update = Update(client=name, examples=examples, weight=examples, delta=weights)
+                update = Update(
+                    client=name, examples=examples, weight=examples, delta={}, trained=weights
+                )
                 timing = {"started": started + place * seconds, "seconds": seconds}
                 found[name] = self._outcome(result, rows, update, broadcast, **timing), update
         return found
@@ -120,7 +122,8 @@ class ClientRunner:
         try:
             ((place, message),) = assignment.notes.items()
             memory = unpacked(assignment.memory)
-            reply = self._terms.stages[place].answer(message, client, memory.setdefault(place, {}))
+            stage = cast(InteractiveStage, self._terms.stages[place])
+            reply = stage.answer(message, client, memory.setdefault(place, {}))
             return Outcome(client=client, reply=reply, memory=states.pack(memory))
         except (Exception, SystemExit) as error:
             return structs.replace(failure(client, error), status="failed")
@@ -160,15 +163,20 @@ class ClientRunner:
         )
 
     def _update(self, client: ClientId, examples: int, broadcast: Broadcast) -> Update:
-        trained = {n: t for n, t in self._replica.trained().items() if n in self._travelling}
-        check_specs(trained, self._travelling)
-        delta = {name: trained.pop(name) for name in self._deltas}
+        counters = {n: t for n, t in self._replica.trained().items() if n in self._travelling}
+        check_specs(counters, self._travelling)
+        trained, delta = {name: counters.pop(name) for name in self._deltas}, {}
         if self._sends_deltas:
             # Check here too: a stage could hide a NaN from the receiver, or keep it in its state.
-            delta = uploads.subtract(delta, broadcast.weights, self._deltas)
+            trained, delta = {}, uploads.subtract(trained, broadcast.weights, self._deltas)
             check_finite(delta)
         return Update(
-            client=client, examples=examples, weight=examples, delta=delta, counters=trained
+            client=client,
+            examples=examples,
+            weight=examples,
+            delta=delta,
+            trained=trained,
+            counters=counters,
         )
 
     def _test(self, assignment: Assignment, broadcast: Broadcast) -> Outcome:

@@ -46,10 +46,10 @@ class _PlainTorch:
 def framework_named(name: str) -> Framework:
     if name == PLAIN:
         return _PlainTorch()
-    for entry in entry_points(group="fedcore.work.frameworks", name=name):
+    for entry in entry_points(group="fedcore.frameworks", name=name):
         framework: Framework = entry.load()
         return framework
     raise InvalidInput(
-        f"No installed package has a 'fedcore.work.frameworks' entry point named {name!r}. "
+        f"No installed package has a 'fedcore.frameworks' entry point named {name!r}. "
         "Install fedcore with pip rather than putting its folder on the path."
     )

@@ -1,35 +1,61 @@
-"""Jobs' results as bytes, between processes that run the same release. Nothing is pickled."""
+"""Jobs and results as bytes, between processes that run the same release. Nothing is pickled.
 
+A message is its tensors' memory, then MessagePack that points into it, then that part's length.
+"""
+
+import struct
 from typing import Any, TypeVar
 
 import torch
-from msgspec import msgpack
+from msgspec import convert, msgpack
 from torch import Tensor
 
-from fedcore.weights import TensorSpec, raw_bytes
+from fedcore.weights import ALIGNMENT, TensorSpec, raw_bytes
+
+__all__ = ["as_tensor", "decode", "encode"]
 
 T = TypeVar("T")
 
-
-def _from_tensor(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        raise NotImplementedError(f"A {type(value).__name__} cannot be sent between processes.")
-    spec = TensorSpec.of(value)
-    return spec.shape, spec.dtype, raw_bytes(value)
-
-
-def _to_tensor(kind: type, value: Any) -> Tensor:
-    shape, dtype, data = value
-    tensor = torch.empty(shape, dtype=TensorSpec((), dtype).torch_dtype)
-    if data:
-        raw_bytes(tensor)[:] = data
-    return tensor
+_LENGTH = struct.Struct("<Q")
 
 
 def encode(message: Any) -> bytes:
-    """MessagePack, with tensors as their raw bytes."""
-    return msgpack.encode(message, enc_hook=_from_tensor)
+    return b"".join(_pieces(message))
 
 
-def decode(data: bytes | bytearray | memoryview, kind: type[T]) -> T:
-    return msgpack.decode(data, type=kind, dec_hook=_to_tensor)
+def as_tensor(message: Any) -> Tensor:
+    """The same bytes, for a transport that carries tensors."""
+    return torch.frombuffer(bytearray().join(_pieces(message)), dtype=torch.uint8)
+
+
+def decode(data: bytes | bytearray | memoryview | Tensor, kind: type[T]) -> T:
+    """The message's tensors are views of `data` if that is a tensor, and else of one copy."""
+    memory = raw_bytes(data) if isinstance(data, Tensor) else memoryview(data)
+    end = len(memory) - _LENGTH.size
+    start = end - _LENGTH.unpack(memory[end:])[0]
+
+    def view(_: type, found: Any) -> Tensor:
+        nonlocal data
+        if not isinstance(data, Tensor):
+            data = torch.empty(len(memory), dtype=torch.uint8, device="cpu")
+            raw_bytes(data)[:] = memory
+        spec, offset = convert(found, tuple[TensorSpec, int])
+        return data[offset : offset + spec.nbytes].view(spec.torch_dtype).view(spec.shape)
+
+    return msgpack.decode(memory[start:end], type=kind, dec_hook=view)
+
+
+def _pieces(message: Any) -> list[bytes | memoryview]:
+    pieces: list[bytes | memoryview] = []
+    size = 0
+
+    def place(value: Any) -> tuple[TensorSpec, int]:
+        nonlocal size
+        if not isinstance(value, Tensor):
+            raise NotImplementedError(f"A {type(value).__name__} cannot be sent between processes.")
+        pieces.extend((raw_bytes(value), padding := bytes(-value.nbytes % ALIGNMENT)))
+        offset, size = size, size + value.nbytes + len(padding)
+        return TensorSpec.of(value), offset
+
+    tree = msgpack.encode(message, enc_hook=place)
+    return [*pieces, tree, _LENGTH.pack(len(tree))]

@@ -8,8 +8,12 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
+from msgspec import structs
 
 from fedcore.errors import InvalidInput
+from fedcore.ports.jobs import Broadcast
+
+__all__ = ["dumps", "without_weights"]
 
 _REGISTRY_LOCK = threading.Lock()
 
@@ -50,6 +54,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def dumps(what: str, value: Any) -> bytes:
     Pickler(file := io.BytesIO()).send(what, value)
     return file.getvalue()
+
+
+def without_weights(broadcast: Broadcast) -> bytes:
+    """The rest of a broadcast. It is a pickle, since the config may hold the user's own code."""
+    return dumps("config", structs.replace(broadcast, weights={}))
 
 
 def _importable(module: ModuleType) -> bool:

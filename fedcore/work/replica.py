@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedcore.errors import InvalidUpdate
-from fedcore.weights import Layout, Weights, is_plain
+from fedcore.weights import Layout, Weights, is_plain, torch_private
 from fedcore.weights.modules import named_tensors
 
 # Tensors that do not travel are restored from a copy, up to this many bytes of them. Larger ones,
@@ -33,8 +33,13 @@ class Replica:
 
         `loaded` are tensors from the last `trained` that have been given these weights since.
         """
-        if list(map(type, self._modules)) != self._classes or (
-            self._watched and any(tensor._version != version for tensor, version in self._watched)
+        if (
+            not torch_private.TRACKS_TENSORS
+            or list(map(type, self._modules)) != self._classes
+            or (
+                self._watched
+                and any(torch_private.version_of(t) != version for t, version in self._watched)
+            )
         ):
             self._rebuild()
         self._restore_attributes()
@@ -42,10 +47,9 @@ class Replica:
             tensor.grad = None
             tensor.data = data
             tensor.requires_grad = requires_grad
-            if tensor._backward_hooks:
-                tensor._backward_hooks.clear()
-            if tensor._post_accumulate_grad_hooks:
-                tensor._post_accumulate_grad_hooks.clear()
+            for hooks in torch_private.tensor_hooks(tensor) if torch_private.TRACKS_TENSORS else ():
+                if hooks:
+                    hooks.clear()
         for data, original in self._restored:
             data.copy_(original)
         for name, data in self._data.items():
@@ -108,7 +112,7 @@ class Replica:
                 self._restored.append((tensor.data, tensor.data.clone()))
                 room -= size
             elif not tensor.is_inference():
-                self._watched.append((tensor, tensor._version))
+                self._watched.append((tensor, torch_private.version_of(tensor)))
 
     def _restore_attributes(self) -> None:
         """Undo changes to modes, hooks, submodules and plain attributes."""

@@ -9,7 +9,7 @@ from torch import nn
 from fedcore.errors import InvalidInput, InvalidUpdate
 from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Broadcast, Job, Outcome, Result
-from fedcore.ports.stage import Update, overrides
+from fedcore.ports.stage import Capability, Update, capabilities_of
 from fedcore.ports.task import together_of
 from fedcore.weights import Weights
 from fedcore.work.client import ClientRunner, Observer
@@ -26,21 +26,21 @@ class Runner:
         build: Callable[[], nn.Module] | None = None,
         worker: int = 0,
     ) -> None:
-        self._terms = setup.terms
+        self.terms = setup.terms
         self._device = torch.device(setup.device)
         self._observer = observer or Observer()
         self._client = ClientRunner(setup, self._observer, build)
         self._validator = UpdateValidator(setup.terms)
         self._worker = worker
-        hooked = any(
-            overrides(s, hook) for s in setup.terms.stages for hook in ("training", "send")
+        hooked = capabilities_of(*setup.terms.stages) & (
+            Capability.WRAPS_TRAINING | Capability.SENDS
         )
         self._batches = together_of(setup.task) > 1 and not hooked and setup.client_timeout is None
 
     def perform(self, job: Job, into: Weights | None = None) -> Result:
         """Run the job's clients in order. `into` is memory for their summed delta."""
         broadcast = on_device(job.broadcast, self._device)
-        block = Block(self._terms, into)
+        block = Block(self.terms, into)
         together = {}
         # After a crash, clients must be told apart, so they run one by one.
         if self._batches and job.kind == "train" and not any(a.excuse for a in job.assignments):
@@ -62,7 +62,7 @@ class Runner:
                 if update is not None and self._validator.can_fuse(update, broadcast):
                     outcome = structs.replace(outcome, worker=self._worker)
                     block.add_trained(outcome, update, broadcast.weights)
-                    loaded = update.delta
+                    loaded = update.trained
                 else:
                     block.add(*self._checked(outcome, update, broadcast, fitted=True))
                     loaded = {}
@@ -71,7 +71,7 @@ class Runner:
     def _checked(
         self, outcome: Outcome, update: Update | None, broadcast: Broadcast, *, fitted: bool = False
     ) -> tuple[Outcome, Update | None]:
-        if update is not None and not self._terms.raw_updates:
+        if update is not None and not self.terms.raw_updates:
             try:
                 update = self._validator.accept(update, broadcast, fitted=fitted)
             except InvalidUpdate as error:

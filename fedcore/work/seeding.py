@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from fedcore.weights import torch_private
+
 
 def seed_globals(seed: int, device: torch.device) -> None:
     random.seed(seed)
@@ -22,7 +24,7 @@ def seed_globals(seed: int, device: torch.device) -> None:
 def seed_loader(data: DataLoader[Any], seed: int) -> None:
     """A loader's own generator would otherwise remember which rounds this worker ran."""
     if data.persistent_workers:
-        data._iterator = None
+        torch_private.end_persistent_workers(data)
     for owner in (data, data.sampler, getattr(data.batch_sampler, "sampler", None)):
         generator = getattr(owner, "generator", None)
         if generator is not None and isinstance(generator, torch.Generator):

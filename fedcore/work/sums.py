@@ -9,7 +9,7 @@ from msgspec import structs
 from fedcore.clients import ClientId
 from fedcore.ports.executor import ProtocolConfig
 from fedcore.ports.jobs import Outcome, Result
-from fedcore.ports.stage import Total, Update
+from fedcore.ports.stage import Total, Update, masking_stage
 from fedcore.weights import Weights
 
 _PIECE = 1 << 18
@@ -47,11 +47,11 @@ class Sum:
         self._add_the_rest(part)
 
     def add_trained(self, update: Update, start: Weights) -> None:
-        """`add` for an update whose `delta` still holds the trained weights, and then `start`.
+        """`add` for an update that has `trained` weights, which are left holding `start`.
 
         A piece is subtracted, added and put back while it is in the cache. The bits are the same.
         """
-        for name, trained in update.delta.items():
+        for name, trained in update.trained.items():
             if first := name not in self._delta:
                 self._delta[name] = self._into[name] if self._into else torch.empty_like(trained)
             whole = (self._delta[name], trained, start[name])
@@ -94,27 +94,27 @@ class Block:
     def __init__(self, terms: ProtocolConfig, into: Weights | None = None) -> None:
         self._collect = terms.collect or terms.raw_updates
         # Even a weightless sealed update carries masks that must cancel the others'.
-        self._keep_weightless = terms.raw_updates or any(stage.seals for stage in terms.stages)
+        self._keep_weightless = terms.raw_updates or masking_stage(terms.stages) is not None
         self._sum = Sum(into)
         self._outcomes: list[Outcome] = []
         self._updates: list[Update] = []
 
     def add(self, outcome: Outcome, update: Update | None = None) -> None:
-        """`update` is what `Intake.accept` returned, if the client trained and was accepted."""
+        """`update` is what `UpdateValidator.accept` returned, if the client has an update."""
         self._outcomes.append(outcome)
         if update is None or not (update.weight or self._keep_weightless):
             return
         if self._collect:
             kept = {
                 part: {n: t.to("cpu", copy=True) for n, t in getattr(update, part).items()}
-                for part in ("delta", "counters", "extras")
+                for part in ("delta", "trained", "counters", "extras")
             }
             self._updates.append(structs.replace(update, **kept))
             update = structs.replace(update, delta={})
         self._sum.add(update)
 
     def add_trained(self, outcome: Outcome, update: Update, start: Weights) -> None:
-        """For an update that `Intake.can_fuse` for. See `Sum.add_trained`."""
+        """For an update that `UpdateValidator.can_fuse`. See `Sum.add_trained`."""
         self._outcomes.append(outcome)
         self._sum.add_trained(update, start)
 

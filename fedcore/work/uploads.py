@@ -1,6 +1,6 @@
 """An update as it leaves a client.
 
-If no stage changes it on the way, `Update.delta` holds the trained weights themselves, and the
+If no stage changes it on the way, `Update.trained` travels in place of `Update.delta`, and the
 receiver subtracts: their bit patterns differ little from the global weights', so the codec
 shrinks them far better than it could a difference of floats.
 """
@@ -13,14 +13,17 @@ from fedcore import codec
 from fedcore.clients import ClientId
 from fedcore.errors import InvalidUpdate
 from fedcore.ports.executor import ProtocolConfig
-from fedcore.ports.stage import Update, overrides
+from fedcore.ports.stage import Capability, Update, capabilities_of
 from fedcore.weights import Specs, Weights, size_of
 
+__all__ = ["base_for", "from_tensors", "to_tensors"]
+
 _PARTS = ("delta", "counters", "extras")
+"""How the names of an upload's tensors begin. Trained weights go under "delta" too."""
 
 
 def sends_deltas(terms: ProtocolConfig) -> bool:
-    return any(overrides(stage, "send") for stage in terms.stages)
+    return Capability.SENDS in capabilities_of(*terms.stages)
 
 
 def subtract(trained: Weights, start: Mapping[str, Tensor], deltas: Specs) -> Weights:
@@ -33,10 +36,15 @@ def subtract(trained: Weights, start: Mapping[str, Tensor], deltas: Specs) -> We
 
 
 def to_tensors(update: Update) -> Weights:
-    return {f"{part}/{n}": tensor for part in _PARTS for n, tensor in getattr(update, part).items()}
+    parts = zip(
+        _PARTS, (update.delta | update.trained, update.counters, update.extras), strict=True
+    )
+    return {f"{part}/{name}": tensor for part, tensors in parts for name, tensor in tensors.items()}
 
 
-def from_tensors(client: ClientId, examples: int, tensors: Mapping[str, Tensor]) -> Update:
+def from_tensors(
+    terms: ProtocolConfig, client: ClientId, examples: int, tensors: Mapping[str, Tensor]
+) -> Update:
     parts: dict[str, Weights] = {part: {} for part in _PARTS}
     seen: set[int] = set()
     for key, tensor in tensors.items():
@@ -46,6 +54,8 @@ def from_tensors(client: ClientId, examples: int, tensors: Mapping[str, Tensor])
         # The receiver works in place, so no two tensors may share memory.
         parts[part][name] = tensor.clone() if tensor.data_ptr() in seen else tensor
         seen.add(tensor.data_ptr())
+    if not sends_deltas(terms):
+        parts["trained"], parts["delta"] = parts["delta"], {}
     return Update(client=client, examples=examples, weight=examples, **parts)
 
 
@@ -59,4 +69,5 @@ def base_for(terms: ProtocolConfig, weights: Mapping[str, Tensor]) -> Weights | 
 def size_as_sent(update: Update, terms: ProtocolConfig, weights: Mapping[str, Tensor]) -> int:
     if terms.measure_bytes:
         return len(codec.encode(to_tensors(update), base_for(terms, weights)))
-    return size_of([*update.delta.values(), *update.counters.values(), *update.extras.values()])
+    parts = (update.delta, update.trained, update.counters, update.extras)
+    return size_of(tensor for part in parts for tensor in part.values())

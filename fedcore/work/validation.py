@@ -11,7 +11,14 @@ from torch import Tensor
 from fedcore.errors import InvalidUpdate
 from fedcore.ports.executor import ProtocolConfig
 from fedcore.ports.jobs import Broadcast
-from fedcore.ports.stage import ReceiveContext, Update, extras_of, overrides
+from fedcore.ports.stage import (
+    Capability,
+    ReceiveContext,
+    Update,
+    capabilities_of,
+    extras_of,
+    masking_stage,
+)
 from fedcore.weights import Specs, TensorSpec, as_real
 from fedcore.work.examples import checked_count
 from fedcore.work.uploads import sends_deltas, subtract
@@ -25,7 +32,7 @@ _MODEST = 1e37
 class UpdateValidator:
     def __init__(self, terms: ProtocolConfig) -> None:
         layout = terms.layout
-        seal = next((stage for stage in terms.stages if stage.seals), None)
+        seal = masking_stage(terms.stages)
         extras = extras_of(terms.stages, layout, but=seal)
         self._terms = terms
         self._trained = None if sends_deltas(terms) else layout.averaged()
@@ -35,7 +42,7 @@ class UpdateValidator:
         self._receivers = [
             (place, stage)
             for place, stage in enumerate(terms.stages)
-            if overrides(stage, "receive") and (seal is None or stage is seal)
+            if Capability.RECEIVES in capabilities_of(stage) and (seal is None or stage is seal)
         ]
         self._fusable = (
             self._trained == self._deltas
@@ -54,7 +61,7 @@ class UpdateValidator:
         if (version := (broadcast.round, broadcast.staleness)) not in self._modest:
             start = (broadcast.weights[name] for name in self._deltas)
             self._modest = {version: all(map(_is_modest, start))}
-        return self._modest[version] and all(map(_is_modest, update.delta.values()))
+        return self._modest[version] and all(map(_is_modest, update.trained.values()))
 
     def accept(self, update: Update, broadcast: Broadcast, *, fitted: bool = False) -> Update:
         """The update, ready to sum, or else `InvalidUpdate`. Its tensors are changed in place.
@@ -65,9 +72,9 @@ class UpdateValidator:
         delta = update.delta
         if self._trained is not None:
             if not fitted:
-                check_specs(delta, self._trained)
-            delta = subtract(delta, broadcast.weights, self._deltas)
-        update = structs.replace(update, weight=examples, delta=delta)
+                check_specs(update.trained, self._trained)
+            delta = subtract(update.trained, broadcast.weights, self._deltas)
+        update = structs.replace(update, weight=examples, delta=delta, trained={})
         for place, stage in reversed(self._receivers):
             receipt = ReceiveContext(**context_fields(self._terms, broadcast, place))
             try:
@@ -90,7 +97,7 @@ class UpdateValidator:
 
 
 def context_fields(terms: ProtocolConfig, broadcast: Broadcast, place: int) -> dict[str, Any]:
-    """What both halves of the stage at this place are told: a `ReceiveContext`, and so a `Visit` too."""
+    """What both halves of the stage at this place are told: a `ReceiveContext`'s fields."""
     return {
         "round": broadcast.round,
         "seed": terms.seed,

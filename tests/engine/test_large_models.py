@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from fedcore import ClientData, Context, TrainResult, events, federate
-from fedcore.work import sums
+from fedcore.work import sums, validation
 from tests import small
 
 
@@ -46,7 +46,7 @@ def both(monkeypatch, faults, mask=0.0, view=False, **settings):
 
     monkeypatch.setattr(sums.Sum, "add_trained", watched)
     short = small.federation(train, None, block_size=5, **settings).run()
-    monkeypatch.setattr(intake, "_LARGE", math.inf)
+    monkeypatch.setattr(validation, "_LARGE", math.inf)
     monkeypatch.setattr(sums.Sum, "add_trained", None)
     usual = small.federation(train, None, block_size=5, **settings).run()
 

@@ -2,7 +2,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from fedcore.engine.scheduling import FailureDetector, ResultCollector, blocks
+from fedcore.engine.scheduling import FailureDetector, ResultCollector
+from fedcore.ports.jobs import blocks
 
 
 @given(st.integers(0, 3000))

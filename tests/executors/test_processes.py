@@ -70,7 +70,7 @@ def test_sums_become_weights_in_place_and_checkpoints_outlast_the_workers(
 
     class Watching:
         def checkpointing(self, round, store):
-            newest = list(store._held.values())[-1]
+            newest = list(store._files._held.values())[-1]
             in_place.append(not newest["0.weight"].untyped_storage().resizable())
             counts.append(shared() - before)
             return keeping.checkpointing(round, store)
@@ -205,7 +205,7 @@ def test_what_cannot_reach_a_worker_is_named():
         small.federation(model=model, executor=executors.Processes(1)).run()
 
 
-def test_cargo_keeps_views_together_and_writes_private():
+def test_a_payload_keeps_views_together_and_writes_private():
     whole = torch.arange(6.0)
     value = {"whole": whole, "part": whole[2:], "array": np.arange(3), "none": torch.ones(0)}
     file = nameless_file()

@@ -8,9 +8,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedcore import ClientData, Federation, strategies
-from fedcore.errors import InvalidInput, RunMismatch, UnsoundMix
+from fedcore.errors import FedcoreWarning, InvalidInput, RunMismatch, UnsoundMix
 from fedcore.executors import InProcess, Processes
-from fedcore.ports.stage import Stage
+from fedcore.ports.stage import Capability, Stage
 from fedcore.strategies import (
     EMA,
     FedAdam,
@@ -30,6 +30,7 @@ from fedcore.strategies import (
 )
 from fedcore.training import LocalSGD
 from fedcore.weights import weights_sha256
+from tests import small
 from tests.strategies.toys import Bowl, final, path, run, sgd
 
 ARGUMENTS = {"FedProx": [0.1], "KeepLocal": ["3.bias"]}
@@ -151,3 +152,27 @@ def test_unsound_combinations_are_refused(first, second):
 def test_a_bad_setting_is_named(make, named):
     with pytest.raises(InvalidInput, match=named):
         make()
+
+
+def test_a_misspelt_hook_is_reported_and_a_helper_is_not():
+    class Careless(Stage, frozen=True):
+        def recieve(self, update, receipt):
+            return update
+
+        def steps(self):
+            return 3
+
+    with pytest.warns(FedcoreWarning, match=r"Careless.recieve\(\).*Rename it to receive") as told:
+        small.federation(strategy=Strategy(Careless())).run()
+    assert len(told) == 1
+
+
+def test_a_hook_that_a_declaration_leaves_out_is_refused():
+    class Modest(Stage, frozen=True):
+        capabilities = Capability.SENDS
+
+        def receive(self, update, receipt):
+            return update
+
+    with pytest.raises(InvalidInput, match=r"receive\(\).*Capability.RECEIVES"):
+        small.federation(strategy=Strategy(Modest()))

@@ -1,10 +1,10 @@
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, RandomSampler, Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from fedcore import ClientData, TrainResult, errors, federate
-from fedcore.tasks.loaders import Gathering
+from fedcore.tasks.loaders import loader_for
 from fedcore.training import LocalSGD
 from tests import small
 
@@ -23,31 +23,29 @@ def epochs(make):
         return [(batch, torch.rand(1)) for loader in [make()] * 2 for batch in loader]
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize(
-    ("data", "settings", "gathered"),
+    "data",
     [
-        (ROWS, dict, True),
-        (ROWS, lambda: {"shuffle": True, "drop_last": True}, True),
-        (ROWS, lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(1)}, True),
-        (ROWS, lambda: {"sampler": RandomSampler(ROWS, True, 40)}, True),
-        (Subset(Subset(ROWS, range(-20, 0)), [3, -1, 3, 7, 0, 9]), lambda: {"shuffle": True}, True),
-        (Subset(ROWS, []), dict, True),
-        (ROWS, lambda: {"sampler": [-1, 2]}, False),
-        (ROWS, lambda: {"collate_fn": lambda rows: [row[1] for row in rows]}, False),
-        (Doubled(*ROWS.tensors), dict, False),
-        ((torch.ones(3), torch.zeros(3)), dict, False),
+        ROWS,
+        Subset(ROWS, torch.tensor([5, 1, 9, 9, 2, 0])),
+        Subset(Subset(ROWS, range(-20, 0)), [3, -1, 3, 7, 0, 9]),
+        Doubled(*ROWS.tensors),
     ],
 )
-def test_batches_and_random_draws_are_those_of_torch(data, settings, gathered):
-    expected = epochs(lambda: DataLoader(data, 5, **settings()))
-    loader = DataLoader(data, 5, **settings())
-    with Gathering([loader]):
-        found = epochs(lambda: loader)
-        batches = iter(loader)
-        assert (type(batches).__module__ == Gathering.__module__) == gathered
-        assert len(batches) == len(loader)
-    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)
-    assert [type(batch) for batch, _ in found] == [type(batch) for batch, _ in expected]
+def test_batches_and_random_draws_are_those_of_torch(data, shuffle):
+    expected = epochs(lambda: DataLoader(data, 5, shuffle))
+    loader = loader_for(data, 5, shuffle=shuffle)
+    for make in (lambda: loader, lambda: DataLoader(loader.dataset, 5, shuffle)):
+        found = epochs(make)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)
+        assert [type(batch) for batch, _ in found] == [type(batch) for batch, _ in expected]
+
+
+def test_a_batch_of_plain_tensors_is_gathered_without_indexing_its_rows(monkeypatch):
+    monkeypatch.setattr(TensorDataset, "__getitem__", None)
+    (batch,) = loader_for(Subset(ROWS, [4, 2]), 5, shuffle=False)
+    assert batch[1].tolist() == [4, 2]
 
 
 def test_the_trainer_gets_its_own_loader_and_cannot_spoil_its_rows():
@@ -58,7 +56,9 @@ def test_the_trainer_gets_its_own_loader_and_cannot_spoil_its_rows():
     def train(model: nn.Module, data: DataLoader) -> TrainResult:
         next(iter(data))[0].zero_()
         data.collate_fn = len
-        return TrainResult(metrics={"same": data is loader, "batch": next(iter(data))})
+        return TrainResult(
+            metrics={"same": data is loader and type(data) is DataLoader, "batch": next(iter(data))}
+        )
 
     result = small.federation(train, clients={0: ClientData(loader)}, rounds=1).run()
     assert result.metrics["train"] == {"same": 1, "batch": 8}

@@ -28,7 +28,7 @@ def test_products_and_gradients_are_the_exact_ones_rounded(dtype, monkeypatch):
 def test_the_product_itself_runs_in_float32_a_block_at_a_time():
     seen = []
 
-    class Spy(matmuls.TorchDispatchMode):
+    class Spy(matmuls.DispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if func is torch.ops.aten.mm.default:
                 seen.append((args[1].dtype, args[1].numel()))

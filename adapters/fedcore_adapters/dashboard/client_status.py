@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from fedcore.events import ClientFailed, UpdateAccepted, UpdateRejected
-from fedcore.harness.timing import STRAGGLES_AT
+from fedcore.harness import STRAGGLES_AT
 
 _JITTER_SECONDS = 0.05
 _MAX_TEXT = 4000

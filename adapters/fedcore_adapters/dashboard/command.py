@@ -14,8 +14,7 @@ from starlette.responses import RedirectResponse
 from starlette.routing import Route
 
 from fedcore import open_run
-from fedcore.cli.options import parser_for
-from fedcore.cli.text import printable
+from fedcore.cli.plugins import parser_for, printable
 from fedcore.errors import InvalidInput
 from fedcore_adapters.dashboard.app import Dashboard
 from fedcore_adapters.http import Coordinator, Credentials, serve
@@ -37,17 +36,17 @@ def main(argv: list[str]) -> int:
     with ExitStack() as stack:
         made = None if credentials or arguments.token_file else secrets.token_urlsafe(24)
         token_file = stack.enter_context(_private_file(made)) if made else arguments.token_file
-        # A coordinator without a run is only a gate, with the limits and the TLS of a served run.
-        gate = Coordinator(
+        # A coordinator without a run only checks callers, with a served run's limits and TLS.
+        host = Coordinator(
             credentials.tokens if credentials else {},
             watch_token=read_text(token_file).strip() if token_file else None,
             watcher=Dashboard(arguments.run_dir),
             insecure=arguments.insecure,
         )
-        gate.app.routes.append(Route("/", RedirectResponse("watch/")))
+        host.app.routes.append(Route("/", RedirectResponse("watch/")))
         address = {"host": arguments.host, "port": arguments.port}
         url = stack.enter_context(
-            serve(gate, certificate=certificate, key=arguments.key, **address)
+            serve(host, certificate=certificate, key=arguments.key, **address)
         )
         _announce(f"{url}/watch/", credentials.watch_token if credentials else token_file, made)
         while True:

@@ -59,7 +59,7 @@ class Routes:
             return _json(head | summarize(aggregate, view))
 
     def _read_on(self) -> tuple[RunAggregate | None, str]:
-        """The ledger with the log's news, and the state of the run."""
+        """The aggregate with the log's news, and the state of the run."""
         if (store := self._source.store()) is None:
             self._aggregate = None
             return None, "waiting"

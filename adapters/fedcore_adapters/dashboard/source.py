@@ -5,8 +5,8 @@ from os import PathLike
 from pathlib import Path
 
 from fedcore.errors import InvalidInput
-from fedcore.harness.history import ending
-from fedcore.stores import Store, folder, open_run
+from fedcore.harness import ending
+from fedcore.stores import Store, open_run, run_id
 
 
 class WatchedRun:
@@ -23,7 +23,7 @@ class WatchedRun:
         if self._folder is None:
             return self._store
         with self._lock:
-            if (found := folder.run_id(self._folder)) != self._id:
+            if (found := run_id(self._folder)) != self._id:
                 self._store = None if found is None else open_run(self._folder)
                 self._id = found
             return self._store

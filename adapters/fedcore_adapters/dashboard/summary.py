@@ -1,4 +1,4 @@
-"""What the page shows of a ledger. Its size does not grow with rounds, clients or metrics."""
+"""What the page shows of an aggregate. Its size does not grow with rounds, clients or metrics."""
 
 import heapq
 from collections.abc import Iterator, Mapping

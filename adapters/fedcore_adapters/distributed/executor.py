@@ -13,7 +13,7 @@ from fedcore.errors import InvalidInput
 from fedcore.executors import Processes
 from fedcore.ports.executor import ClusterInfo, Executor, FinalState, Session, WorkerConfig
 from fedcore.ports.task import Task
-from fedcore.settings.checks import number
+from fedcore.settings import number
 from fedcore_adapters.distributed.follower import Follower
 from fedcore_adapters.distributed.leader import Leader
 from fedcore_adapters.distributed.protocol import Hello

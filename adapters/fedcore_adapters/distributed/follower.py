@@ -10,7 +10,7 @@ from fedcore.errors import RunFailed
 from fedcore.ports.executor import FinalState, Session
 from fedcore.ports.jobs import Broadcast, Finished, Job
 from fedcore.weights import Weights
-from fedcore_adapters import frames
+from fedcore.work import messages
 from fedcore_adapters.distributed import protocol
 from fedcore_adapters.distributed.link import RankLink
 
@@ -19,34 +19,34 @@ class Follower:
     def __init__(self, local: Session, link: RankLink) -> None:
         self._local = local
         self._link = link
-        self._orders: queue.SimpleQueue[Job | protocol.Abandon | FinalState | Exception]
-        self._orders = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Job | protocol.Abandon | FinalState | Exception]
+        self._commands = queue.SimpleQueue()
         self._broadcast = Broadcast(round=0, weights={})
         self._results: dict[int, Tensor] = {}
 
     def serve(self, hello: protocol.Hello) -> FinalState:
         self._link.listen(protocol.LeaderMessage, self._hear)
         try:
-            self._link.tell(hello)
+            self._link.send_message(hello)
             while (final := self._obey()) is None:
                 self._report()
             return final
         except Exception as error:
             with suppress(RunFailed):
-                self._link.tell(protocol.RankFailed(f"{type(error).__name__}: {error}"))
+                self._link.send_message(protocol.RankFailed(f"{type(error).__name__}: {error}"))
             raise
         finally:
             self._link.close()
 
     def _obey(self) -> FinalState | None:
-        for _ in range(self._orders.qsize()):
-            order = self._orders.get()
-            if isinstance(order, FinalState):
-                return order
-            if isinstance(order, Exception):
-                raise order
-            if isinstance(order, Job):
-                self._local.submit(order)
+        for _ in range(self._commands.qsize()):
+            command = self._commands.get()
+            if isinstance(command, FinalState):
+                return command
+            if isinstance(command, Exception):
+                raise command
+            if isinstance(command, Job):
+                self._local.submit(command)
             else:
                 self._local.abandon()
                 self._results.clear()
@@ -55,20 +55,20 @@ class Follower:
     def _report(self) -> None:
         for item in self._local.poll(None):
             if isinstance(item, Finished):
-                data = self._results[item.job] = frames.encode(self._local.take(item.job))
+                data = self._results[item.job] = messages.as_tensor(self._local.take(item.job))
                 report: protocol.FollowerMessage = protocol.ResultReady(item.job, len(data))
             else:
                 report = protocol.RankProgress(item)
-            with suppress(RunFailed):  # If the leader has gone, its last order says why.
-                self._link.tell(report)
+            with suppress(RunFailed):  # If the leader has gone, its last message says why.
+                self._link.send_message(report)
 
-    def _hear(self, order: protocol.LeaderMessage | Exception) -> None:
+    def _hear(self, command: protocol.LeaderMessage | Exception) -> None:
         """On the link's thread, so that the leader never waits for this rank's workers."""
-        match order:
+        match command:
             case protocol.Fetch(job):
                 self._link.bulk.send(self._results.pop(job))
             case protocol.Load(weights=True, size=size):
-                weights = frames.decode(self._link.bulk.receive(size), Weights)
+                weights = messages.decode(self._link.bulk.receive(size), Weights)
                 self._broadcast = structs.replace(self._broadcast, weights=weights)
             case protocol.Load(size=size):
                 rest = protocol.unpack_broadcast(self._link.bulk.receive(size))
@@ -82,8 +82,8 @@ class Follower:
             case protocol.RankFailed(error):
                 self._pass_on(RunFailed(f"Rank 0 ended the run with {error}"))
             case _:
-                self._pass_on(order)
+                self._pass_on(command)
 
-    def _pass_on(self, order: Job | protocol.Abandon | FinalState | Exception) -> None:
-        self._orders.put(order)
+    def _pass_on(self, command: Job | protocol.Abandon | FinalState | Exception) -> None:
+        self._commands.put(command)
         self._local.wake()

@@ -1,61 +1,36 @@
-"""Rank 0's session: it deals jobs to its own workers and to the followers'."""
+"""Rank 0's session: it hands jobs to its own workers and to the followers'."""
 
 import queue
-from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import accumulate
-from typing import Any
 
 from msgspec import structs
 from torch import Tensor
 
 from fedcore.errors import RunFailed, RunMismatch
-from fedcore.ports.executor import ClusterInfo, FinalState, Session, WorkerConfig
-from fedcore.ports.jobs import Broadcast, Finished, Job, Progress, Result
-from fedcore_adapters import frames
+from fedcore.executors import BroadcastCache, Encoded, PendingJob, Supervisor, WorkerSlot
+from fedcore.ports.executor import ClusterInfo, FinalState, Session, WorkerConfig, overlaps
+from fedcore.ports.jobs import Broadcast, Finished, Result
+from fedcore.work import messages
 from fedcore_adapters.distributed import protocol
-from fedcore_adapters.distributed.balance import Balance, examples_in
 from fedcore_adapters.distributed.link import RankLink, lost
 
 _NOTHING = Broadcast(round=0, weights={})
 
 
-class _Loader:
-    """Sends one kind of bulk to a follower, unless that is the object that it was last sent."""
+class Leader(Supervisor):
+    """A rank is a worker. Its own session deals with its clients that crash or hang."""
 
-    def __init__(self, pack: Callable[[Any], Tensor], *, weights: bool) -> None:
-        self._pack = pack
-        self._weights = weights
-        self._sent: dict[int, object] = {}
-        self._newest: tuple[object, Tensor] | None = None
-
-    def load(self, link: RankLink, source: object) -> None:
-        if self._sent.get(link.peer) is source:
-            return
-        if self._newest is None or self._newest[0] is not source:
-            self._newest = source, self._pack(source)
-        data = self._newest[1]
-        link.tell(protocol.Load(self._weights, len(data)))
-        link.bulk.send(data)
-        self._sent[link.peer] = source
-
-
-class Leader:
     def __init__(self, local: Session, setup: WorkerConfig) -> None:
-        self.capacity = local.capacity
-        self.overlaps = getattr(local, "overlaps", False)
-        self._local = local
-        self._setup = setup
-        self._links: dict[int, RankLink] = {}
-        self._inbox: queue.SimpleQueue[tuple[int, protocol.FollowerMessage | Exception]] = (
-            queue.SimpleQueue()
+        super().__init__(
+            setup, [], BroadcastCache(messages.as_tensor), BroadcastCache(protocol.pack_broadcast)
         )
-        self._weights = _Loader(frames.encode, weights=True)
-        self._broadcasts = _Loader(protocol.pack_broadcast, weights=False)
-        self._jobs: dict[int, Job] = {}
-        self._done: dict[int, tuple[int, int]] = {}
-        """The rank that holds each finished job's result, and its size if that is a follower."""
+        self.overlaps = overlaps(local)
+        self._local = local
+        self._links: dict[int, RankLink] = {}
+        self._ranks: dict[int, WorkerSlot] = {}
+        self._inbox: queue.SimpleQueue[tuple[int, protocol.FollowerMessage | Exception]]
+        self._inbox = queue.SimpleQueue()
 
     @property
     def starting(self) -> bool:
@@ -67,7 +42,7 @@ class Leader:
         link.listen(protocol.FollowerMessage, partial(self._hear, link.peer))
 
     def greet(self, venue: ClusterInfo) -> None:
-        """Wait for every follower's first note, and check that it built the same federation."""
+        """Wait for every follower's first message, and check that it built the same federation."""
         own = protocol.Hello.of(self._setup, venue, self._local.capacity)
         capacities = {0: own.capacity}
         while len(capacities) <= len(self._links):
@@ -79,83 +54,72 @@ class Leader:
                     "Every rank must run the same script with the same settings."
                 )
             capacities[rank] = hello.capacity
-        in_order = [capacities[rank] for rank in sorted(capacities)]
-        self._balance = Balance(in_order)
-        *self._first_workers, self.capacity = accumulate(in_order, initial=0)
+        self._ranks = {r: WorkerSlot(r, capacities[r], True, True) for r in sorted(capacities)}
+        # The leader also folds the sums, so in a tie a follower goes first.
+        self.workers = list(self._ranks.values())[::-1]
 
-    def submit(self, job: Job) -> None:
-        """Jobs are dealt at the next poll, when the largest of those submitted is known."""
-        self._jobs[job.id] = job
-        self._balance.add(job.id, examples_in(job, self._setup))
+    def send(self, worker: WorkerSlot, pending: PendingJob) -> None:
+        if worker.number == 0:
+            self._local.submit(pending.job)
+            return
+        self._load(worker, "weights", pending.weights)
+        self._load(worker, "broadcast", pending.broadcast)
+        job = structs.replace(pending.job, broadcast=_NOTHING)
+        self._links[worker.number].send_message(protocol.Submit(job))
 
-    def poll(self, timeout: float | None) -> Sequence[Progress | Finished]:
-        self._deal()
-        news = list(self._local.poll(timeout))
-        for item in news:
+    def receive(self, timeout: float) -> None:
+        for item in self._local.poll(timeout):
             if isinstance(item, Finished):
-                self._finish(item.job, 0, 0)
-        news += self._followers_news()
-        self._deal()
-        return news
+                self.job_done(self._ranks[0], item.job, (0, 0))
+            else:
+                self.job_progress(self._ranks[0], item)
+        for _ in range(self._inbox.qsize()):
+            rank, report = self._next_report()
+            if isinstance(report, protocol.RankProgress):
+                self.job_progress(self._ranks[rank], report.progress)
+            elif isinstance(report, protocol.ResultReady):
+                self.job_done(self._ranks[rank], report.job, (rank, report.size))
 
-    def take(self, job: int) -> Result:
-        rank, size = self._done.pop(job)
+    def result(self, pending: PendingJob) -> Result:
+        rank, size = pending.report
         if rank == 0:
-            return self._local.take(job)
-        link, first = self._links[rank], self._first_workers[rank]
-        link.tell(protocol.Fetch(job))
-        result: Result = frames.decode(link.bulk.receive(size), Result)
+            return self._local.take(pending.job.id)
+        link, first = self._links[rank], sum(self._ranks[r].capacity for r in range(rank))
+        link.send_message(protocol.Fetch(pending.job.id))
+        result = messages.decode(link.bulk.receive(size), Result)
         outcomes = (structs.replace(each, worker=first + each.worker) for each in result.outcomes)
         return structs.replace(result, outcomes=tuple(outcomes))
 
     def abandon(self) -> None:
-        self._jobs.clear()
-        self._done.clear()
-        self._balance.clear()
+        super().abandon()
+        for worker in self.workers:
+            worker.jobs.clear()
         self._local.abandon()
         for link in self._links.values():
-            link.tell(protocol.Abandon())
+            link.send_message(protocol.Abandon())
 
     def wake(self) -> None:
         self._local.wake()
 
-    def conclude(self, final: FinalState) -> None:
-        for link in self._links.values():
+    def conclude(self, ending: FinalState) -> None:
+        for rank, link in self._links.items():
             with suppress(RunFailed):  # The run is whole without that rank.
-                self._weights.load(link, final.weights)
-                link.tell(protocol.FinishRun(final.rounds, final.reason))
+                self._load(self._ranks[rank], "weights", self._weights.get(ending.weights))
+                link.send_message(protocol.FinishRun(ending.rounds, ending.reason))
 
-    def close(self, error: BaseException | None) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         for link in self._links.values():
             if error is not None:
                 with suppress(RunFailed):
-                    link.tell(protocol.RankFailed(f"{type(error).__name__}: {error}"))
+                    link.send_message(protocol.RankFailed(f"{type(error).__name__}: {error}"))
             link.close()
+        super().close()
 
-    def _deal(self) -> None:
-        for number, rank in self._balance.deal():
-            job = self._jobs[number]
-            if rank == 0:
-                self._local.submit(job)
-            else:
-                link = self._links[rank]
-                self._weights.load(link, job.broadcast.weights)
-                self._broadcasts.load(link, job.broadcast)
-                link.tell(protocol.Submit(structs.replace(job, broadcast=_NOTHING)))
-
-    def _followers_news(self) -> Iterator[Progress | Finished]:
-        for _ in range(self._inbox.qsize()):
-            rank, report = self._next_report()
-            if isinstance(report, protocol.RankProgress) and report.progress.job in self._jobs:
-                yield report.progress
-            elif isinstance(report, protocol.ResultReady) and report.job in self._jobs:
-                self._finish(report.job, rank, report.size)
-                yield Finished(report.job)
-
-    def _finish(self, job: int, rank: int, size: int) -> None:
-        del self._jobs[job]
-        self._balance.finish(job, rank)
-        self._done[job] = rank, size
+    def _load(self, worker: WorkerSlot, role: str, encoded: Encoded[Tensor] | None) -> None:
+        if encoded is not None and worker.lacks(role, encoded):
+            link = self._links[worker.number]
+            link.send_message(protocol.Load(role == "weights", len(encoded.value)))
+            link.bulk.send(encoded.value)
 
     def _hear(self, rank: int, report: protocol.FollowerMessage | Exception) -> None:
         self._inbox.put((rank, report))

@@ -1,7 +1,7 @@
 """A two-way line between the leader and one follower, on process groups of their own.
 
-Notes always go over gloo, which tells at once when the other end dies. Weights and sums ("bulk")
-go over gloo or NCCL, and move only when a note from the leader says so. That keeps each rank to
+Messages always go over gloo, which tells at once when the other end dies. Weights and sums ("bulk")
+go over gloo or NCCL, and move only when a message from the leader says so. That keeps each rank to
 one bulk transfer at a time, in an order that both ends know, which NCCL needs.
 """
 
@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from fedcore.errors import RunFailed
-from fedcore_adapters import frames
+from fedcore.work import messages
 
-_FORMAT = 1
+_FORMAT = 2
 _HEARTBEAT, _GOODBYE = 0, -1
-"""A note's head is the format and the note's length, or one of these in place of a length."""
+"""A message's head is the format and the message's length, or one of these in place of a length."""
 
 
 class Channel:
@@ -54,24 +54,24 @@ def lost(rank: int, how: str) -> RunFailed:
 
 
 class RankLink:
-    def __init__(self, notes: Channel, bulk: Channel, timeout: float) -> None:
-        self.peer = notes.peer
+    def __init__(self, control: Channel, bulk: Channel, timeout: float) -> None:
+        self.peer = control.peer
         self.bulk = bulk
-        self._notes = notes
+        self._control = control
         self._sending = threading.Lock()
         self._parting = threading.Event()
         self._threads: list[threading.Thread] = []
         self._pause = timeout / 4
 
     def listen(self, kind: Any, hear: Callable[[Any], None]) -> None:
-        """Pass each note to `hear`, on another thread, and last an error that says why no more."""
+        """Pass each message to `hear`, on another thread, and last the error that ends them."""
         for target, args in ((self._listen, (kind, hear)), (self._beat, ())):
             thread = threading.Thread(target=target, args=args, name="fedcore-link", daemon=True)
             thread.start()
             self._threads.append(thread)
 
-    def tell(self, note: Any) -> None:
-        data = frames.encode(note)
+    def send_message(self, message: Any) -> None:
+        data = messages.as_tensor(message)
         self._send(len(data), data)
 
     def close(self) -> None:
@@ -87,20 +87,20 @@ class RankLink:
                 raise lost(self.peer, "left the run")
             if size == _GOODBYE:
                 self._parting.set()
-            self._notes.send(torch.tensor([_FORMAT, size], device="cpu"))
+            self._control.send(torch.tensor([_FORMAT, size], device="cpu"))
             if data is not None:
-                self._notes.send(data)
+                self._control.send(data)
 
     def _listen(self, kind: Any, hear: Callable[[Any], None]) -> None:
         try:
             while True:
-                version, size = self._notes.receive(2, torch.int64).tolist()
+                version, size = self._control.receive(2, torch.int64).tolist()
                 if version != _FORMAT:
                     raise lost(self.peer, "runs another release of fedcore; install the same one")
                 if size == _GOODBYE:
                     raise lost(self.peer, "left the run")
                 if size != _HEARTBEAT:
-                    hear(frames.decode(self._notes.receive(size), kind))
+                    hear(messages.decode(self._control.receive(size), kind))
         except Exception as error:
             hear(error)
             self._part()

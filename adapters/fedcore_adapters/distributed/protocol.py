@@ -4,16 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from msgspec import Struct, json
+from msgspec import Struct, json, structs
 from torch import Tensor
 
 from fedcore.clients import ClientId
 from fedcore.codec import states
 from fedcore.errors import InvalidInput
+from fedcore.formats import identifier_of
 from fedcore.ports.executor import ClusterInfo, WorkerConfig
 from fedcore.ports.jobs import Broadcast, Job, Progress
 from fedcore.weights import Layout, Weights
-from fedcore_adapters import frames
+from fedcore.work import messages
 
 
 class _RankMessage(Struct, frozen=True, tag=True):
@@ -21,7 +22,7 @@ class _RankMessage(Struct, frozen=True, tag=True):
 
 
 class Hello(_RankMessage, frozen=True):
-    """A follower's first note. Each rank built its own federation, and they must be alike."""
+    """A follower's first message. Each rank built its own federation, and they must be alike."""
 
     capacity: int
     layout: Layout
@@ -32,13 +33,12 @@ class Hello(_RankMessage, frozen=True):
         terms, roster = setup.terms, venue.roster
         names: list[ClientId] = [roster[0], roster[len(roster) // 2], roster[-1]]
         settings = {
-            "seed": terms.seed,
-            "rounds": terms.rounds,
+            **{n: v for n, v in structs.asdict(terms).items() if isinstance(v, int | float)},
             "threads": setup.threads,
             "kind of device": torch.device(setup.device).type,
             "number of clients": len(roster),
             "names of clients": names,
-            "strategy": [(type(stage).__name__, stage.settings()) for stage in terms.stages],
+            "strategy": [(identifier_of(type(stage)), stage.settings()) for stage in terms.stages],
             "torch release": torch.__version__,
         }
         encode = json.Encoder(enc_hook=lambda value: type(value).__name__, order="sorted").encode
@@ -106,11 +106,11 @@ def pack_broadcast(broadcast: Broadcast) -> Tensor:
             "config cannot be sent to other ranks, since nothing is unpickled there. Make code "
             f"a default of the trainer instead. {str(error).replace('state', 'config', 1)}"
         ) from None
-    return frames.encode((broadcast.round, broadcast.staleness, broadcast.announced, config))
+    return messages.as_tensor((broadcast.round, broadcast.staleness, broadcast.announced, config))
 
 
 def unpack_broadcast(data: Tensor) -> Broadcast:
-    round, staleness, announced, flat = frames.decode(
+    round, staleness, announced, flat = messages.decode(
         data, tuple[int, int, dict[int, Weights], Weights]
     )
     config: Mapping[str, Any] = states.unflatten(flat)

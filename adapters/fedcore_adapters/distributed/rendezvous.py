@@ -9,12 +9,12 @@ from functools import cache
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, TCPStore  # Where their types are.
 
 from fedcore.errors import RunFailed
 from fedcore.ports.executor import ClusterInfo
 from fedcore_adapters.distributed.link import Channel, RankLink
 
+_c10d: Any = dist  # Its type stubs leave out these public classes.
 _RENDEZVOUS_COUNT = itertools.count()
 """A script may run many federations. Every rank runs them in the same order."""
 
@@ -35,12 +35,11 @@ class Rendezvous:
         side, pair = int(self._rank > 0), f"{self._prefix}/{max(self._rank, peer)}"
         with self._explained(peer):
             store = _store(self._address, self._rank == 0, self._timeout)
-            gloo = dist.ProcessGroupGloo(PrefixStore(pair, store), side, 2, self._timeout)
+            gloo = dist.ProcessGroupGloo(_c10d.PrefixStore(pair, store), side, 2, self._timeout)
             bulk = Channel(gloo, 1, peer)
             if self._nccl_device is not None:
-                options: Any = dist.ProcessGroupNCCL.Options()
-                options._timeout = self._timeout
-                nccl = dist.ProcessGroupNCCL(PrefixStore(f"{pair}/nccl", store), side, 2, options)
+                group = _c10d.PrefixStore(f"{pair}/nccl", store)
+                nccl = _c10d.ProcessGroupNCCL(group, side, 2, self._timeout)
                 bulk = Channel(nccl, 0, peer, self._nccl_device)
         return RankLink(Channel(gloo, 0, peer), bulk, self._timeout.total_seconds())
 
@@ -58,11 +57,11 @@ class Rendezvous:
 
 
 @cache
-def _store(address: str, leading: bool, timeout: timedelta) -> TCPStore:
+def _store(address: str, leading: bool, timeout: timedelta) -> Any:
     """Kept for the process's life, or a quick follower could join one that is about to close."""
     host, _, port = address.rpartition(":")
     launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return TCPStore(
+    return _c10d.TCPStore(
         host.strip("[]"),
         int(port),
         is_master=leading and not launcher_serves,

@@ -21,7 +21,7 @@ from filelock import FileLock
 from msgspec import json, structs
 
 from fedcore.errors import InvalidInput
-from fedcore.settings.checks import whole_number
+from fedcore.settings import whole_number
 from fedcore_adapters.http.authority import Authority
 from fedcore_adapters.http.tls import Bundle, read_text
 from fedcore_adapters.http.tokens import TokenFile, digest_of

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from fedcore.metrics import MAX_METRICS
 from fedcore.ports.executor import ProtocolConfig
-from fedcore.settings.checks import number, whole_number
+from fedcore.settings import number, whole_number
 from fedcore.weights import Specs
 
 SMALLEST_BODY = 1 << 16

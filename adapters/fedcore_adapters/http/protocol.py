@@ -1,15 +1,16 @@
 """What a site and the coordinator say to each other. Bodies are MessagePack; sites always call.
 
-    POST v1/terms           Poll -> Offer | Stay | End; held open until there is a run
-    POST v1/join            Join; takes the site's seat from any earlier process
-    POST v1/poll            Poll -> Order | Stay | Drop | End; held open, and so the heartbeat
+    POST v1/terms           Poll -> RunInfo | Wait | RunEnded; held open until there is a run
+    POST v1/join            Join; replaces any earlier process of the site
+    POST v1/poll            Poll -> SiteAssignment | Wait | Cancel | RunEnded; also the heartbeat
     GET  v1/tensors/NAME    the codec's bytes, against ?base=NAME; resumes by Range and If-Range
-    POST v1/orders/ID/log   Log
+    POST v1/orders/ID/log   ProgressBatch
     PUT  v1/orders/ID       one piece of an upload -> how many of its bytes have arrived
     POST v1/leave
 
 An upload is a `SiteReport` behind its length, and then the update's tensors if there are any.
-Every request may be repeated without harm.
+Every request may be repeated without harm. Tags and field names are the format, and class names are
+not. A new field needs a default, with which a peer that does not know it behaves as before.
 """
 
 from enum import IntEnum
@@ -46,7 +47,7 @@ class Status(IntEnum):
     TOO_SLOW = 408
     REPLACED = 409
     UNWANTED = 410
-    """The order is settled or withdrawn."""
+    """The assignment is settled or withdrawn."""
     TOO_LARGE = 413
     REJECTED = 422
     OTHER_PROTOCOL = 426
@@ -63,11 +64,14 @@ class RequestRejected(Exception):
 
 
 class StageSpec(Struct, frozen=True):
-    """A stage with a client half: the name of its class, and its fields as MessagePack."""
+    """A stage with a client half: its identifier, and its fields as MessagePack."""
 
     module: str
+    """With the name, it tells a built-in stage from a user's own."""
     name: str
     fields: bytes
+    essential: tuple[str, ...] = ()
+    """The fields that are not at their defaults, and so cannot be ignored."""
 
 
 class SiteProtocolConfig(Struct, frozen=True, kw_only=True):
@@ -81,7 +85,7 @@ class SiteProtocolConfig(Struct, frozen=True, kw_only=True):
     client_timeout: float | None
 
 
-class RunInfo(Struct, frozen=True, kw_only=True, tag=True):
+class RunInfo(Struct, frozen=True, kw_only=True, tag="Offer"):
     session: str
     """New each time that the coordinator starts or resumes a run."""
     client: ClientId
@@ -94,16 +98,16 @@ class RunInfo(Struct, frozen=True, kw_only=True, tag=True):
 class Join(Struct, frozen=True):
     session: Name
     objection: Problem | None = None
-    """Why the site cannot take part. It then takes no seat."""
+    """Why the site cannot take part. It is then not counted as present."""
 
 
 class Poll(Struct, frozen=True):
     hold: Annotated[float, Meta(ge=0)]
     working: Name | None = None
-    """The order that the site was given last."""
+    """The assignment that the site was given last."""
 
 
-class SiteAssignment(Struct, frozen=True, kw_only=True, tag=True):
+class SiteAssignment(Struct, frozen=True, kw_only=True, tag="Order"):
     """One assignment. `weights` and `announced` are names under v1/tensors."""
 
     id: str
@@ -120,15 +124,15 @@ class SiteAssignment(Struct, frozen=True, kw_only=True, tag=True):
     """The stages' memory from earlier in this round is needed."""
 
 
-class Wait(Struct, frozen=True, tag=True):
+class Wait(Struct, frozen=True, tag="Stay"):
     """Nothing has changed."""
 
 
-class Cancel(Struct, frozen=True, tag=True):
-    """The order that the site works on is no longer wanted."""
+class Cancel(Struct, frozen=True, tag="Drop"):
+    """The assignment that the site works on is no longer wanted."""
 
 
-class RunEnded(Struct, frozen=True, tag=True):
+class RunEnded(Struct, frozen=True, tag="End"):
     reason: str
     rounds: int = 0
     weights: str | None = None
@@ -145,8 +149,8 @@ class ProgressBatch(Struct, frozen=True):
     points: Annotated[list[ProgressPoint], Meta(max_length=MAX_LOG_POINTS)]
 
 
-class SiteReport(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A site's word on an order. It names no client: the token does that."""
+class SiteReport(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A site's answer to an assignment. It names no client: the token does that."""
 
     status: Literal["done", "rejected", "failed"] = "done"
     problem: Problem = ""

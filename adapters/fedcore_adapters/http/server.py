@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from fedcore.errors import InvalidInput
@@ -48,7 +49,7 @@ def serve(
         )
     tls = None if certificate is None else _server_context(Path(certificate), key, client_ca)
     config = uvicorn.Config(
-        coordinator.app,
+        coordinator.app if client_ca is None else _certifying(coordinator.app),
         http=_guarded(coordinator.limits, mutual=client_ca is not None),
         ws="none",
         lifespan="off",
@@ -86,13 +87,22 @@ class _AbortingServer(uvicorn.Server):
         await asyncio.sleep(0)
 
 
+def _certifying(app: ASGIApp) -> ASGIApp:
+    """If the server stops passing on what `Guarded` found, a caller has no name, and is refused."""
+
+    async def certified(scope: Scope, receive: Receive, send: Send) -> None:
+        await app({**scope, CERTIFIED: scope.get("state", {}).get(CERTIFIED, [])}, receive, send)
+
+    return certified
+
+
 def _guarded(limits: Limits, mutual: bool) -> type[asyncio.Protocol]:
     class Guarded(H11Protocol):
         """Adds what an ASGI app cannot see: sockets that send no request, and certificates."""
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
-            self._patrol = self.loop.call_later(limits.stall, self._drop_if_idle, None)
+            self._idle_check = self.loop.call_later(limits.stall, self._drop_if_idle, None)
             if len(self.connections) > limits.sockets:
                 transport.write(_FULL)
                 transport.close()
@@ -100,7 +110,7 @@ def _guarded(limits: Limits, mutual: bool) -> type[asyncio.Protocol]:
                 self.app_state = {CERTIFIED: _sites_on(transport.get_extra_info("peercert"))}
 
         def connection_lost(self, exc: Exception | None) -> None:
-            self._patrol.cancel()
+            self._idle_check.cancel()
             super().connection_lost(exc)
 
         def _drop_if_idle(self, last_finished: object) -> None:
@@ -108,7 +118,7 @@ def _guarded(limits: Limits, mutual: bool) -> type[asyncio.Protocol]:
             if finished is not False and finished is last_finished:
                 self.transport.abort()
             else:
-                self._patrol = self.loop.call_later(limits.stall, self._drop_if_idle, finished)
+                self._idle_check = self.loop.call_later(limits.stall, self._drop_if_idle, finished)
 
     return Guarded
 
@@ -128,7 +138,7 @@ def _server_context(
         context = new_context(ssl.PROTOCOL_TLS_SERVER)
     else:
         context = trusting(ssl.PROTOCOL_TLS_SERVER, read_text(Path(client_ca)), client_ca)
-        # The gate requires one of sites. A watcher's browser has none.
+        # `AuthMiddleware` requires one of sites. A watcher's browser has none.
         context.verify_mode = ssl.CERT_OPTIONAL
     present(context, certificate, None if key is None else Path(key))
     return context

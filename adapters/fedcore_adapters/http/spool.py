@@ -2,10 +2,16 @@
 
 import threading
 import weakref
+from concurrent.futures import Future
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
+from typing import TypeVar
 
 from anyio import to_thread
+
+from fedcore.executors import Wakeup
+
+T = TypeVar("T")
 
 _IN_MEMORY = 8 << 20
 
@@ -59,6 +65,13 @@ class Cursor:
         data = self._spool.read_at(self._offset, size)
         self._offset += len(data)
         return data
+
+
+async def outcome_of(future: Future[T], timeout: float | None = None) -> T:
+    """The result of work on another thread, or `TimeoutError`. Giving up does not cancel it."""
+    if not future.done():
+        await Wakeup.after(future).wait(timeout)
+    return future.result(timeout=0)
 
 
 async def append(spool: Spool, data: bytes | bytearray, at: int) -> None:

@@ -1,6 +1,6 @@
 """HuggingFace models and trainers. Tasks marked `.huggingface` use this without importing it."""
 
-from fedcore.training.matmuls import float32_matmuls
+from fedcore.training import float32_matmuls
 from fedcore_adapters.huggingface.lora import FedLoRA
 from fedcore_adapters.huggingface.stages import KeepOptimizer, LearningRateScope
 

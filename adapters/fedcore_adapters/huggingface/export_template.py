@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from fedcore import codec
 from fedcore.weights import Layout, Weights, is_plain
 from fedcore.weights.modules import named_tensors, unwrap
+from fedcore_adapters.huggingface import transformers_private
 from fedcore_adapters.huggingface.manifest import FROZEN, MANIFEST, ExportManifest
 from fedcore_adapters.huggingface.patching import Method, patched
 
@@ -74,7 +75,7 @@ class _ExportTemplate:
     def _add_transformer(self, model: Any, folder: Path) -> None:
         config = copy.deepcopy(model.config)
         config.architectures, config.dtype = [type(model).__name__], model.dtype
-        if model._auto_class is not None:
+        if transformers_private.has_own_code(model):
             from transformers.dynamic_module_utils import custom_object_save
 
             custom_object_save(model, folder, config=config)
@@ -157,7 +158,7 @@ def _is_a(model: nn.Module, kind: str) -> bool:
 
 
 def _adapters(model: Any) -> list[str]:
-    adapted = _is_a(model, "PeftModel") or getattr(model, "_hf_peft_config_loaded", False)
+    adapted = _is_a(model, "PeftModel") or transformers_private.has_loaded_adapter(model)
     return list(model.peft_config) if adapted else []
 
 

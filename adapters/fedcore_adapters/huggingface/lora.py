@@ -13,16 +13,18 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from fedcore.errors import InvalidInput, InvalidUpdate
-from fedcore.ports.stage import ClientContext, ServerContext, Stage, Update
-from fedcore.strategies.strategy import Strategy
+from fedcore.formats import identifier
+from fedcore.ports.stage import Capability, ClientContext, ServerContext, Stage, Update
+from fedcore.strategies import Strategy
 from fedcore.weights import Layout, Weights
-from fedcore.work.sums import Sum
+from fedcore.work import Sum
 
 _FACTORS = {".lora_A.": ".lora_B.", ".lora_embedding_A.": ".lora_embedding_B."}
 # PEFT starts one factor at zero and draws the other. For an embedding, the drawn one is B.
 _DRAWN = (".lora_A.", ".lora_embedding_B.")
 
 
+@identifier("FedLoRA")
 class FedLoRA(Strategy):
     """Federated averaging for LoRA adapters, in one of three modes.
 
@@ -44,6 +46,7 @@ class FedLoRA(Strategy):
         )
 
 
+@identifier("Adapters")
 class RequireLoRA(Stage, frozen=True):
     """Refuses a model without LoRA, on which every mode would quietly be `FedAvg`."""
 
@@ -56,7 +59,10 @@ class RequireLoRA(Stage, frozen=True):
             )
 
 
+@identifier("FrozenA")
 class FrozenA(RequireLoRA, frozen=True):
+    capabilities = Capability.WRAPS_TRAINING
+
     def stays_local(self, name: str, model: nn.Module) -> bool:
         return any(mark in name for mark in _DRAWN)
 
@@ -70,6 +76,7 @@ class FrozenA(RequireLoRA, frozen=True):
                 raise InvalidUpdate(f'the trainer changed {name!r}, which "frozen_a" holds fixed')
 
 
+@identifier("ProductMean")
 class ProductMean(Struct, frozen=True):
     def aggregate(self, updates: Sequence[Update], server: ServerContext) -> Weights:
         running = Sum()

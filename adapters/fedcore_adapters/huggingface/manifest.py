@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import msgspec
 
-from fedcore.errors import NewerFormat, RunDamaged
+from fedcore.errors import RunDamaged
+from fedcore.formats import decode_versioned
 
 MANIFEST = "huggingface.json"
 FROZEN = "huggingface-frozen"
@@ -26,12 +27,6 @@ class ExportManifest(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def among(cls, assets: Mapping[str, bytes]) -> "ExportManifest":
         try:
-            if (found := msgspec.json.decode(assets[MANIFEST], type=_Version).format) > FORMAT:
-                raise NewerFormat(f"{MANIFEST} has format {found}. Upgrade fedcore to read it.")
-            return msgspec.json.decode(assets[MANIFEST], type=cls)
+            return decode_versioned(assets[MANIFEST], cls, MANIFEST, FORMAT)
         except (KeyError, msgspec.MsgspecError) as error:
             raise RunDamaged(f"The run's {MANIFEST} is missing or damaged: {error}") from error
-
-
-class _Version(msgspec.Struct):
-    format: int

@@ -25,13 +25,13 @@ class _Patch:
         self.replacements: dict[int, list[Method]] = {}
 
         @functools.wraps(plain)
-        def patch(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
             method = plain
             for replacement in self.replacements.get(threading.get_ident(), ()):
                 method = functools.partial(replacement, method)
             return method(*args, **kwargs)
 
-        setattr(owner, name, patch)
+        setattr(owner, name, call)
 
 
 @contextmanager

@@ -9,16 +9,20 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from fedcore.errors import InvalidInput, InvalidTask
-from fedcore.ports.stage import ClientContext, Stage, Update
+from fedcore.formats import identifier
+from fedcore.ports.stage import Capability, ClientContext, Stage, Update
 from fedcore.strategies.steps import OptimizerStepHook, ParameterGroup
 from fedcore_adapters.huggingface.patching import Method, patched
 
 
+@identifier("KeepOptimizer")
 class KeepOptimizer(Stage, frozen=True):
     """Each client's optimizer starts with the moments and step counts of its last accepted turn.
 
     It works with any `torch.optim.Optimizer`. Settings, such as the rate, stay the script's own.
     """
+
+    capabilities = Capability.WRAPS_TRAINING | Capability.SENDS
 
     @contextmanager
     def training(self, visit: ClientContext) -> Iterator[None]:
@@ -61,8 +65,11 @@ def _placed(state: dict[str, Any], parameter: Tensor, group: ParameterGroup) -> 
     }
 
 
+@identifier("LearningRateScope")
 class LearningRateScope(Stage, frozen=True):
     """Whether `Trainer`'s warm-up and decay start again in each "round", or span the "run"."""
+
+    capabilities = Capability.WRAPS_TRAINING
 
     scope: Literal["round", "run"]
 

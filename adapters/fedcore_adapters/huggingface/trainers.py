@@ -11,14 +11,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from accelerate.state import AcceleratorState, GradientState, PartialState
-from accelerate.utils import DistributedType
+from accelerate.state import PartialState
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import SaveStrategy
 
 from fedcore import seeds
 from fedcore.context import Context
 from fedcore.errors import InvalidTask
+from fedcore_adapters.huggingface import transformers_private
 from fedcore_adapters.huggingface.patching import Method, patched
 
 _DEFAULT_SEED = 42
@@ -29,8 +29,7 @@ def as_client(context: Context) -> Iterator[None]:
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedcore-trainer-"))
         call = _Call(context, Path(folder))
-        stack.enter_context(_keeping_accelerator_state())
-        stack.enter_context(patched(PartialState, "_prepare_backend", _alone))
+        stack.enter_context(transformers_private.accelerate_alone())
         stack.enter_context(patched(TrainingArguments, "__post_init__", call.build_arguments))
         stack.enter_context(patched(Trainer, "__init__", call.build_trainer))
         # A model card takes a pass over the data and requests to the hub, and nobody would read it.
@@ -71,7 +70,7 @@ class _Call:
                 args = copy.copy(args)
                 args.use_cpu = self._context.device.type == "cpu"
                 args.dataloader_pin_memory &= not args.use_cpu
-                vars(args).pop("_setup_devices", None)
+                transformers_private.forget_device(args)
             self._adapt(args)
         original(trainer, model, args, *more, **named)
         trainer.remove_callback(PrinterCallback)
@@ -91,7 +90,7 @@ class _Call:
         if arguments.device.type != "cpu":
             # Left alone, every worker would spread its model over all the accelerators.
             device = self._context.device
-            vars(arguments).update(_setup_devices=device, _n_gpu=1)
+            transformers_private.use_only(arguments, device)
             PartialState().device = device
 
     def _own(self, seed: int) -> int:
@@ -112,24 +111,6 @@ class _Relay(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         for name, value in (kwargs.get("logs") or {}).items():
             self._log(name, value)
-
-
-def _alone(original: Method, *args: Any, **kwargs: Any) -> tuple[None, DistributedType]:
-    """Under torchrun or MPI, Accelerate would join the ranks, which train different clients."""
-    return None, DistributedType.NO
-
-
-@contextmanager
-def _keeping_accelerator_state() -> Iterator[None]:
-    """Accelerate keeps the device and the precision in globals, which a `Trainer` overwrites."""
-    shared = [kind._shared_state for kind in (PartialState, AcceleratorState, GradientState)]
-    before = [dict(state) for state in shared]
-    try:
-        yield
-    finally:
-        for state, original in zip(shared, before, strict=True):
-            state.clear()
-            state.update(original)
 
 
 def _sentence_trainers() -> list[type]:

@@ -1,28 +1,23 @@
 """The worker's side: an actor that holds a model, and sums each block of clients where it ran."""
 
-import importlib
-import os
 import pickle
 import queue
 import sys
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
-from typing import Any
 
+import numpy as np
 import ray
-import torch
 from msgspec import Struct, structs
+from numpy.typing import NDArray
 
 from fedcore.clients import ClientId
-from fedcore.executors import payload
-from fedcore.executors.shared_memory import nameless_file
+from fedcore.executors import Payload
 from fedcore.metrics import Split
-from fedcore.ports.jobs import Job, Progress
+from fedcore.ports.jobs import Broadcast, Job, Progress
 from fedcore.weights import Weights
-from fedcore.work.client import Observer
-from fedcore.work.runner import Runner
-from fedcore_adapters.ray.freight import Bytes, Shipment, from_array, to_array
+from fedcore.work import Observer, messages
+
+Bytes = NDArray[np.uint8]
 
 
 class Began(Struct, frozen=True):
@@ -44,37 +39,35 @@ class RayWorker(Observer):
         self._thread = ThreadPoolExecutor(1)
         self._notices: queue.Queue[Notice | Future[Bytes]] = queue.Queue()
         self._unconfirmed = 0
-        self._held: dict[str, tuple[int, Any]] = {}
+        self._broadcast = Broadcast(round=0, weights={})
+        self._weights: Weights = {}
         self._job = 0
         self._traced = False
 
-    def start(self, shipment: Shipment, number: int) -> str:
+    def start(
+        self, payload: Payload, data: Bytes, path: list[str], device: str, number: int
+    ) -> str:
         """Build the model, and return the node's id."""
-        sys.path += [folder for folder in shipment.import_path if folder not in sys.path]
-        shipment.settings.apply()
-        # The store's memory is read-only, and a trainer may write to its data.
-        with os.fdopen(held := nameless_file(), "wb", closefd=False) as file:
-            file.write(shipment.cargo.data)
-        unpack = partial(payload.unpack, held, device=torch.device(shipment.device))
-        setup = unpack(shipment.setup)
-        if setup.client_timeout is not None:
-            importlib.import_module("torch._dynamo")  # Or the first optimizer would, on the clock.
-        self._runner = Runner(setup, self, partial(unpack, shipment.model), number)
+        sys.path += [folder for folder in path if folder not in sys.path]
+        self._runner = payload.runner(data.data, device, self, number)
         return str(ray.get_runtime_context().get_node_id())
 
     def perform(
-        self, job: Job, traced: bool, keys: tuple[int, int], weights: Bytes, broadcast: Bytes
+        self, job: Job, traced: bool, weights: Bytes | None, broadcast: Bytes | None
     ) -> list[Notice]:
-        """Start a job whose broadcast was left out, and return its first news.
+        """Start a job, and return its first news. None stands for what was last sent.
 
         A `traced` job starts no client before the driver knows, since a dead actor tells nothing.
         """
         self._job, self._traced = job.id, traced
-        shared = structs.replace(
-            self._opened("broadcast", keys[1], lambda: pickle.loads(broadcast.data)),
-            weights=self._opened("weights", keys[0], lambda: from_array(weights, Weights)),
+        if broadcast is not None:
+            self._broadcast = pickle.loads(broadcast.data)
+        if weights is not None:
+            self._weights = {}  # Free the old ones first.
+            self._weights = messages.decode(weights.data, Weights)
+        job = structs.replace(
+            job, broadcast=structs.replace(self._broadcast, weights=self._weights)
         )
-        job = structs.replace(job, broadcast=shared)
         self._thread.submit(self._run, job).add_done_callback(self._notices.put)
         return self.news()
 
@@ -102,10 +95,4 @@ class RayWorker(Observer):
         self._notices.put(Progress(self._job, client, split, name, value))
 
     def _run(self, job: Job) -> Bytes:
-        return to_array(self._runner.perform(job))
-
-    def _opened(self, kind: str, key: int, decode: Callable[[], Any]) -> Any:
-        if kind not in self._held or self._held[kind][0] != key:
-            self._held.pop(kind, None)  # Free the old one first.
-            self._held[kind] = key, decode()
-        return self._held[kind][1]
+        return np.frombuffer(messages.encode(self._runner.perform(job)), np.uint8)

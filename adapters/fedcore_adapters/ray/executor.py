@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from msgspec import Struct, structs
 
-from fedcore.engine.scheduling import blocks
 from fedcore.errors import InvalidInput, MissingExtra
 from fedcore.ports.executor import ClusterInfo, Session, WorkerConfig
-from fedcore.settings.checks import number, whole_number
-from fedcore.work.runner import require_data
+from fedcore.ports.jobs import blocks
+from fedcore.settings import number, whole_number
+from fedcore.work import require_data
 
 
 class RayExecutor(Struct, frozen=True, kw_only=True):

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fedcore.errors import FedcoreError, RunDamaged, RunFailed, RunMismatch
-from fedcore.settings import checks
-from fedcore.stores import folder
-from fedcore.stores.database import Database
+from fedcore.settings import number
+from fedcore.stores import RunReader, run_id
 from fedcore_adapters.storage import manifest
 from fedcore_adapters.storage.buckets import bucket_at, without_secrets
 from fedcore_adapters.storage.download import download
@@ -26,7 +25,7 @@ class RemoteStorage:
     def __init__(self, url: str, *, patience: float = 30, **options: Any) -> None:
         self._bucket = bucket_at(url, options)
         self._place = without_secrets(url)
-        self._patience = checks.number("patience", patience, at_least=0)
+        self._patience = number("patience", patience, at_least=0)
         self._head: Head | None = None
         self._blobs: set[str] = set()
         """All that may be in the bucket, wanted or not."""
@@ -38,18 +37,20 @@ class RemoteStorage:
             self._blobs = set(
                 filter(re.compile("[0-9a-f]{32}").fullmatch, self._bucket.names(BLOBS))
             )
+            with closing(RunReader(place)) as log:
+                has_log = log.has_log
             if head is None:
-                if self._heads() and not (place / folder.LOG).exists():
+                if self._heads() and not has_log:
                     raise RunDamaged(
                         f"{self._place} holds no whole copy of its run. Name another URL."
                     )
                 return
-            if folder.run_id(place) not in (None, head.run):
+            if run_id(place) not in (None, head.run):
                 raise RunMismatch(
                     f"{self._place} holds another run than {place}. Name another storage URL, "
                     "or an empty run_dir to continue the remote one."
                 )
-            if (place / folder.LOG).exists():
+            if has_log:
                 self._check_goes_on_from(head, place)
             else:
                 download(self._bucket, head, place)
@@ -78,7 +79,7 @@ class RemoteStorage:
                 time.sleep(0.5)
 
     def _push(self, place: Path) -> None:
-        run = folder.run_id(place)
+        run = run_id(place)
         assert run is not None
         # Asked each time: a push that seemed to fail may have landed, or another machine's.
         older = self._heads()
@@ -86,8 +87,7 @@ class RemoteStorage:
             self._head = self._newest()
             if self._head is not None:
                 self._check_goes_on_from(self._head, place)
-        with closing(Database(place / folder.LOG)) as log:
-            log.rows("BEGIN")  # One view of the log, while events go on being added to it.
+        with closing(RunReader(place)) as log:
             upload = FolderUpload(self._bucket, place, log, self._head)
             try:
                 head = upload.send(run)
@@ -109,9 +109,9 @@ class RemoteStorage:
         return next((head for head in heads if head is not None), None)
 
     def _check_goes_on_from(self, head: Head, place: Path) -> None:
-        with closing(Database(place / folder.LOG)) as log:
-            body = log.value("SELECT body FROM events WHERE seq = ?", head.seq)
-        if body is None or digest_of(body) != head.last_event:
+        with closing(RunReader(place)) as log:
+            rows = log.events(head.seq - 1, head.seq)
+        if not rows or digest_of(rows[0][-1]) != head.last_event:
             raise RunMismatch(
                 f"The run at {self._place} has gone on elsewhere since {place} was written. "
                 "Name an empty run_dir to continue from the remote copy."

@@ -5,7 +5,7 @@ from pathlib import Path
 import zstandard
 from msgspec import msgpack
 
-from fedcore.stores.database import Database
+from fedcore.stores import RunReader
 from fedcore_adapters.storage.buckets import BlobStore
 from fedcore_adapters.storage.manifest import BLOBS, CHUNK, File, Head, Segment, digest_of
 
@@ -14,7 +14,7 @@ _SEGMENT = 100_000
 
 
 class FolderUpload:
-    def __init__(self, bucket: BlobStore, folder: Path, log: Database, last: Head | None) -> None:
+    def __init__(self, bucket: BlobStore, folder: Path, log: RunReader, last: Head | None) -> None:
         self.offered: set[str] = set()
         """Every blob that may have reached the bucket, even if the upload then failed."""
         self._bucket = bucket
@@ -26,20 +26,17 @@ class FolderUpload:
         self._batched = 0
 
     def send(self, run: str) -> Head:
-        log = self._log
-        ((seq, body),) = log.rows("SELECT seq, body FROM events ORDER BY seq DESC LIMIT 1")
-        states = log.rows("SELECT client, round, part, digest FROM client_states")
-        assets = log.rows("SELECT name, digest FROM assets")
+        log, seq = self._log, self._log.head()
+        states, assets = log.client_states(), log.assets()
         for client, round, part, digest in states:
             if digest not in self._there:
-                query = "SELECT body FROM client_states WHERE client = ? AND round = ? AND part = ?"
-                self._offer(log.value(query, client, round, part))
+                self._offer(log.client_state(client, round, part))
         for name, digest in assets:
             if digest not in self._there:
-                self._offer(log.value("SELECT body FROM assets WHERE name = ?", name))
-        voided = [each for (each,) in log.rows("SELECT seq FROM voided")]
+                self._offer(log.asset(name))
+        last = digest_of(log.events(seq - 1, seq)[0][-1])
         head = Head(
-            run, seq, digest_of(body), self._segments(seq), voided, self._files(), states, assets
+            run, seq, last, self._segments(seq), log.voided(), self._files(), states, assets
         )
         self._flush()
         return head
@@ -52,16 +49,14 @@ class FolderUpload:
             after = segments.pop().after
         for start in range(after, seq, _SEGMENT):
             through = min(start + _SEGMENT, seq)
-            query = "SELECT seq, round, kind, body FROM events WHERE seq > ? AND seq <= ?"
-            rows = msgpack.encode(self._log.rows(query, start, through))
+            rows = msgpack.encode(self._log.events(start, through))
             segments.append(Segment(start, through, self._offer(zstandard.compress(rows))))
         return segments
 
     def _files(self) -> list[File]:
         known = {file.digest: file.blobs for file in (self._last.files if self._last else ())}
         files = []
-        query = "SELECT path, role, round, bytes, digest FROM files WHERE role != 'set aside'"
-        for path, role, round, size, digest in self._log.rows(query):
+        for path, role, round, size, digest in self._log.files():
             if digest not in known:
                 with (self._folder / path).open("rb") as file:
                     known[digest] = [

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from msgspec import json
 
-from fedcore.cli.text import printable
+from fedcore.cli.plugins import printable
 from fedcore.errors import InvalidInput
 from fedcore.events import RunStarted
 from fedcore_adapters.trackers.resumable_file import ResumableFile, may_begin_with, place

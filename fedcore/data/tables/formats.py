@@ -7,9 +7,8 @@ from typing import Any
 
 import msgspec
 
-from fedcore.data.files import read_bytes
+from fedcore.data.files import UNICODE, decoded, read_bytes
 from fedcore.data.tables.cells import as_text, name_key
-from fedcore.data.tables.decoding import as_utf8
 from fedcore.data.tables.delimited import find_separator, split_rows
 from fedcore.data.tables.layout import lay_out
 from fedcore.data.tables.options import TableOptions
@@ -27,7 +26,9 @@ def read_table(path: Path, options: TableOptions, names: Collection[str] = ()) -
         return _read_parquet(data, source, options)
     if data.startswith(_WORKBOOKS):
         return _read_workbook(data, source, options, names)
-    data, notes = as_utf8(data, source, options.encoding)
+    text, encoding = decoded(data, source, options.encoding)
+    data, guessed = text.encode(errors="replace"), not (options.encoding or encoding in UNICODE)
+    notes = [f"{source} is not UTF-8 and was read as {encoding}; see `encoding`."] * guessed
     if {".json", ".jsonl", ".ndjson"} & {suffix.lower() for suffix in path.suffixes}:
         return _read_json(data, source, options)
     data = data.removesuffix(b"\x1a")  # the end-of-file mark of DOS programs

@@ -11,8 +11,16 @@ from msgspec import Struct, msgpack, structs
 
 from fedcore.clients import ClientId
 from fedcore.errors import InvalidInput, InvalidUpdate, RoundAborted
+from fedcore.formats import identifier
 from fedcore.ports.plan import Plan
-from fedcore.ports.stage import ClientContext, ServerContext, Stage, Total, Update
+from fedcore.ports.stage import (
+    Capability,
+    ClientContext,
+    InteractiveStage,
+    ServerContext,
+    Total,
+    Update,
+)
 from fedcore.privacy.compatibility import refuse, require, require_plain_sum
 from fedcore.privacy.secure.client import Participant
 from fedcore.privacy.secure.fixedpoint import FixedPoint, word_count
@@ -96,7 +104,9 @@ class _MaskedRound(Struct):
         return {party: replies[c] for party, c in enumerate(self.cohort, 1) if c in replies}
 
 
-class Masking(Stage, frozen=True, kw_only=True):
+@identifier("Masking")
+class Masking(InteractiveStage, frozen=True, kw_only=True):
+    capabilities = Capability.BRIEFS | Capability.ANSWERS | Capability.SENDS
     seals: ClassVar[bool] = True
 
     count: int | None

@@ -5,7 +5,8 @@
     Delivery    ->  masked words    it gets its neighbours' envelopes, and trains
     Survivors   ->  Shares          it helps to remove the masks from the sum
 
-Clients are known by their seat in the round, from 1. A message is a format byte and MessagePack.
+Clients are known as parties, numbered from 1 in each round.
+A message is a format byte and MessagePack.
 """
 
 from typing import Annotated, Any
@@ -28,40 +29,40 @@ class ProtocolError(InvalidUpdate):
     """The other side broke the protocol, so this side goes no further."""
 
 
-class Message(Struct, frozen=True, tag=True, array_like=True):
+class Message(Struct, frozen=True, array_like=True):
     pass
 
 
-class Invitation(Message, frozen=True):
+class Invitation(Message, frozen=True, tag="Invitation"):
     party: Party
     parties: Party
     threshold: Annotated[int, Meta(ge=2)]
 
 
-class PublicKeys(Message, frozen=True):
+class PublicKeys(Message, frozen=True, tag="PublicKeys"):
     envelope: Key
     mask: Key
 
 
-class Peers(Message, frozen=True):
+class Peers(Message, frozen=True, tag="Peers"):
     keys: dict[Party, PublicKeys]
 
 
-class Envelopes(Message, frozen=True):
+class Envelopes(Message, frozen=True, tag="Envelopes"):
     by_recipient: dict[Party, Envelope]
 
 
-class Delivery(Message, frozen=True):
+class Delivery(Message, frozen=True, tag="Delivery"):
     by_sender: dict[Party, Envelope]
 
 
-class Survivors(Message, frozen=True):
+class Survivors(Message, frozen=True, tag="Survivors"):
     """Those of the client and its neighbours whose masked words are in the sum."""
 
     parties: frozenset[Party]
 
 
-class Shares(Message, frozen=True):
+class Shares(Message, frozen=True, tag="Shares"):
     """For a survivor, a share of its own mask's key; for a dropout, of its private mask key."""
 
     by_owner: dict[Party, Share]

@@ -1,7 +1,7 @@
 """The server's side of the protocol: a state machine with no I/O.
 
 Call `invite`, `introduce`, `deliver`, `close` and `unmask` in that order. Each takes the replies to
-the one before, by seat. A client whose reply is missing or malformed has dropped out, and any step
+the one before, by party. A client whose reply is missing or malformed has dropped out, and any step
 raises `RoundAborted` if too few remain.
 """
 
@@ -40,7 +40,7 @@ class Aggregation(Struct, kw_only=True, dict=True):
     """One round. It holds nothing secret, and only plain values, so it can be put aside."""
 
     circle: list[int]
-    """Bell et al.'s graph: the seats in a random circle, each joined to the nearest others."""
+    """Bell et al.'s graph: the parties in a random circle, each joined to the nearest others."""
     neighbours: int
     threshold: int
     keys: dict[int, PublicKeys] = {}
@@ -87,7 +87,7 @@ class Aggregation(Struct, kw_only=True, dict=True):
         }
 
     def close(self, summed: Collection[int]) -> MessagesByParty:
-        """`summed` are the seats whose masked words are in the sum."""
+        """`summed` are the parties whose masked words are in the sum."""
         self.survivors = set(summed)
         self._require(summed, "sent an update")
         if not self._connected():

@@ -11,7 +11,7 @@ from fedcore_adapters.distributed.rendezvous import Rendezvous
 TIMEOUT = 4
 
 
-def meeting(rank, port):
+def rendezvous(rank, port):
     venue = ClusterInfo(roster=[0], cohort=1, rank=rank, addresses=[f"127.0.0.1:{port}"] * 2)
     found = Rendezvous(venue, None, TIMEOUT)
     found._prefix = "test"  # Two real ranks would each count from zero.
@@ -20,7 +20,7 @@ def meeting(rank, port):
 
 def pair(port):
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda rank: meeting(rank, port).link(1 - rank), (0, 1)))
+        return list(pool.map(lambda rank: rendezvous(rank, port).link(1 - rank), (0, 1)))
 
 
 def an_idle_link_outlives_the_timeout():
@@ -28,7 +28,7 @@ def an_idle_link_outlives_the_timeout():
     for end in ends:
         end.listen(str, heard.put)
     time.sleep(1.5 * TIMEOUT)
-    ends[1].tell("still here")
+    ends[1].send_message("still here")
     assert heard.get(timeout=60) == "still here"
     for end in ends:
         end.close()
@@ -43,7 +43,7 @@ def silence_is_death():
 
 def a_rank_that_never_comes_is_named():
     try:
-        meeting(0, 29602).link(1)
+        rendezvous(0, 29602).link(1)
     except RunFailed as error:
         assert "could not meet rank 1 at 127.0.0.1:29602" in str(error)
     else:

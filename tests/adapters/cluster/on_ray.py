@@ -88,6 +88,7 @@ def test_a_lost_node_and_a_lost_actor_change_nothing(connected, tmp_path, monkey
     assert reserved
     assert (tmp_path / "again").exists()
     size = sum(tensor.nbytes for tensor in result.weights.values())
-    assert sum(getattr(value, "nbytes", 0) >= size for value in puts) == seeded.ROUNDS + 1
+    _model_and_data, *broadcasts = puts
+    assert sum(value.nbytes >= size for value in broadcasts) == seeded.ROUNDS + 1
     assert ray.is_initialized()
     wait_until(lambda: ray.available_resources().get("CPU") == 1)

@@ -13,7 +13,7 @@ from starlette.responses import PlainTextResponse
 from fedcore import events
 from fedcore.cli import main
 from fedcore.errors import InvalidInput, NewerFormat
-from fedcore_adapters.http import Coordinator, Credentials
+from fedcore_adapters.http import Coordinator, Credentials, server
 from fedcore_adapters.http.tls import Bundle
 from tests.adapters.http.rig import until
 
@@ -111,6 +111,16 @@ def test_a_site_trusts_only_its_own_coordinator(keys, rig, tmp_path):
         rig.join(elsewhere, "east", bundle=bundle).result()
 
 
+def test_mutual_tls_refuses_every_site_if_the_server_withholds_the_certificate(
+    keys, rig, monkeypatch
+):
+    monkeypatch.setattr(server, "_guarded", lambda limits, mutual: server.H11Protocol)
+    coordinator = rig.coordinator(tokens=keys.tokens)
+    url = rig.serve(coordinator, certificate=keys.certificate, client_ca=keys.ca)
+    with pytest.raises(InvalidInput, match="own client certificate is required"):
+        rig.join(url, "east", bundle=keys.bundle("east")).result()
+
+
 def test_mutual_tls_ties_a_token_to_its_sites_certificate(keys, rig):
     coordinator = rig.coordinator(tokens=keys.tokens, watcher=PlainTextResponse("the page"))
     url = rig.serve(coordinator, certificate=keys.certificate, client_ca=keys.ca)
@@ -147,7 +157,7 @@ def test_the_command_revokes_a_site_during_a_run_and_lets_it_back_in(keys, rig):
     with pytest.raises(InvalidInput, match="revoked"):
         east.result()
     assert make(keys.folder, "--sites", "east") == 0
-    until(lambda: coordinator._tokens.holder_of(Bundle.read(keys.bundle("east")).token))
+    until(lambda: coordinator._tokens.caller_of(Bundle.read(keys.bundle("east")).token))
 
 
 def test_a_damaged_token_file_locks_no_one_out_or_in(keys, rig, caplog):
@@ -163,9 +173,9 @@ def test_a_damaged_token_file_locks_no_one_out_or_in(keys, rig, caplog):
 def test_a_bad_entry_shuts_out_only_its_site_and_only_until_it_is_mended(keys, caplog, slip):
     def admitted():
         tokens = (Bundle.read(path).token for path in (keys.folder / "sites").iterdir())
-        return {holder.client for holder in map(tokens_store.holder_of, tokens) if holder}
+        return {holder.client for holder in map(token_store.caller_of, tokens) if holder}
 
-    tokens_store, filed = Coordinator(keys.tokens)._tokens, json.loads(keys.tokens.read_text())
+    token_store, filed = Coordinator(keys.tokens)._tokens, json.loads(keys.tokens.read_text())
     sites, sound = filed["sites"], filed["sites"]["north"]
     sites["north"] = sites["east"] if slip == "east's" else slip
     keys.tokens.write_text(json.dumps(filed))
@@ -184,4 +194,4 @@ def test_a_watch_token_that_is_refused_leaves_the_old_one(keys):
     coordinator = Coordinator(keys.tokens)
     with pytest.raises(InvalidInput, match="also that of 'east'"):
         coordinator.set_watch_token(Bundle.read(keys.bundle("east")).token)
-    assert coordinator._tokens.holder_of(keys.watch_token.read_text().strip()) is not None
+    assert coordinator._tokens.caller_of(keys.watch_token.read_text().strip()) is not None

@@ -144,7 +144,7 @@ def test_sites_wait_through_a_stop_and_finish_the_resumed_run(rig, simulated, tm
 
     assert rig.spawn(stop_in_round_two).result().reason == "stopped"
     relay.down = False
-    until(lambda: len(coordinator._registry._bells) == len(sites))
+    until(lambda: len(coordinator._registry._wakeups) == len(sites))
     assert not any(site.done() for site in sites)
     assert same(rig.start(coordinator, run_dir=tmp_path).result(), simulated)
     assert [site.result().reason for site in sites] == ["completed"] * 3
@@ -286,7 +286,7 @@ def test_closing_the_port_under_a_waiting_site_is_quiet(rig, caplog):
     coordinator = rig.coordinator(heartbeat=30)
     with serve(coordinator) as url:
         rig.join(url, "east")
-        until(lambda: coordinator._registry._bells)
+        until(lambda: coordinator._registry._wakeups)
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 

@@ -251,9 +251,9 @@ def test_a_revoked_site_is_out_at_once_and_no_token_is_ever_written(rig, tmp_pat
 
 
 def test_a_coordinator_keeps_no_token_in_the_clear():
-    tokens_store = Coordinator(TOKENS, watch_token=WATCH)._tokens
-    assert "token-" not in repr(vars(tokens_store))
-    assert digest_of(WATCH) in repr(vars(tokens_store))
+    token_store = Coordinator(TOKENS, watch_token=WATCH)._tokens
+    assert "token-" not in repr(vars(token_store))
+    assert digest_of(WATCH) in repr(vars(token_store))
 
 
 def raw_answer(url, request):

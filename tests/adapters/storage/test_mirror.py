@@ -73,7 +73,7 @@ def test_a_write_that_is_cut_short_is_never_read_as_whole(tmp_path, monkeypatch,
 def test_damaged_remote_weights_fall_back_a_round(tmp_path, whole):
     settings = {"storage": str(tmp_path / "remote")}
     stateful(rounds=3, run_dir=tmp_path / "a", **settings).run()
-    digest = open_run(tmp_path / "a")._file("server", 3)[1].digest
+    digest = open_run(tmp_path / "a")._files.find("server", 3)[1].digest
     flip(tmp_path / "remote" / "fedcore-blobs" / digest)
     resumed = stateful(run_dir=tmp_path / "b", **settings).run()
     assert resumed.weights_sha256 == whole.weights_sha256

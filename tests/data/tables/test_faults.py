@@ -35,7 +35,7 @@ def values(path, **options):
         ("x,y\n1,a\n2,a\n", "'y' is always a"),
         ("x,y\n1,\n2,?\n", "No row .* has a value for the label 'y'"),
         ("x,y\n1,a\n1,b\n", "no column to learn from.*never vary: 'x'"),
-        (b"\x89PNG\r\n\x1a\n\x00\x01\x02\xff", "not a table"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\1\0\0\0\1\x08\2\0\0\0\x90wS\xde", "not a table"),
         (b"PK\x03\x04 broken", "cannot be opened as a workbook"),
         (b"PAR1\x00 broken", "damaged Parquet"),
         (b"\x1f\x8b broken", "damaged"),

@@ -134,7 +134,7 @@ def test_a_client_reveals_shares_once():
 
 
 @pytest.mark.parametrize(
-    ("seats", "complaint"),
+    ("parties", "complaint"),
     [({1, 2}, "Only 2"), ({1, 77, 78}, "Only 1"), ({2, 3, 4}, "calls it a dropout")],
 )
 def test_a_client_reveals_nothing_for_too_few_survivors(parties, complaint):

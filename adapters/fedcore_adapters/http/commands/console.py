@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fedcore.cli.text import printable
+from fedcore.cli.plugins import printable
 
 
 class _ConsoleHandler(logging.Handler):

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from fedcore.cli.options import parser_for
-from fedcore.cli.text import command
+from fedcore.cli.plugins import command, parser_for
 from fedcore.errors import InvalidInput
 from fedcore_adapters.http.credentials import Credentials
 

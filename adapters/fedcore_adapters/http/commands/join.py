@@ -13,16 +13,23 @@ from msgspec import structs
 from safetensors.torch import save_file
 
 from fedcore import executors
-from fedcore.cli.options import add_experiment_flags, experiment_of, parser_for
-from fedcore.cli.signals import on_stop
-from fedcore.cli.text import json_line, printable
+from fedcore.cli.plugins import (
+    add_experiment_flags,
+    experiment_of,
+    is_reference,
+    json_line,
+    load_data,
+    on_stop,
+    parser_for,
+    printable,
+    resolve,
+    seeded_model,
+    task_of,
+)
 from fedcore.clients import ClientData
 from fedcore.data import FederatedData, Preprocessing
 from fedcore.errors import InvalidInput
 from fedcore.harness import Experiment
-from fedcore.harness.assembly import seeded_model, task_of
-from fedcore.harness.dataset import load_data
-from fedcore.harness.registry import is_reference, resolve
 from fedcore.weights import weights_sha256
 from fedcore_adapters.http.commands.console import logging_to_console
 from fedcore_adapters.http.site.client import Participation

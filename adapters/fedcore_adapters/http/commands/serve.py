@@ -8,12 +8,17 @@ import time
 from pathlib import Path
 
 from fedcore import Federation, executors
-from fedcore.cli.options import add_run_flags, experiment_of, parser_for
-from fedcore.cli.run import conduct
-from fedcore.cli.text import json_line
+from fedcore.cli.plugins import (
+    add_run_flags,
+    conduct,
+    experiment_of,
+    is_reference,
+    json_line,
+    load_data,
+    parser_for,
+    resolve,
+)
 from fedcore.errors import InvalidInput
-from fedcore.harness.dataset import load_data
-from fedcore.harness.registry import is_reference, resolve
 from fedcore.weights import weights_sha256
 from fedcore_adapters.dashboard import Dashboard
 from fedcore_adapters.http.commands.console import logging_to_console

@@ -18,7 +18,7 @@ from fedcore_adapters.http.protocol import VERSION, VERSION_HEADER, RequestRejec
 CALLER = "fedcore.holder"
 """The key of the caller's `Caller` in the request's scope."""
 CERTIFIED = "fedcore.certified"
-"""Under mutual TLS, the key in the scope's state of the names on the caller's certificate."""
+"""Under mutual TLS, the key in the scope of the names on the caller's certificate."""
 
 _STAMP = [(VERSION_HEADER.encode(), str(VERSION).encode())]
 
@@ -32,10 +32,10 @@ class _Usage:
 
 class AuthMiddleware:
     def __init__(
-        self, app: ASGIApp, tokens_store: TokenStore, limits: Limits, insecure: bool
+        self, app: ASGIApp, token_store: TokenStore, limits: Limits, insecure: bool
     ) -> None:
         self._app = app
-        self._tokens = tokens_store
+        self._tokens = token_store
         self._limits = limits
         self._insecure = insecure
         self._usage: defaultdict[Caller, _Usage] = defaultdict(_Usage)
@@ -130,7 +130,7 @@ def _require_role(caller: Caller, scope: Scope) -> None:
     if caller.client is None:
         if scope["method"] not in ("GET", "HEAD"):
             raise RequestRejected(Status.FORBIDDEN, "The watch token may only read.")
-    elif str(caller.client) not in scope.get("state", {}).get(CERTIFIED, [str(caller.client)]):
+    elif str(caller.client) not in scope.get(CERTIFIED, [str(caller.client)]):
         raise RequestRejected(Status.FORBIDDEN, "This site's own client certificate is required.")
 
 

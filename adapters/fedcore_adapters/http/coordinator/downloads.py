@@ -49,7 +49,7 @@ class DownloadCache:
         return name
 
     def keep(self, wanted: Collection[str | None]) -> None:
-        """Let go of all but what orders name, and the bases."""
+        """Let go of all but what assignments name, and the bases."""
         kept = {*wanted, *self._recent["weights"], *self._recent["announced"]}
         newest = {recent[-1] for recent in self._recent.values() if recent}
         with self._lock:

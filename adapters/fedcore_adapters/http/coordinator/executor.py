@@ -16,7 +16,7 @@ from fedcore.clients import ClientId
 from fedcore.errors import InvalidInput
 from fedcore.executors import Processes
 from fedcore.ports.executor import ClusterInfo, Executor, WorkerConfig
-from fedcore.settings.checks import number
+from fedcore.settings import number
 from fedcore_adapters.http.coordinator.auth import CALLER, AuthMiddleware
 from fedcore_adapters.http.coordinator.liveness import Timing
 from fedcore_adapters.http.coordinator.registry import SessionRegistry
@@ -72,7 +72,7 @@ class Coordinator:
             tokens if isinstance(tokens, Mapping) else Path(tokens), watch_token
         )
         self._config = CoordinatorConfig(
-            tokens_store=self._tokens,
+            token_store=self._tokens,
             timing=Timing(
                 heartbeat=number("heartbeat", heartbeat, above=0, at_most=patience / 2),
                 patience=patience,

@@ -7,7 +7,7 @@ from fedcore.clients import ClientId
 from fedcore.errors import InvalidUpdate
 from fedcore.ports.executor import ProtocolConfig
 from fedcore.ports.jobs import Kind, Outcome
-from fedcore.work.examples import checked_count
+from fedcore.work import checked_count
 from fedcore_adapters.http.limits import Limits
 from fedcore_adapters.http.protocol import SiteAssignment, SiteReport
 from fedcore_adapters.http.spool import Cursor, Spool
@@ -28,11 +28,11 @@ class PartialUpload:
 class PendingAssignment:
     job: int
     client: ClientId
-    order: SiteAssignment
+    message: SiteAssignment
     started: float = 0.0
-    """When the site first got the order, in seconds since the epoch."""
+    """When the site first got the assignment, in seconds since the epoch."""
     moved: float | None = None
-    """When the order or its tensors last travelled, on the monotonic clock."""
+    """When the assignment or its tensors last travelled, on the monotonic clock."""
     logged: int = 0
     upload: PartialUpload | None = None
     outcome: Outcome | None = None
@@ -42,7 +42,7 @@ class PendingAssignment:
         self, report: SiteReport, size: int, terms: ProtocolConfig, limits: Limits
     ) -> Outcome:
         """The outcome that a report with `size` bytes of tensors claims, or `InvalidUpdate`."""
-        kind = self.order.kind
+        kind = self.message.kind
         if report.status != "done":
             status = report.status if kind == "train" else "failed"
             return Outcome(client=self.client, status=status, problem=report.problem)
@@ -66,7 +66,7 @@ class PendingAssignment:
         )
 
     def refuse(self, error: InvalidUpdate) -> Outcome:
-        if self.order.kind == "train":
+        if self.message.kind == "train":
             return Outcome(client=self.client, status="rejected", problem=str(error))
         return self.fail(f"the site's answer was refused: {error}")
 

@@ -1,6 +1,7 @@
-"""The books of one open run, shared by the engine's thread and the app's event loop.
+"""The assignments of one open run, shared by the engine's thread and the app's event loop.
 
 Every method is short and takes the one lock, so neither side ever waits long for the other.
+Nothing else changes a `PendingAssignment`.
 """
 
 import logging
@@ -8,15 +9,15 @@ import secrets
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from fedcore.clients import ClientId
+from fedcore.executors import Wakeup
 from fedcore.ports.executor import ProtocolConfig
-from fedcore.ports.jobs import Finished, Outcome, Progress
-from fedcore_adapters.http.bell import Bell
+from fedcore.ports.jobs import Finished, Job, Outcome, Progress
 from fedcore_adapters.http.coordinator.liveness import Liveness, SiteStatus
-from fedcore_adapters.http.coordinator.pending import PendingAssignment
+from fedcore_adapters.http.coordinator.pending import PartialUpload, PendingAssignment
 from fedcore_adapters.http.limits import Limits
 from fedcore_adapters.http.protocol import (
     Cancel,
@@ -25,9 +26,10 @@ from fedcore_adapters.http.protocol import (
     ProgressBatch,
     RequestRejected,
     RunEnded,
+    SiteAssignment,
     Status,
 )
-from fedcore_adapters.http.spool import Cursor
+from fedcore_adapters.http.spool import Cursor, Spool
 
 _log = logging.getLogger(__name__)
 
@@ -37,12 +39,12 @@ class _SiteQueue:
     assignments: deque[PendingAssignment] = field(default_factory=deque)
     """A site is given the first of these until it is settled."""
     delivered: str | None = None
-    bell: Bell | None = None
+    wakeup: Wakeup | None = None
 
-    def ring(self) -> None:
-        if self.bell is not None:
-            self.bell.ring()
-            self.bell = None
+    def wake(self) -> None:
+        if self.wakeup is not None:
+            self.wakeup.set()
+            self.wakeup = None
 
 
 class AssignmentQueues:
@@ -64,6 +66,7 @@ class AssignmentQueues:
         self._wake = wake
         self._lock = threading.Lock()
         self._queues = {client: _SiteQueue() for client in liveness.sites}
+        self._jobs: dict[int, list[PendingAssignment]] = {}
         self._unsettled: Counter[int] = Counter()
         self._news: list[Progress | Finished] = []
         self._end: RunEnded | None = None
@@ -71,16 +74,35 @@ class AssignmentQueues:
 
     # The engine's side.
 
-    def post(self, job: int, assignments: Iterable[PendingAssignment]) -> None:
+    def post(self, job: Job, messages: Sequence[SiteAssignment]) -> None:
+        """Queue the job's assignments, as they go to their sites."""
         with self._lock:
-            for pending in assignments:
+            self._jobs[job.id] = []
+            for assignment, message in zip(job.assignments, messages, strict=True):
+                assert assignment.client is not None
+                self._jobs[job.id].append(
+                    pending := PendingAssignment(job.id, assignment.client, message)
+                )
+                if assignment.excuse is not None:
+                    pending.outcome = pending.fail(assignment.excuse)
+                    continue
                 queue = self._queues[pending.client]
                 queue.assignments.append(pending)
-                self._unsettled[job] += 1
+                self._unsettled[job.id] += 1
                 if len(queue.assignments) == 1:
-                    queue.ring()
-            if job not in self._unsettled:
-                self._news.append(Finished(job))
+                    queue.wake()
+            if job.id not in self._unsettled:
+                self._news.append(Finished(job.id))
+
+    def take(self, job: int) -> list[PendingAssignment]:
+        """A finished job's assignments. They are settled, so they change no more."""
+        with self._lock:
+            return self._jobs.pop(job)
+
+    def tensors_wanted(self) -> set[str | None]:
+        with self._lock:
+            messages = [pending[0].message for pending in self._jobs.values() if pending]
+        return {name for message in messages for name in (message.weights, message.announced)}
 
     def news(self) -> list[Progress | Finished]:
         with self._lock:
@@ -88,7 +110,7 @@ class AssignmentQueues:
             return news
 
     def sweep(self) -> None:
-        """Fail the errands that are no longer waited for."""
+        """Fail the assignments that are no longer waited for."""
         with self._lock:
             now = time.monotonic()
             attended = self._liveness.attended(now) if self._unsettled else False
@@ -102,15 +124,16 @@ class AssignmentQueues:
                     self._settle(queue.assignments[0], queue.assignments[0].fail(lateness))
 
     def withdraw(self, end: RunEnded | None = None, *, close: bool = False) -> None:
-        """Drop every errand, and tell the sites of the end if there is one."""
+        """Drop every assignment, and tell the sites of the end if there is one."""
         with self._lock:
             self._end, self._closed = end, close
+            self._jobs.clear()
             self._unsettled.clear()
             self._news.clear()
             for queue in self._queues.values():
                 if queue.assignments or end or close:
                     queue.assignments.clear()
-                    queue.ring()
+                    queue.wake()
 
     def present(self) -> list[ClientId]:
         with self._lock:
@@ -144,7 +167,7 @@ class AssignmentQueues:
             if join.objection is None:
                 site.process, site.left = process, False
                 self._liveness.hear(site, time.monotonic())
-                self._queues[client].ring()
+                self._queues[client].wake()
         if join.objection is None:
             _log.info("Site %r joined.", client)
         else:
@@ -153,52 +176,66 @@ class AssignmentQueues:
     def leave(self, client: ClientId, process: str) -> None:
         with self._lock:
             self._hear(client, process).left = True
-            self._queues[client].ring()
+            self._queues[client].wake()
         _log.info("Site %r left.", client)
         self._wake()
 
     def instruct(
-        self, client: ClientId, process: str, working: str | None, bell: Bell | None
+        self, client: ClientId, process: str, working: str | None, wakeup: Wakeup | None
     ) -> Instruction | None:
-        """What the site should do now. If there is nothing new, `bell` rings once there is."""
+        """What the site should do now. If there is nothing new, `wakeup` is set once there is."""
         with self._lock:
             site, queue = self._hear(client, process), self._queues[client]
             if self._end is not None:
                 return self._end
             if queue.assignments and not site.left:
                 pending = queue.assignments[0]
-                if pending.order.id != working:
+                if pending.message.id != working:
                     pending.started = pending.started or time.time()
                     pending.moved = time.monotonic()
-                    return pending.order
+                    return pending.message
             elif working not in (None, queue.delivered):
                 return Cancel()
-            if bell is not None:
-                queue.ring()  # An earlier poll, whose connection was cut, need wait no longer.
-                queue.bell = bell
+            if wakeup is not None:
+                queue.wake()  # An earlier poll, whose connection was cut, need wait no longer.
+                queue.wakeup = wakeup
             return None
 
-    def pending(self, client: ClientId, process: str, order: str) -> PendingAssignment:
+    def pending(self, client: ClientId, process: str, message: str) -> PendingAssignment:
         with self._lock:
             self._hear(client, process)
             assignments = self._queues[client].assignments
-            if not assignments or assignments[0].order.id != order or assignments[0].moved is None:
+            if (
+                not assignments
+                or assignments[0].message.id != message
+                or assignments[0].moved is None
+            ):
                 raise unwanted()
             return assignments[0]
 
     def fetching(self, client: ClientId, process: str, name: str) -> None:
-        """Note a download's progress, or refuse tensors that the site has no order for."""
+        """Note a download's progress, or refuse tensors that the site has no assignment for."""
         with self._lock:
             self._hear(client, process)
             assignments = self._queues[client].assignments
             if assignments and name in (
-                assignments[0].order.weights,
-                assignments[0].order.announced,
+                assignments[0].message.weights,
+                assignments[0].message.announced,
             ):
                 assignments[0].moved = time.monotonic()
             elif self._end is None or name != self._end.weights:
                 raise unwanted()
             self.moved = time.monotonic()
+
+    def upload(self, pending: PendingAssignment, name: str, size: int, empty: Spool) -> Spool:
+        """Where this upload's pieces go: `empty`, unless it has begun already."""
+        with self._lock:
+            if not self._is_open(pending):
+                raise unwanted()
+            if pending.upload is None or (pending.upload.name, pending.upload.size) != (name, size):
+                pending.upload = PartialUpload(name, size, empty)
+            pending.moved = time.monotonic()
+            return pending.upload.spool
 
     def log(self, pending: PendingAssignment, log: ProgressBatch) -> None:
         if not self._terms.client_metrics:
@@ -214,11 +251,11 @@ class AssignmentQueues:
     def deliver(
         self, pending: PendingAssignment, outcome: Outcome, tensors: Cursor | None = None
     ) -> None:
-        """Settle an errand with what its site sent. Only the first call counts."""
+        """Settle an assignment with what its site sent. Only the first call counts."""
         with self._lock:
             if not self._is_open(pending):
                 raise unwanted()
-            self._queues[pending.client].delivered = pending.order.id
+            self._queues[pending.client].delivered = pending.message.id
             pending.tensors = tensors
             self._settle(pending, outcome)
 
@@ -246,8 +283,8 @@ class AssignmentQueues:
         queue = self._queues[pending.client]
         queue.assignments.popleft()
         pending.outcome, pending.upload = outcome, None
-        if queue.assignments or queue.delivered != pending.order.id:
-            queue.ring()
+        if queue.assignments or queue.delivered != pending.message.id:
+            queue.wake()
         self._unsettled[pending.job] -= 1
         if not self._unsettled[pending.job]:
             del self._unsettled[pending.job]
@@ -263,5 +300,5 @@ def join_first() -> RequestRejected:
 
 def unwanted() -> RequestRejected:
     return RequestRejected(
-        Status.UNWANTED, "This site has no such order; it may be settled or withdrawn."
+        Status.UNWANTED, "This site has no such assignment; it may be settled or withdrawn."
     )

@@ -1,10 +1,10 @@
-"""Where sites wait for a run: the app is up before a run opens, and after it has closed."""
+"""The run that is open, if one is: the app is up before a run opens, and after it has closed."""
 
 import threading
 
 from fedcore.clients import ClientId
 from fedcore.errors import InvalidInput
-from fedcore_adapters.http.bell import Bell
+from fedcore.executors import Wakeup
 from fedcore_adapters.http.coordinator.queues import join_first
 from fedcore_adapters.http.coordinator.session import SiteSession
 from fedcore_adapters.http.protocol import RunEnded
@@ -14,7 +14,7 @@ class SessionRegistry:
     def __init__(self) -> None:
         self.session: SiteSession | None = None
         self._lock = threading.Lock()
-        self._bells: dict[ClientId, Bell] = {}
+        self._wakeups: dict[ClientId, Wakeup] = {}
         self._end: RunEnded | None = None
         self._told: dict[ClientId, str] = {}
 
@@ -23,9 +23,9 @@ class SessionRegistry:
             if self.session is not None:
                 raise InvalidInput("This Coordinator is in use by another run. Make one for each.")
             self.session, self._end = session, None
-            bells, self._bells = self._bells, {}
-        for bell in bells.values():
-            bell.ring()
+            wakeups, self._wakeups = self._wakeups, {}
+        for wakeup in wakeups.values():
+            wakeup.set()
 
     def close(self, session: SiteSession) -> None:
         with self._lock:
@@ -39,7 +39,7 @@ class SessionRegistry:
         return session
 
     def enter(
-        self, client: ClientId, process: str, bell: Bell | None
+        self, client: ClientId, process: str, wakeup: Wakeup | None
     ) -> SiteSession | RunEnded | None:
         """The open run; or the last one's end, for a site that missed it; or else wait."""
         with self._lock:
@@ -48,6 +48,6 @@ class SessionRegistry:
                 return session
             if self._end is not None and self._told.setdefault(client, process) == process:
                 return self._end
-            if bell is not None:
-                self._bells[client] = bell
+            if wakeup is not None:
+                self._wakeups[client] = wakeup
             return None

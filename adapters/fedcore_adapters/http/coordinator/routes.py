@@ -1,7 +1,6 @@
 """The routes of `protocol`. Disks and codecs are used from threads: the loop is the host's."""
 
 import re
-import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import CancelledError
 from functools import partial
@@ -17,10 +16,10 @@ from starlette.types import Receive, Scope, Send
 
 from fedcore.clients import ClientId
 from fedcore.errors import InvalidUpdate
-from fedcore_adapters.http.bell import Bell, outcome_of
+from fedcore.executors import Wakeup
 from fedcore_adapters.http.coordinator.auth import CALLER, body_too_large
 from fedcore_adapters.http.coordinator.downloads import EncodedTensors
-from fedcore_adapters.http.coordinator.pending import PartialUpload, PendingAssignment
+from fedcore_adapters.http.coordinator.pending import PendingAssignment
 from fedcore_adapters.http.coordinator.queues import unwanted
 from fedcore_adapters.http.coordinator.registry import SessionRegistry
 from fedcore_adapters.http.coordinator.session import CoordinatorConfig, SiteSession
@@ -37,7 +36,7 @@ from fedcore_adapters.http.protocol import (
     Status,
     Wait,
 )
-from fedcore_adapters.http.spool import Spool, append, piece_of
+from fedcore_adapters.http.spool import Spool, append, outcome_of, piece_of
 
 T = TypeVar("T")
 
@@ -139,21 +138,18 @@ class SiteRoutes:
         piece = await self._body(request)
         if offset + len(piece) > size:
             raise RequestRejected(Status.MALFORMED, "The piece goes past the upload's end.")
-        upload = pending.upload
-        if upload is None or (upload.name, upload.size) != (name, size):
-            upload = pending.upload = PartialUpload(name, size, session.new_spool())
+        spool = session.queues.upload(pending, name, size, session.new_spool())
         try:
-            await append(upload.spool, piece, offset)
+            await append(spool, piece, offset)
         except OSError as error:
             problem = f"the coordinator cannot store the upload: {error.strerror}"
             session.queues.deliver(pending, pending.fail(problem))
             raise unwanted() from None
-        pending.moved = time.monotonic()
-        if upload.spool.size == size and upload.spool.fits_memory():
-            _complete(session, pending, upload.spool)
-        elif upload.spool.size == size:
-            await to_thread.run_sync(_complete, session, pending, upload.spool)
-        return _reply(upload.spool.size)
+        if spool.size == size and spool.fits_memory():
+            _complete(session, pending, spool)
+        elif spool.size == size:
+            await to_thread.run_sync(_complete, session, pending, spool)
+        return _reply(spool.size)
 
     def _pending(self, request: Request) -> tuple[SiteSession, PendingAssignment]:
         client, process = _caller(request)
@@ -161,12 +157,12 @@ class SiteRoutes:
         return session, session.queues.pending(client, process, request.path_params["order"])
 
     async def _held(
-        self, request: Request, poll: Poll, ask: Callable[[Bell | None], T | None]
+        self, request: Request, poll: Poll, ask: Callable[[Wakeup | None], T | None]
     ) -> T | Wait:
         """The answer, as soon as there is one within the hold."""
-        if (answer := ask(bell := Bell())) is None:
+        if (answer := ask(wakeup := Wakeup())) is None:
             hold = min(poll.hold, self._heartbeat)
-            if await _while_connected(request.receive, lambda: bell.wait(hold)):
+            if await _while_connected(request.receive, lambda: wakeup.wait(hold)):
                 answer = ask(None)
         return Wait() if answer is None else answer
 

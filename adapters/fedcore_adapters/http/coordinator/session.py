@@ -1,4 +1,4 @@
-"""The session that the engine drives: jobs become orders for sites, and uploads become sums."""
+"""The session that the engine drives: jobs become assignments, and uploads become sums."""
 
 import queue
 import secrets
@@ -12,12 +12,12 @@ from msgspec import Struct, structs
 from fedcore import codec
 from fedcore.codec import states
 from fedcore.errors import CodecError, InvalidInput, InvalidUpdate, NewerFormat
+from fedcore.executors import BroadcastCache
 from fedcore.ports.executor import ClusterInfo, FinalState, Session, WorkerConfig
 from fedcore.ports.jobs import Assignment, Broadcast, Finished, Job, Outcome, Progress, Result
 from fedcore.ports.stage import Update
-from fedcore.work import uploads
-from fedcore.work.sums import Block
-from fedcore.work.validation import UpdateValidator
+from fedcore.settings import fill
+from fedcore.work import Block, UpdateValidator, uploads
 from fedcore_adapters.http.coordinator.downloads import DownloadCache
 from fedcore_adapters.http.coordinator.liveness import Liveness, Timing
 from fedcore_adapters.http.coordinator.pending import PendingAssignment
@@ -37,7 +37,7 @@ _UPLOADS_IN_MEMORY = 64 << 20
 class CoordinatorConfig(Struct, frozen=True, kw_only=True):
     """A coordinator's settings, which outlast its runs."""
 
-    tokens_store: TokenStore
+    token_store: TokenStore
     timing: Timing
     limits: Limits
     spool_dir: Path | None
@@ -62,12 +62,12 @@ class SiteSession:
         self._cohort = max(venue.cohort, 1)
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._intake = UpdateValidator(terms)
-        self._jobs: dict[int, tuple[Job, list[PendingAssignment]]] = {}
-        self._template: tuple[Broadcast, SiteAssignment] | None = None
+        self._broadcasts: dict[int, Broadcast] = {}
+        self._templates = BroadcastCache(self._template)
         self._next_sweep = 0.0
         timeout = setup.client_timeout
         liveness = Liveness(
-            venue.roster, config.timing, timeout, config.tokens_store.admits, time.monotonic()
+            venue.roster, config.timing, timeout, config.token_store.admits, time.monotonic()
         )
         longest_turn = None if timeout is None else timeout + config.timing.patience
         self.queues = AssignmentQueues(liveness, terms, config.limits, longest_turn, self.wake)
@@ -85,14 +85,13 @@ class SiteSession:
             assert self._central is not None
             self._central.submit(job)
             return
-        assignments = [self._pending(job, assignment) for assignment in job.assignments]
-        self._jobs[job.id] = job, assignments
-        self.queues.post(job.id, (pending for pending in assignments if pending.outcome is None))
+        self._broadcasts[job.id] = job.broadcast
+        self.queues.post(job, [self._for_site(job, each) for each in job.assignments])
 
     def poll(self, timeout: float | None) -> Sequence[Progress | Finished]:
         if time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + _SWEEP_SECONDS
-            self.config.tokens_store.refresh()
+            self.config.token_store.refresh()
             self.queues.sweep()
         news = self.queues.news()
         wait = 0 if news else min(_SWEEP_SECONDS, _SWEEP_SECONDS if timeout is None else timeout)
@@ -106,18 +105,17 @@ class SiteSession:
         return news + self.queues.news()
 
     def take(self, job: int) -> Result:
-        if job not in self._jobs:
+        if job not in self._broadcasts:
             assert self._central is not None
             return self._central.take(job)
-        taken, assignments = self._jobs.pop(job)
-        block = Block(self.terms)
-        for pending in assignments:
-            block.add(*self._open(pending, taken.broadcast))
+        block, broadcast = Block(self.terms), self._broadcasts.pop(job)
+        for pending in self.queues.take(job):
+            block.add(*self._open(pending, broadcast))
         return block.result()
 
     def abandon(self) -> None:
         self.queues.withdraw()
-        self._jobs.clear()
+        self._broadcasts.clear()
         if self._central is not None:
             self._central.abandon()
 
@@ -146,46 +144,36 @@ class SiteSession:
     def close(self) -> None:
         self.queues.withdraw(close=True)
         self.downloads.close()
-        self._jobs.clear()
-        self._template = None
+        self._broadcasts.clear()
+        self._templates.clear()
 
-    def _pending(self, job: Job, assignment: Assignment) -> PendingAssignment:
-        assert assignment.client is not None
+    def _for_site(self, job: Job, assignment: Assignment) -> SiteAssignment:
         asked = job.kind == "ask"
-        order = structs.replace(
-            _blank_assignment(job.broadcast) if asked else self._assignment_of(job.broadcast),
+        return structs.replace(
+            _blank_assignment(job.broadcast) if asked else self._templates.get(job.broadcast).value,
             id=secrets.token_hex(12),
             kind=job.kind,
             notes=assignment.notes,
             state=assignment.state,
             remembers=assignment.memory is not None,
         )
-        pending = PendingAssignment(job.id, assignment.client, order)
-        if assignment.excuse is not None:
-            pending.outcome = pending.fail(assignment.excuse)
-        return pending
 
-    def _assignment_of(self, broadcast: Broadcast) -> SiteAssignment:
-        """What all orders from one broadcast share. Its tensors go on the shelf."""
-        if self._template is None or self._template[0] is not broadcast:
-            announced = merge_announced(broadcast.announced)
-            order = structs.replace(
-                _blank_assignment(broadcast),
-                weights=self.downloads.put("weights", broadcast.weights),
-                announced=self.downloads.put("announced", announced) if announced else None,
-                config=_packed_config(broadcast),
-            )
-            orders = (assignments[0].order for _, assignments in self._jobs.values() if assignments)
-            self.downloads.keep(
-                {name for each in orders for name in (each.weights, each.announced)}
-            )
-            self._template = broadcast, order
-        return self._template[1]
+    def _template(self, broadcast: Broadcast) -> SiteAssignment:
+        """What all assignments from one broadcast share. Its tensors can be fetched from now on."""
+        announced = merge_announced(broadcast.announced)
+        template = structs.replace(
+            _blank_assignment(broadcast),
+            weights=self.downloads.put("weights", broadcast.weights),
+            announced=self.downloads.put("announced", announced) if announced else None,
+            config=_packed_config(broadcast),
+        )
+        self.downloads.keep(self.queues.tensors_wanted())
+        return template
 
     def _open(
         self, pending: PendingAssignment, broadcast: Broadcast
     ) -> tuple[Outcome, Update | None]:
-        outcome, cursor, pending.tensors = pending.outcome, pending.tensors, None
+        outcome, cursor = pending.outcome, pending.tensors
         assert outcome is not None
         if cursor is None:
             return outcome, None
@@ -197,24 +185,17 @@ class SiteSession:
                 raise InvalidUpdate(f"its tensors cannot be decoded: {error!s:.300}") from None
             if cursor.remaining:
                 raise InvalidUpdate(f"{cursor.remaining:,} bytes follow its tensors")
-            update = uploads.from_tensors(pending.client, outcome.examples["train"], tensors)
+            update = uploads.from_tensors(
+                self.terms, pending.client, outcome.examples["train"], tensors
+            )
             return outcome, self._intake.accept(update, broadcast)
         except InvalidUpdate as error:
             return pending.refuse(error), None
 
 
 def _config_for_sites(setup: WorkerConfig) -> SiteProtocolConfig:
-    terms = setup.terms
-    return SiteProtocolConfig(
-        seed=terms.seed,
-        rounds=terms.rounds,
-        layout=terms.layout,
-        stages=tuple(map(describe, terms.stages)),
-        client_metrics=terms.client_metrics,
-        max_examples=terms.max_examples,
-        threads=setup.threads,
-        client_timeout=setup.client_timeout,
-    )
+    values = structs.asdict(setup) | structs.asdict(setup.terms)
+    return fill(SiteProtocolConfig, values, stages=tuple(map(describe, setup.terms.stages)))
 
 
 def _blank_assignment(broadcast: Broadcast) -> SiteAssignment:

@@ -1,4 +1,4 @@
-"""A site's part in a run: one poll is always open, and at most one order is in hand."""
+"""A site's part in a run: one poll is always open, and at most one assignment is in hand."""
 
 import logging
 from collections.abc import Callable
@@ -13,8 +13,8 @@ from msgspec import Struct, structs
 
 from fedcore.clients import ClientId
 from fedcore.errors import CodecError, InvalidInput, RunFailed
+from fedcore.executors import Wakeup
 from fedcore.weights import Weights
-from fedcore_adapters.http.bell import Bell, outcome_of
 from fedcore_adapters.http.payloads import write_upload
 from fedcore_adapters.http.protocol import (
     MAX_LOG_POINTS,
@@ -31,7 +31,7 @@ from fedcore_adapters.http.protocol import (
 )
 from fedcore_adapters.http.site.runner import ActiveAssignment, SiteRunner
 from fedcore_adapters.http.site.transport import HttpTransport
-from fedcore_adapters.http.spool import Spool
+from fedcore_adapters.http.spool import Spool, outcome_of
 
 T = TypeVar("T")
 
@@ -54,15 +54,15 @@ class Participation(Struct, frozen=True, kw_only=True):
 
 
 class _AssignmentTask:
-    def __init__(self, order: SiteAssignment) -> None:
-        self.turn = ActiveAssignment(order)
+    def __init__(self, assignment: SiteAssignment) -> None:
+        self.active = ActiveAssignment(assignment)
         self.scope = anyio.CancelScope()
         self.over = anyio.Event()
         self.uploading = False
         self.logged = 0
 
     def next_log(self) -> ProgressBatch:
-        points = self.turn.points
+        points = self.active.points
         log = ProgressBatch(
             self.logged, [points.popleft() for _ in range(min(len(points), MAX_LOG_POINTS))]
         )
@@ -132,13 +132,13 @@ class SiteClient:
     async def _follow_instructions(self, tasks: TaskGroup) -> RunEnded:
         work: _AssignmentTask | None = None
         while True:
-            working = None if work is None else work.turn.order.id
+            working = None if work is None else work.active.assignment.id
             instruction = await self._transport.poll("poll", working, Instruction)
             if isinstance(instruction, Wait):
                 continue
             if work is not None:
-                # The next order can overtake the answer to an upload. Cancelling that would cost
-                # a connection.
+                # The next assignment can overtake the answer to an upload. Cancelling that would
+                # cost a connection.
                 with anyio.move_on_after(_LEAVING_SECONDS if work.uploading else 0):
                     await work.over.wait()
                 work.scope.cancel()
@@ -155,25 +155,25 @@ class SiteClient:
                 await self._carry_out(work)
         except RequestRejected as rejection:
             if rejection.status in _REJECTIONS:
-                _log.warning("Round %d: %s", work.turn.order.round, rejection)
+                _log.warning("Round %d: %s", work.active.assignment.round, rejection)
             elif rejection.status not in _ASSIGNMENT_IS_OVER:
                 raise
         finally:
-            work.turn.dropped.set()
+            work.active.dropped.set()
             if not work.uploading:
                 self._runner.wake()
             work.over.set()
 
     async def _carry_out(self, work: _AssignmentTask) -> None:
-        order = work.turn.order
-        await self._fetch("weights", order.weights)
-        await self._fetch("announced", order.announced)
-        making = self._thread.submit(self._runner.perform, work.turn)
-        done = Bell.after(making)
-        while not making.done() or len(work.turn.points) > MAX_LOG_POINTS:
+        assignment = work.active.assignment
+        await self._fetch("weights", assignment.weights)
+        await self._fetch("announced", assignment.announced)
+        making = self._thread.submit(self._runner.perform, work.active)
+        done = Wakeup.after(making)
+        while not making.done() or len(work.active.points) > MAX_LOG_POINTS:
             await done.wait(_LOG_SECONDS)
-            while len(work.turn.points) > (MAX_LOG_POINTS if making.done() else 0):
-                await self._transport.post(f"orders/{order.id}/log", work.next_log())
+            while len(work.active.points) > (MAX_LOG_POINTS if making.done() else 0):
+                await self._transport.post(f"orders/{assignment.id}/log", work.next_log())
         local = making.result()
         assert local is not None
         report = structs.replace(local.report, log=work.next_log())
@@ -182,12 +182,16 @@ class SiteClient:
         )
         del local, making  # The upload may take long, and needs no tensors.
         work.uploading = True
-        await self._transport.upload(order.id, spool)
+        await self._transport.upload(assignment.id, spool)
         if report.status == "done":
-            _log.info("Round %d: sent %s, %d bytes.", order.round, order.kind, spool.size)
+            _log.info("Round %d: sent %s, %d bytes.", assignment.round, assignment.kind, spool.size)
         else:
             _log.warning(
-                "Round %d: %s %s: %s", order.round, order.kind, report.status, report.problem
+                "Round %d: %s %s: %s",
+                assignment.round,
+                assignment.kind,
+                report.status,
+                report.problem,
             )
 
     async def _fetch(self, slot: str, name: str | None) -> None:

@@ -15,7 +15,7 @@ from fedcore.executors import Processes
 from fedcore.ports.executor import Executor
 from fedcore.ports.stage import Stage
 from fedcore.ports.task import Task
-from fedcore.settings.checks import number, whole_number
+from fedcore.settings import number, whole_number
 from fedcore.weights.modules import named_tensors, without_parallelism
 from fedcore_adapters.http.addresses import is_loopback
 from fedcore_adapters.http.site.client import Participation, SiteClient

@@ -1,4 +1,4 @@
-"""Carrying out orders on a local executor. All of this blocks, so it has a thread of its own."""
+"""Running assignments on a local executor. All of this blocks, so it has a thread of its own."""
 
 import itertools
 import threading
@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 from torch import nn
 
 from fedcore import codec
@@ -19,6 +19,7 @@ from fedcore.ports.executor import ClusterInfo, Executor, ProtocolConfig, Sessio
 from fedcore.ports.jobs import Assignment, Broadcast, Finished, Job, Result
 from fedcore.ports.stage import Stage
 from fedcore.ports.task import Task
+from fedcore.settings import fill
 from fedcore.weights import Weights
 from fedcore.weights.modules import layout_of, named_tensors
 from fedcore.work import uploads
@@ -56,10 +57,10 @@ class CachedTensors(Struct, frozen=True):
 
 
 class ActiveAssignment:
-    """What the event loop and the workshop's thread share of one order."""
+    """What the event loop and the runner's thread share of one assignment."""
 
-    def __init__(self, order: SiteAssignment) -> None:
-        self.order = order
+    def __init__(self, assignment: SiteAssignment) -> None:
+        self.assignment = assignment
         self.dropped = threading.Event()
         self.points: deque[ProgressPoint] = deque(maxlen=Limits().progress)
 
@@ -92,17 +93,18 @@ class SiteRunner:
         self.close()
         site = self._site
         self._terms = terms = self._terms_of(info)
-        setup = WorkerConfig(
+        setup = fill(
+            WorkerConfig,
+            structs.asdict(info.terms),
             terms=terms,
             task=site.task,
             model=site.model,
             clients={info.client: site.data},
             threads=site.threads or info.terms.threads,
             device=site.device,
-            client_timeout=info.terms.client_timeout,
         )
-        venue = ClusterInfo(roster=[info.client], cohort=1)
-        self._session = self._stack.enter_context(site.executor.open(setup, venue))
+        cluster = ClusterInfo(roster=[info.client], cohort=1)
+        self._session = self._stack.enter_context(site.executor.open(setup, cluster))
         self._info, self.room = info, Limits().update_bytes(terms)
         # A site that built the very same model has no need to fetch the starting weights.
         live = dict(named_tensors(site.model))
@@ -113,27 +115,32 @@ class SiteRunner:
         base = self.held[slot].tensors
         self.held[slot] = CachedTensors(name, codec.read(Cursor(spool), base, max_bytes=self.room))
 
-    def perform(self, turn: ActiveAssignment) -> LocalResult | None:
-        """None if the order was dropped."""
+    def perform(self, active: ActiveAssignment) -> LocalResult | None:
+        """None if the assignment was dropped."""
         assert self._info is not None
-        order = turn.order
+        assignment = active.assignment
         try:
-            assignment = Assignment(
-                self._info.client, self._states.get(order.state), self._recall(order), order.notes
+            own = Assignment(
+                self._info.client,
+                self._states.get(assignment.state),
+                self._recall(assignment),
+                assignment.notes,
             )
         except LookupError as error:
             return LocalResult(SiteReport(status="failed", problem=str(error)))
         broadcast = Broadcast(
-            round=order.round,
+            round=assignment.round,
             weights=self.held["weights"].tensors,
-            staleness=order.staleness,
-            announced=split_announced(self.held["announced"].tensors) if order.announced else {},
-            config=self._config(order),
+            staleness=assignment.staleness,
+            announced=split_announced(self.held["announced"].tensors)
+            if assignment.announced
+            else {},
+            config=self._config(assignment),
         )
         job = Job(
-            id=next(self._job_ids), kind=order.kind, broadcast=broadcast, assignments=(assignment,)
+            id=next(self._job_ids), kind=assignment.kind, broadcast=broadcast, assignments=(own,)
         )
-        result = self._run(job, turn)
+        result = self._run(job, active)
         return None if result is None else self._local_result(result, broadcast)
 
     def wake(self) -> None:
@@ -156,42 +163,36 @@ class SiteRunner:
         halves = [stage for stage in stages if type(stage) is not Stage]
         if site.approve is not None and not site.approve(halves):
             raise InvalidInput(f"This site does not approve of the run's stages: {halves}.")
-        return ProtocolConfig(
-            seed=theirs.seed,
-            rounds=theirs.rounds,
-            layout=theirs.layout,
-            stages=stages,
-            raw_updates=True,
-            client_metrics=theirs.client_metrics,
-            max_examples=theirs.max_examples,
-        )
+        return fill(ProtocolConfig, structs.asdict(theirs), stages=stages, raw_updates=True)
 
-    def _recall(self, order: SiteAssignment) -> bytes | None:
+    def _recall(self, assignment: SiteAssignment) -> bytes | None:
         """Only ever the newest memory: a stage relies on it to refuse a second, forbidden ask."""
-        if order.kind == "test":
+        if assignment.kind == "test":
             return None
-        if not order.remembers:
+        if not assignment.remembers:
             self._memory = None
         elif self._memory is None:
             raise LookupError("the site restarted in this round, and so lost its secrets for it")
         return self._memory
 
-    def _config(self, order: SiteAssignment) -> dict[str, Any]:
-        config = dict(states.unflatten(codec.decode(order.config))) if order.config else {}
-        if order.kind == "train" and order.config != self._checked_config:
+    def _config(self, assignment: SiteAssignment) -> dict[str, Any]:
+        config = (
+            dict(states.unflatten(codec.decode(assignment.config))) if assignment.config else {}
+        )
+        if assignment.kind == "train" and assignment.config != self._checked_config:
             self._site.task.check(self._site.model, config)
-            self._checked_config = order.config
+            self._checked_config = assignment.config
         return config
 
-    def _run(self, job: Job, turn: ActiveAssignment) -> Result | None:
+    def _run(self, job: Job, active: ActiveAssignment) -> Result | None:
         session = self._session
         assert session is not None
         session.submit(job)
-        while not turn.dropped.is_set():
+        while not active.dropped.is_set():
             for news in session.poll(None):
                 if isinstance(news, Finished):
                     return session.take(job.id)
-                turn.points.append((news.split, news.name, news.value))
+                active.points.append((news.split, news.name, news.value))
         session.abandon()
         return None
 
@@ -213,5 +214,7 @@ class SiteRunner:
             return LocalResult(report)
         (update,) = result.updates
         tensors = uploads.to_tensors(update)
-        update.delta.clear()  # An executor may keep its last result, and with it a whole model.
+        # An executor may keep its last result, and with it a whole model.
+        update.delta.clear()
+        update.trained.clear()
         return LocalResult(report, tensors, uploads.base_for(self._terms, broadcast.weights))

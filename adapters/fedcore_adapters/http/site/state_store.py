@@ -1,6 +1,6 @@
 """A client's state, which never leaves its site.
 
-The coordinator knows only a random key for each version, and names in every order the last one
+The coordinator knows only a random key for each version, and names in every assignment the last one
 that counted. An update that is rejected or lost is so rolled back without a word.
 """
 
@@ -8,7 +8,7 @@ import secrets
 from pathlib import Path
 
 from fedcore.errors import InvalidInput
-from fedcore.stores import disk
+from fedcore.stores import replace_file
 
 _SUFFIX = ".state"
 # A coordinator that recovers may go back to a round before the last.
@@ -60,7 +60,7 @@ class SiteStateStore:
         if self._folder is None:
             self._held[key] = state
         else:
-            disk.replace(self._path(key), state)
+            replace_file(self._path(key), state)
         self._uncounted.append(key)
         self._trim(self._uncounted, _UNCOUNTED_KEPT)
         return key

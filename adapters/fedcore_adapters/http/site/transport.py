@@ -122,14 +122,14 @@ class HttpTransport:
             pass
         return spool
 
-    async def upload(self, order: str, spool: Spool) -> None:
+    async def upload(self, assignment: str, spool: Spool) -> None:
         name, arrived = secrets.token_hex(8), 0
 
         async def attempt() -> int:
             piece = await piece_of(spool, arrived, self._piece)
             query = {"upload": name, "offset": str(arrived), "size": str(spool.size)}
             try:
-                total: int = await self._call("PUT", f"orders/{order}", piece, int, query)
+                total: int = await self._call("PUT", f"orders/{assignment}", piece, int, query)
             except (httpx.TransportError, _RetryableError) as error:
                 # A piece counts whole or not at all, so a poor link needs small ones.
                 self._piece = max(min(self._piece, len(piece)) // 2, _SMALLEST_PIECE)

@@ -1,7 +1,7 @@
 import torch
 
 from fedcore.weights import Weights, weights_sha256
-from fedcore_adapters import frames
+from fedcore.work import messages
 
 
 def test_any_tensor_comes_back_bit_for_bit_without_a_copy():
@@ -12,8 +12,8 @@ def test_any_tensor_comes_back_bit_for_bit_without_a_copy():
         "strided": torch.arange(12, dtype=torch.bfloat16).view(3, 4).t(),
         "complex": torch.tensor([1 + 2j]).conj(),
     }
-    frame = frames.encode(("note", tensors))
-    note, found = frames.decode(frame, tuple[str, Weights])
+    frame = messages.as_tensor(("note", tensors))
+    note, found = messages.decode(frame, tuple[str, Weights])
     assert (note, weights_sha256(found)) == ("note", weights_sha256(tensors))
     frame.zero_()
     assert not found["strided"].any()

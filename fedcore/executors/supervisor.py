@@ -1,0 +1,261 @@
+"""Which worker runs which job, and what becomes of the job when its worker dies or hangs.
+
+There is no I/O here. A subclass says how a job travels, and none of these choices changes a sum.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from bisect import insort
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedcore.clients import ClientId
+from fedcore.errors import RunFailed
+from fedcore.executors.broadcasts import BroadcastCache, Encoded
+from fedcore.ports.executor import WorkerConfig
+from fedcore.ports.jobs import Finished, Job, Progress, Result
+from fedcore.work.examples import length_of
+from fedcore.work.failures import timed_out
+
+TICK = 0.05
+"""The most seconds between two looks for workers that hang."""
+_GRACE = 1.0
+"""Seconds that an abandoned job may run on, since a new worker takes longer than that to start."""
+_ATTEMPTS = 5
+"""Deaths in a row with no client to blame: of one slot's workers as they start, or on one job."""
+
+
+@dataclass(slots=True, eq=False)
+class PendingJob:
+    """A job, from when it is submitted until its result is taken or dropped."""
+
+    job: Job
+    rows: int
+    weights: Encoded[Any] | None
+    """None if the broadcast has none."""
+    broadcast: Encoded[Any]
+    deaths: int = 0
+    drop_at: float | None = None
+    """It was abandoned, and its worker is ended at this time if it is still busy with it."""
+    report: Any = None
+    """What `Supervisor.job_done` was given."""
+
+
+@dataclass(slots=True, eq=False)
+class WorkerSlot:
+    """One worker, and then each that replaces it."""
+
+    number: int
+    capacity: int = 1
+    accepts_jobs: bool = False
+    ready: bool = False
+    jobs: dict[int, PendingJob] = field(default_factory=dict)
+    has: dict[str, int] = field(default_factory=dict)
+    failed_starts: int = 0
+    stopped: bool = False
+    overdue: tuple[int, int] | None = None
+    """The job and the position in it that it was stopped for."""
+
+    def lacks(self, role: str, encoded: Encoded[Any]) -> bool:
+        """Whether the worker is still to be sent this. From now on it counts as having it."""
+        known, self.has[role] = self.has.get(role), encoded.key
+        return known != encoded.key
+
+
+class Supervisor(ABC):
+    """A `Session` over workers, any of which can run any job."""
+
+    overlaps = True
+    deaths_to_blame = 1
+    """A client fails once a worker dies in its turn, if so many have died on its job."""
+    queues_ahead = True
+    """A busy worker may be sent its next job."""
+
+    def __init__(
+        self,
+        setup: WorkerConfig,
+        workers: Sequence[WorkerSlot],
+        weights: BroadcastCache[Any],
+        broadcasts: BroadcastCache[Any],
+    ) -> None:
+        """The caches encode a broadcast's weights, and all the rest of it."""
+        self.workers = workers
+        self.taken: PendingJob | None = None
+        self._setup = setup
+        self._weights, self._broadcasts = weights, broadcasts
+        self._lengths: dict[ClientId | None, int] = {}
+        self._waiting: list[PendingJob] = []
+        self._finished: dict[int, PendingJob] = {}
+        self._news: list[Progress | Finished] = []
+
+    # What a subclass provides.
+
+    @abstractmethod
+    def send(self, worker: WorkerSlot, pending: PendingJob) -> None:
+        """Hand the job over, without waiting for it."""
+
+    @abstractmethod
+    def receive(self, timeout: float) -> None:
+        """Wait for word from workers, and pass it to the four methods that take it."""
+
+    @abstractmethod
+    def result(self, pending: PendingJob) -> Result:
+        """A finished job's, from its `report`."""
+
+    @abstractmethod
+    def wake(self) -> None:
+        """Make the current or next `receive` return. Any thread may call it."""
+
+    def start_worker(self, worker: WorkerSlot) -> None:
+        """Start one in place of one that was lost, and call `worker_ready` once it is up."""
+        raise NotImplementedError
+
+    def stop_worker(self, worker: WorkerSlot) -> None:
+        """End it, and call `worker_lost` now or later."""
+        raise NotImplementedError
+
+    def status(self, worker: WorkerSlot) -> tuple[int, int, float]:
+        """Its job, its position in that, and for how many seconds timed user code has run."""
+        return -1, -1, 0.0
+
+    def release(self, pending: PendingJob) -> None:  # noqa: B027 - most hold nothing
+        """Nothing more will be asked about this job."""
+
+    # What a subclass reports.
+
+    def worker_ready(self, worker: WorkerSlot) -> None:
+        worker.ready, worker.accepts_jobs, worker.failed_starts = True, True, 0
+
+    def job_progress(self, worker: WorkerSlot, progress: Progress) -> None:
+        if (pending := worker.jobs.get(progress.job)) and pending.drop_at is None:
+            self._news.append(progress)
+
+    def job_done(self, worker: WorkerSlot, job: int, report: Any) -> None:
+        if (pending := worker.jobs.pop(job, None)) is not None and pending.drop_at is None:
+            pending.report, self._finished[job] = report, pending
+            self._news.append(Finished(job))
+        elif pending is not None:
+            self.release(pending)
+
+    def worker_lost(self, worker: WorkerSlot, cause: str, *, blameless: bool = False) -> None:
+        """Replace it and rerun its jobs. If `blameless`, no client can have been the cause."""
+        worker.failed_starts += not worker.ready
+        if worker.failed_starts >= _ATTEMPTS:
+            raise RunFailed(f"Workers do not start: {cause}. Is the machine out of memory?")
+        if worker.ready and worker.jobs and (worker.overdue or not worker.stopped):
+            job, position = worker.overdue or self.status(worker)[:2]
+            pending = next(iter(worker.jobs.values()))
+            suspect = position if job == pending.job.id and not blameless else None
+            self._blame(pending, suspect, cause, overdue=worker.overdue is not None)
+        for pending in reversed(worker.jobs.values()):
+            if pending.drop_at is None:
+                self._waiting.insert(0, pending)
+            else:
+                self.release(pending)
+        worker.jobs, worker.has, worker.overdue = {}, {}, None
+        worker.ready = worker.accepts_jobs = worker.stopped = False
+        self.start_worker(worker)
+
+    # The `Session`.
+
+    @property
+    def capacity(self) -> int:
+        return sum(worker.capacity for worker in self.workers)
+
+    @property
+    def starting(self) -> bool:
+        return not all(worker.ready for worker in self.workers)
+
+    def submit(self, job: Job) -> None:
+        """The largest job goes first, so that workers end together; but tests go before that,
+        since a round's commit waits for them."""
+        weights = self._weights.get(job.broadcast.weights) if job.broadcast.weights else None
+        pending = PendingJob(job, self._rows(job), weights, self._broadcasts.get(job.broadcast))
+        insort(self._waiting, pending, key=lambda each: (each.job.kind == "train", -each.rows))
+
+    def poll(self, timeout: float | None) -> Sequence[Progress | Finished]:
+        self._release_taken()
+        self._dispatch()
+        self.receive(TICK if timeout is None else min(timeout, TICK))
+        for worker in self.workers:
+            if worker.jobs and worker.ready and not worker.stopped:
+                self._stop_if_late(worker)
+        self._dispatch()
+        news, self._news = self._news, []
+        return news
+
+    def take(self, job: int) -> Result:
+        self._release_taken()
+        self.taken = self._finished.pop(job)
+        return self.result(self.taken)
+
+    def abandon(self) -> None:
+        for pending in (*self._waiting, *self._finished.values()):
+            self.release(pending)
+        self._waiting, self._finished = [], {}
+        for worker in self.workers:
+            for pending in worker.jobs.values():
+                pending.drop_at = pending.drop_at or time.monotonic() + _GRACE
+
+    def close(self) -> None:
+        """Let go of every job and broadcast. A subclass ends its workers first."""
+        for worker in self.workers:
+            worker.jobs.clear()
+        self.taken, self._waiting, self._finished = None, [], {}
+        self._weights.clear()
+        self._broadcasts.clear()
+
+    def _rows(self, job: Job) -> int:
+        """A client whose data would have to be loaded to be measured counts as one row."""
+        clients = self._setup.clients
+        if job.kind != "train" or type(clients) is not dict:
+            return len(job.assignments)
+        for each in job.assignments:
+            if each.client not in self._lengths:
+                self._lengths[each.client] = length_of(clients[each.client].train) or 1
+        return sum(self._lengths[each.client] for each in job.assignments)
+
+    def _dispatch(self) -> None:
+        usable = [worker for worker in self.workers if worker.accepts_jobs]
+        while self._waiting and usable:
+            worker = min(usable, key=_load)
+            # A job that waits at its worker saves a round trip, but may get stuck behind a slow
+            # client. So that is only for large cohorts, and not for a round's last jobs.
+            large = len(self._waiting) > len(usable) and len(self._waiting[0].job.assignments) > 1
+            if len(worker.jobs) >= worker.capacity + (large and self.queues_ahead):
+                return
+            pending = self._waiting.pop(0)
+            worker.jobs[pending.job.id] = pending
+            self.send(worker, pending)
+
+    def _stop_if_late(self, worker: WorkerSlot) -> None:
+        drop_at, timeout = next(iter(worker.jobs.values())).drop_at, self._setup.client_timeout
+        if timeout is not None and (status := self.status(worker))[2] > timeout:
+            worker.overdue = status[:2]
+        elif drop_at is None or time.monotonic() < drop_at:
+            return
+        worker.stopped, worker.accepts_jobs = True, False
+        self.stop_worker(worker)
+
+    def _blame(self, pending: PendingJob, position: int | None, cause: str, overdue: bool) -> None:
+        enough = overdue or pending.deaths + 1 >= self.deaths_to_blame
+        if enough and position is not None and pending.job.assignments[position].excuse is None:
+            problem = timed_out(self._setup.client_timeout or 0) if overdue else cause
+            pending.job = pending.job.excusing(position, problem)
+            return
+        pending.deaths += 1
+        if pending.deaths >= _ATTEMPTS:
+            raise RunFailed(
+                f"Workers keep dying through no client's fault: {cause}. Check their memory."
+            )
+
+    def _release_taken(self) -> None:
+        if self.taken is not None:
+            self.release(self.taken)
+            self.taken = None
+
+
+def _load(worker: WorkerSlot) -> tuple[float, float]:
+    rows = sum(pending.rows for pending in worker.jobs.values())
+    return len(worker.jobs) / worker.capacity, rows / worker.capacity

@@ -1,0 +1,121 @@
+"""All that fedcore takes from torch's private API.
+
+Each use is a short cut. Where a release of torch lacks it, the answer here makes the caller take
+its general path, which is slower and gives the same result.
+"""
+
+import ctypes
+import importlib
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+
+def _found(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name, None)
+    except ImportError:
+        return None
+
+
+def _has(owner: object, *names: str) -> bool:
+    return all(hasattr(owner, name) for name in names)
+
+
+_TENSOR, _MODULE = torch.empty(0, device="cpu"), nn.Module()
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_MODULE_HOOKS = tuple(f"_global{hooks}" for hooks in _MODULE_HOOKS)
+_OPTIMIZER_HOOKS = [
+    _found("torch.optim.optimizer", f"_global_optimizer_{when}_hooks") for when in ("pre", "post")
+]
+
+READS_MODULES = _has(_MODULE, "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+TRACKS_TENSORS = _has(_TENSOR, "_version", *_TENSOR_HOOKS)
+SHARES_STORAGES = _has(_TENSOR.untyped_storage(), "_cdata") and _has(torch.TypedStorage, "untyped")
+SKIPS_OPTIMIZERS = None not in _OPTIMIZER_HOOKS and _has(torch, "_foreach_add", "_foreach_add_")
+SKIPS_AUTOGRAD = (
+    TRACKS_TENSORS
+    and _has(_MODULE, *_MODULE_HOOKS)
+    and _has(nn.modules.module, *_GLOBAL_MODULE_HOOKS)
+    and _has(torch, "_log_softmax_backward_data")
+)
+
+foreach_add: Any = _found("torch", "_foreach_add")
+foreach_add_: Any = _found("torch", "_foreach_add_")
+log_softmax_backward: Any = _found("torch", "_log_softmax_backward_data")
+DispatchMode: Any = _found("torch.utils._python_dispatch", "TorchDispatchMode")
+BATCH_NORMS: Any = _found("torch.nn.modules.batchnorm", "_BatchNorm") or (
+    nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
+)
+
+
+def children(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    """One that has several names comes once for each."""
+    if READS_MODULES:
+        return module._modules
+    inner = module.named_modules(remove_duplicate=False)
+    return {name: child for name, child in inner if name and "." not in name}
+
+
+def own_tensors(module: nn.Module) -> Iterable[tuple[str, Tensor | None]]:
+    """The parameters and the persistent buffers, without those of its children."""
+    if READS_MODULES:
+        skipped = module._non_persistent_buffers_set
+        buffers = [each for each in module._buffers.items() if each[0] not in skipped]
+        return [*module._parameters.items(), *buffers]
+    saved = module.state_dict(keep_vars=True)
+    buffers = [*module.named_buffers(recurse=False, remove_duplicate=False)]
+    parameters = module.named_parameters(recurse=False, remove_duplicate=False)
+    return [*parameters, *(each for each in buffers if each[0] in saved)]
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each change in place. Needs `TRACKS_TENSORS`, as the next two do."""
+    return tensor._version if TRACKS_TENSORS else 0
+
+
+def tensor_hooks(tensor: Tensor) -> tuple[Any, Any]:
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Needs `SKIPS_AUTOGRAD`."""
+    everywhere = (getattr(nn.modules.module, hooks) for hooks in _GLOBAL_MODULE_HOOKS)
+    return any(getattr(module, hooks) for hooks in _MODULE_HOOKS) or any(everywhere)
+
+
+def optimizers_are_watched() -> bool:
+    return not SKIPS_OPTIMIZERS or any(_OPTIMIZER_HOOKS)
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """Needs `SHARES_STORAGES`, as the next two do."""
+    return int(storage._cdata)
+
+
+def untyped(storage: Any) -> torch.UntypedStorage:
+    """`TypedStorage.untyped` would warn of a class that torch's own pickles still use."""
+    return cast(torch.UntypedStorage, getattr(storage, "_untyped_storage", storage))
+
+
+def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def end_persistent_workers(loader: Any) -> None:
+    loader._iterator = None
+
+
+def use_one_thread() -> None:
+    """Make this thread's tensor work serial. `torch.set_num_threads` would change all threads'."""
+    torch.get_num_threads()  # torch sets each thread up on first use, which would undo this.
+    with suppress(OSError, KeyError):
+        library = ctypes.CDLL(sys.modules["torch._C"].__file__)
+        for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):
+            if hasattr(library, name):
+                getattr(library, name)(1)

@@ -1,0 +1,46 @@
+"""A program that was written against release 0.1.0 finds all that it uses."""
+
+import json
+import pkgutil
+
+import pytest
+
+from tests.compatibility import surface
+from tests.compatibility.conftest import RELEASED
+
+API = json.loads((RELEASED / "api.json").read_text())
+
+
+def assert_accepts(now, released, where):
+    """Every call that was valid still is, and means the same."""
+    if released is None:
+        return
+    by_name = {each["name"]: each for each in now}
+    assert [by_name.get(each["name"]) for each in released] == released, where
+    positional = [each for each in released if each["kind"].startswith("POSITIONAL")]
+    assert now[: len(positional)] == positional, where
+    assert "required" not in [each["default"] for each in now if each not in released], where
+
+
+@pytest.mark.parametrize("module", sorted({name.partition(":")[0] for name in API["names"]}))
+def test_names_and_arguments(module):
+    for name, released in API["names"].items():
+        if name.startswith(f"{module}:"):
+            now = surface.describe(pkgutil.resolve_name(name))
+            assert_accepts(now["parameters"], released["parameters"], name)
+            for member, parameters in released["members"].items():
+                assert_accepts(now["members"][member], parameters, f"{name}.{member}")
+
+
+def test_commands_and_flags():
+    now = surface.flags()
+    assert {name: sorted({*flags} & {*now[name]}) for name, flags in API["flags"].items()} == API[
+        "flags"
+    ]
+
+
+def test_a_star_import_gives_the_released_names():
+    exec("from fedcore import *", found := {})
+    released = {name.partition(":")[2] for name in API["names"] if name.startswith("fedcore:")}
+    assert released <= found.keys()
+    assert not {"platform", "data"} & found.keys()
