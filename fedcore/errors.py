@@ -8,6 +8,11 @@ class FedcoreError(Exception):
 class FedcoreWarning(UserWarning):
     """Something was dropped, ignored or could not be honoured, and the run goes on."""
 
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+        """A stable word for the cause, such as "zero-update"."""
+
 
 class InvalidInput(FedcoreError, ValueError):
     """The caller gave a setting, a file or a value that cannot be used."""
@@ -78,6 +83,12 @@ class RunFailed(FedcoreError, RuntimeError):
 
 class AllClientsFailed(RunFailed):
     """Every client failed, which points at the trainer rather than at a client."""
+
+
+class WarningAsError(RunFailed, FedcoreWarning):
+    """A warning ended the run, since it has `strict=True` or a filter makes warnings errors."""
+
+    __init__ = FedcoreWarning.__init__
 
 
 class RunDamaged(RunFailed):

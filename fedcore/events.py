@@ -17,6 +17,7 @@ __all__ = [
     "Event",
     "EventsLost",
     "MetricRecorded",
+    "ModelTested",
     "PrivacySpent",
     "RoundCompleted",
     "RoundStarted",
@@ -29,6 +30,7 @@ __all__ = [
     "UnknownEvent",
     "UpdateAccepted",
     "UpdateRejected",
+    "WarningRaised",
 ]
 
 
@@ -63,6 +65,8 @@ class RunStarted(Event, frozen=True):
     context: dict[str, Any] = {}
     """What the platform says of the job and the machine."""
     framework: str = "pytorch"
+    fingerprint: dict[str, str] = {}
+    """The code, the data and the settings in short, in a run that has a folder."""
 
 
 @identifier("RoundStarted")
@@ -121,6 +125,13 @@ class RoundCompleted(_OfAttempt, frozen=True):
     """Seconds spent on the completed rounds so far, without the time between restarts."""
 
 
+@identifier("ModelTested")
+class ModelTested(_OfAttempt, frozen=True):
+    """The run ended after a round that had no test, so its model was tested then."""
+
+    metrics: Metrics
+
+
 @identifier("RoundTimed")
 class RoundTimed(_OfAttempt, frozen=True):
     phases: dict[str, float]
@@ -134,6 +145,8 @@ class CheckpointSaved(_OfAttempt, frozen=True):
     bytes: int
     path: str | None = None
     """Relative to the run folder if it lies inside; None in a run without a folder."""
+    default: str = ""
+    """The default policy that saved it, if the user passed none."""
 
 
 @identifier("CheckpointDeleted")
@@ -177,6 +190,18 @@ class SubscriberFailed(Event, frozen=True):
 
     subscriber: str
     error: str
+
+
+@identifier("WarningRaised")
+class WarningRaised(Event, frozen=True):
+    """Something was dropped, ignored or could not be honoured. It comes once for each cause."""
+
+    code: str
+    """A stable word, such as "zero-update"."""
+    message: str
+    """The cause and the fix."""
+    subject: str = ""
+    """What tells it from other causes with the same code."""
 
 
 @identifier("RunFinished")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice
 from typing import Any, Literal
 
 from fedcore.errors import InvalidInput
@@ -74,22 +73,32 @@ def as_name(name: Any) -> str:
     return str(name)[:MAX_NAME_LENGTH].encode(errors="replace").decode()
 
 
-def numbers(loss: Any, metrics: Any) -> dict[str, float]:
-    """A result's numbers by name. Nested mappings give `outer/inner`; the rest is dropped."""
-    none = type(metrics) is dict and not metrics
-    found = {} if none else dict(islice(_flatten(metrics, "", depth=4), MAX_METRICS))
+def numbers(loss: Any, metrics: Any, dropped: list[str]) -> dict[str, float]:
+    """A result's numbers by name. Nested ones are `outer/inner`; the rest goes to `dropped`."""
+    found: dict[str, float] = {}
+    for name, value in _flatten(metrics, "", depth=4):
+        if len(found) == MAX_METRICS:
+            dropped.append(name)
+            break
+        if (number := as_number(value)) is not None:
+            found[name] = number
+        elif value is not None:
+            dropped.append(name)
     if (number := as_number(loss)) is not None:
         found["loss"] = number
+    elif loss is not None:
+        dropped.append("loss")
     return found
 
 
-def _flatten(metrics: Any, prefix: str, depth: int) -> Iterator[tuple[str, float]]:
+def _flatten(metrics: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
     if depth and isinstance(metrics, Mapping):
-        for name, value in metrics.items():
-            if isinstance(value, Mapping):
-                yield from _flatten(value, f"{prefix}{name}/", depth - 1)
-            elif (number := as_number(value)) is not None:
-                yield as_name(f"{prefix}{name}"), number
+        for key, value in metrics.items():
+            yield from _flatten(value, f"{name}/{key}" if depth < 4 else str(key), depth - 1)
+    elif depth < 4:
+        yield as_name(name), metrics
+    elif metrics is not None:
+        yield "metrics", "not a mapping"
 
 
 def direction_of(name: str, direction: str | None) -> Direction:

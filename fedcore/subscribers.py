@@ -48,4 +48,5 @@ _LEVELS: dict[type[Event], str] = {
     events.ClientFailed: "warning",
     events.StateDamaged: "warning",
     events.SubscriberFailed: "warning",
+    events.WarningRaised: "warning",
 }

@@ -2,39 +2,52 @@
 
 from dataclasses import dataclass
 
-from fedcore.checkpointing.strategy import CheckpointingStrategy, actions
+from fedcore.checkpointing.strategy import RetentionRule
 from fedcore.metrics import Direction, Split, check_split, direction_of
-from fedcore.ports.policy import Delete, Save
-from fedcore.ports.store import EventStore
+from fedcore.ports.store import CheckpointIndex, EventStore
 from fedcore.settings import checks
 
 
 @dataclass(frozen=True)
-class KeepLastN(CheckpointingStrategy):
+class KeepLastN(RetentionRule):
     n: int
+
+    rank = 1
 
     def __post_init__(self) -> None:
         checks.whole_number("KeepLastN's n", self.n, at_least=1)
 
-    def checkpointing(self, round: int, store: EventStore) -> list[Save | Delete]:
-        return actions(True, [kept for kept in store.checkpoints() if kept <= round - self.n])
+    def keeps(self, kept: int, round: int, store: EventStore) -> bool | None:
+        return kept > round - self.n
+
+    def candidates(self, round: int, store: EventStore) -> list[int]:
+        if isinstance(store, CheckpointIndex):
+            return store.checkpoints_up_to(round - self.n)
+        return store.checkpoints()
 
 
 @dataclass(frozen=True)
-class KeepEvery(CheckpointingStrategy):
+class KeepEvery(RetentionRule):
     """Keeps rounds n, 2n, 3n and so on."""
 
     n: int
 
+    rank = 0
+
     def __post_init__(self) -> None:
         checks.whole_number("KeepEvery's n", self.n, at_least=1)
 
-    def checkpointing(self, round: int, store: EventStore) -> list[Save | Delete]:
-        return actions(round % self.n == 0, [kept for kept in store.checkpoints() if kept % self.n])
+    def keeps(self, kept: int, round: int, store: EventStore) -> bool | None:
+        return kept % self.n == 0
+
+    def candidates(self, round: int, store: EventStore) -> list[int]:
+        if isinstance(store, CheckpointIndex):
+            return store.checkpoints_between_multiples(self.n)
+        return store.checkpoints()
 
 
 @dataclass(frozen=True)
-class KeepBest(CheckpointingStrategy):
+class KeepBest(RetentionRule):
     """Keeps the round with the best value of a metric; the earliest wins a tie."""
 
     name: str
@@ -45,8 +58,7 @@ class KeepBest(CheckpointingStrategy):
         direction_of(self.name, self.direction)
         check_split(self.split)
 
-    def checkpointing(self, round: int, store: EventStore) -> list[Save | Delete]:
+    def keeps(self, kept: int, round: int, store: EventStore) -> bool | None:
         best = store.find_round(self.name, self.direction, self.split)
-        if best is None:  # No value yet, or only NaN: nothing is known to be worse than another.
-            return []
-        return actions(best == round, [kept for kept in store.checkpoints() if kept != best])
+        # With no value yet, or only NaN, nothing is known to be worse than another.
+        return None if best is None else kept == best

@@ -1,7 +1,7 @@
 """The base of checkpointing strategies, and their composition."""
 
 from abc import ABC, abstractmethod
-from typing import Self
+from typing import Self, cast
 
 from fedcore.errors import InvalidInput
 from fedcore.ports.policy import Checkpointing, Delete, Save
@@ -20,6 +20,27 @@ class CheckpointingStrategy(ABC):
         return ComposedCheckpointingStrategy(other, self)
 
 
+class RetentionRule(CheckpointingStrategy):
+    """A strategy that can judge one round at a time, so its cost need not grow with those kept."""
+
+    rank = 2
+    """Among composed rules, the lowest has the fewest candidates."""
+
+    @abstractmethod
+    def keeps(self, kept: int, round: int, store: EventStore) -> bool | None:
+        """Whether it wants the round `kept` after `round`. None neither saves nor deletes it."""
+
+    def candidates(self, round: int, store: EventStore) -> list[int]:
+        """Kept rounds, among which are all that it does not want."""
+        return store.checkpoints()
+
+    def checkpointing(self, round: int, store: EventStore) -> list[Save | Delete]:
+        unwanted = [
+            k for k in self.candidates(round, store) if self.keeps(k, round, store) is False
+        ]
+        return actions(bool(self.keeps(round, round, store)), unwanted)
+
+
 class ComposedCheckpointingStrategy(CheckpointingStrategy):
     """Saves when any child saves, and deletes what every child has let go."""
 
@@ -35,9 +56,40 @@ class ComposedCheckpointingStrategy(CheckpointingStrategy):
         return _Builder()
 
     def checkpointing(self, round: int, store: EventStore) -> list[Save | Delete]:
-        wishes = [child.checkpointing(round, store) for child in self.children]
-        unwanted = [{each.round for each in wish if isinstance(each, Delete)} for wish in wishes]
-        return actions(any(Save() in wish for wish in wishes), sorted(set.intersection(*unwanted)))
+        rules, wishes = list[RetentionRule](), []
+        for child in (leaf for each in self.children for leaf in _leaves(each)):
+            if getattr(type(child), "checkpointing", None) is RetentionRule.checkpointing:
+                rules.append(cast(RetentionRule, child))
+            else:
+                wishes.append(child.checkpointing(round, store))
+        lists = [{each.round for each in wish if isinstance(each, Delete)} for wish in wishes]
+        if rules:
+            lists.append(set(min(rules, key=lambda rule: rule.rank).candidates(round, store)))
+        unwanted = [
+            kept
+            for kept in sorted(set.intersection(*lists))
+            if all(rule.keeps(kept, round, store) is False for rule in rules)
+        ]
+        saves = any(rule.keeps(round, round, store) for rule in rules)
+        return actions(saves or any(Save() in wish for wish in wishes), unwanted)
+
+
+class DefaultRetention(ComposedCheckpointingStrategy):
+    """A strategy that the user did not choose, and that so deletes only what it has saved."""
+
+    def __init__(self, label: str, *children: Checkpointing) -> None:
+        super().__init__(*children)
+        self.label = label
+
+
+def _leaves(strategy: Checkpointing) -> list[Checkpointing]:
+    if (
+        getattr(type(strategy), "checkpointing", None)
+        is not ComposedCheckpointingStrategy.checkpointing
+    ):
+        return [strategy]
+    children = cast(ComposedCheckpointingStrategy, strategy).children
+    return [leaf for child in children for leaf in _leaves(child)]
 
 
 class _Builder:

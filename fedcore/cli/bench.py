@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from fedcore.cli.display import display
+from fedcore.cli.display import display, warnings_left_to_the_display
 from fedcore.cli.options import add_experiment_flags, parser_for, with_flags
 from fedcore.cli.streams import output_to_stderr
 from fedcore.cli.text import json_line, last_line, printable
@@ -38,7 +38,8 @@ def main(argv: list[str]) -> int:
             return [shown.enter_context(display(sys.stderr))]
 
         try:
-            report = bench(experiment, out, plots=not arguments.no_plots, watcher=watcher)
+            with warnings_left_to_the_display():
+                report = bench(experiment, out, plots=not arguments.no_plots, watcher=watcher)
         except KeyboardInterrupt:
             print("Stopped. Run the same command again to go on.")
             raise

@@ -1,8 +1,9 @@
 """A run's progress: a live bar on a terminal, and plain lines anywhere else."""
 
 import math
+import warnings
 from collections import Counter
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Self, TextIO
 
 from rich.console import Console, Group, RenderableType
@@ -20,8 +21,11 @@ from rich.text import Text
 
 from fedcore import events
 from fedcore.cli.text import figure, last_line, metrics_line, printable
+from fedcore.errors import FedcoreWarning
 
 _MAX_WARNINGS = 10
+_SHOWN_ABOVE = ("client-failed", "update-rejected", "round-skipped", "subscriber-failed")
+"""Warnings whose own events have a line each."""
 _MAX_ROWS = 8
 _SPARK_WIDTH = 40
 
@@ -62,6 +66,8 @@ class Lines:
                 self._warn(event, f"the update of {event.client} was rejected: {event.reason}")
             case events.SubscriberFailed():
                 self._warn(event, f"{event.subscriber} failed: {last_line(event.error)}")
+            case events.WarningRaised() if event.code not in _SHOWN_ABOVE:
+                self.say(f"Warning: {event.message}")
 
     def say(self, line: str) -> None:
         with suppress(OSError):  # A closed pipe or terminal is no reason to lose the run.
@@ -165,6 +171,11 @@ class _Course:
         kept = list(self._kept)  # The screen is drawn from another thread.
         low, high = min(kept, default=0.0), max(kept, default=0.0)
         return "".join("▁▂▃▄▅▆▇█"[round((v - low) / (high - low or 1) * 7)] for v in kept)
+
+
+def warnings_left_to_the_display() -> AbstractContextManager[object]:
+    """Or Python would print each of them too."""
+    return warnings.catch_warnings(action="ignore", category=FedcoreWarning)
 
 
 def display(file: TextIO) -> Lines:

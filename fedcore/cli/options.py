@@ -72,6 +72,11 @@ _FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {
         "--epochs": ("task.epochs", {"type": int}, "in each client's turn (default: 1)"),
         "--batch-size": ("task.batch_size", {"type": int}, "(default: 10)"),
         "--seed": ("seed", {"type": int}, "(default: 0)"),
+        "--strict": (
+            "strict",
+            {"action": "store_const", "const": True, "metavar": None},
+            "end the run at its first warning",
+        ),
     },
     "machine": {
         "--workers": (

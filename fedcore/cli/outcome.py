@@ -1,6 +1,6 @@
 """How a run ended, for people and for `--json`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from msgspec import Struct
@@ -27,6 +27,16 @@ class Spent(Struct, frozen=True):
         return f"epsilon {self.epsilon:.4g} at delta {self.delta:g}"
 
 
+class Warned(Struct, frozen=True):
+    code: str
+    message: str
+    round: int
+
+    @classmethod
+    def among(cls, raised: Iterable[events.WarningRaised]) -> list["Warned"]:
+        return [cls(each.code, each.message, each.round) for each in raised]
+
+
 class RunOutcome(Struct, frozen=True, kw_only=True):
     rounds: int
     reason: str
@@ -41,6 +51,7 @@ class RunOutcome(Struct, frozen=True, kw_only=True):
     privacy: Spent | None
     trace: str | None
     notes: tuple[str, ...]
+    warnings: list[Warned]
 
     @classmethod
     def of(
@@ -69,12 +80,15 @@ class RunOutcome(Struct, frozen=True, kw_only=True):
                 privacy=Spent.of(store),
                 trace=None if trace is None else str(trace),
                 notes=data.notes,
+                warnings=Warned.among(result.warnings),
             )
 
     def lines(self) -> Iterator[str]:
         reason = "" if self.reason == "completed" else f" ({self.reason})"
         took = f"{counted(self.rounds, 'round')} in {duration(self.seconds)}"
         yield f"Finished {took}{reason}: {metrics_line(self.splits)}"
+        if codes := dict.fromkeys(each.code for each in self.warnings):
+            yield f"With {counted(len(self.warnings), 'warning')}: {', '.join(codes)}"
         if self.privacy:
             yield f"Privacy spent: {self.privacy}"
         if self.best:

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from fedcore import events, get_platform, open_run
 from fedcore.cli import text
-from fedcore.cli.display import display
+from fedcore.cli.display import display, warnings_left_to_the_display
 from fedcore.cli.options import add_run_flags, experiment_of, parser_for
 from fedcore.cli.outcome import RunOutcome
 from fedcore.cli.signals import on_stop
@@ -70,7 +70,7 @@ def conduct(
                 )
             for line in (*data.notes, _introduction(experiment, data, clients)):
                 progress.say(line)
-            with progress:
+            with progress, warnings_left_to_the_display():
                 result = ready.run()
         except (KeyboardInterrupt, RunFailed) as error:
             if has_started(run_dir) and not isinstance(error, AllClientsFailed | RunDamaged):

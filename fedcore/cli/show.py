@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from fedcore import events, open_run
 from fedcore.cli.options import parser_for
-from fedcore.cli.outcome import Spent, best_line
+from fedcore.cli.outcome import Spent, Warned, best_line
 from fedcore.cli.text import duration, figure, json_line, last_line, printable, size
 from fedcore.data.wording import counted
 from fedcore.errors import InvalidInput
@@ -46,6 +46,7 @@ class Overview(Struct, frozen=True, kw_only=True):
     phases: dict[str, float]
     stragglers: list[Straggler]
     problems: list[Problem]
+    warnings: list[Warned]
 
 
 def main(argv: list[str]) -> int:
@@ -95,6 +96,7 @@ def _overview(run_dir: Path) -> Overview:
             phases=phases(store),
             stragglers=stragglers(store),
             problems=problems,
+            warnings=Warned.among(store.warnings()),
         )
 
 
@@ -128,6 +130,7 @@ def _lines(run: Overview, run_dir: Path) -> Iterator[str]:
     if run.error:
         facts.append(("error", last_line(run.error)))
     yield from _columns(facts)
+    yield from _section("Warnings", [(each.code, each.message) for each in run.warnings])
 
     yield from _section(
         "Latest metrics",

@@ -1,5 +1,6 @@
 """The server's half of the plan: the global weights, the stages' states, and their hooks."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
@@ -25,7 +26,9 @@ from fedcore.ports.stage import (
 from fedcore.ports.store import EventStore
 from fedcore.samplers import Uniform
 from fedcore.stores.committer import Snapshot
-from fedcore.weights import Weights
+from fedcore.weights import Layout, Weights
+from fedcore.weights.modules import weights_of
+from fedcore.work import dynamic
 from fedcore.work.validation import check_specs
 
 Ask = Callable[[int, Mapping[ClientId, bytes]], dict[ClientId, bytes]]
@@ -61,16 +64,27 @@ class Algorithm:
         self._ask: Ask = lambda place, messages: {}
         saved = snapshot.server
         self._states: dict[int, dict[str, Any]] = saved.get("states", {})
-        self._older: dict[int, Weights] = saved.get("older", {})
-        self.published = self._whole(snapshot.weights, saved.get("weights", {}), override=False)
+        self._at_start: dict[int, dict[str, Any]] = {}
+        self._generators: dict[int, torch.Generator] = {}
+        self.dynamic = dynamic.part_of(snapshot.weights, self._layout)
+        shared = {name: t for name, t in snapshot.weights.items() if name not in self.dynamic}
+        own = saved.get("weights", {})
+        self.published = self._whole(own | shared)
         """The weights to test, with the starting values of local tensors."""
-        self.weights = self._whole(snapshot.weights, saved.get("weights", {}), override=True)
+        self.weights = self._whole(self.published | own)
+        self._older = {at: self._whole(older) for at, older in saved.get("older", {}).items()}
         self.metrics: dict[str, float] = {}
         for place, stage in self._stages:
             stage.start(self._server(place))
 
     def begin(self, round: int, ask: Ask) -> None:
-        self._round, self._ask, self.metrics = round, ask, {}
+        self._round, self._ask, self.metrics, self._generators = round, ask, {}, {}
+        held = {place: state for place, state in self._states.items() if place != _PACING}
+        self._at_start = copy.deepcopy(held) if any(held.values()) else {}
+
+    def abort(self) -> None:
+        """Put the stages' states back as the round found them. The scheduler's clock goes on."""
+        self._states = {**self._at_start, _PACING: self._states.get(_PACING, {})}
 
     def choose_cohort(self, size: int) -> Cohort:
         pacing = self._run_config.plan.strategy.pacing
@@ -121,6 +135,7 @@ class Algorithm:
         self.weights = {**self.weights, **total.counters, **self._moved(delta, server_lr, divisor)}
 
     def publish(self) -> None:
+        self._at_start = {}
         self.published = self.weights
         for place, stage in self._stages:
             self.published = stage.publish(self.published, self._server(place))
@@ -132,16 +147,21 @@ class Algorithm:
             "older": self._older,
             "weights": {n: t for n, t in self.weights.items() if shared.get(n) is not t},
         }
-        return Snapshot(shared, {key: value for key, value in server.items() if value})
+        return Snapshot(
+            shared | self.dynamic, {key: value for key, value in server.items() if value}
+        )
 
     def close(self) -> None:
         """Drop every tensor now, rather than when the garbage collector next looks for cycles."""
         self.weights, self.published, self._older, self._states = {}, {}, {}, {}
-        self._ask = lambda place, messages: {}
+        self._at_start, self.dynamic = {}, {}
+        self._ask, self._record = lambda place, messages: {}, lambda event: None
 
-    def _whole(self, shared: Weights, own: Weights, *, override: bool) -> Weights:
-        both = {**shared, **own} if override else {**own, **shared}
-        return {name: both[name] for name in self._layout.tensors}
+    def _whole(self, saved: Weights) -> Weights:
+        """A tensor that did not travel when these were saved has the model's values."""
+        if lacking := {n: spec for n, spec in self._layout.tensors.items() if n not in saved}:
+            saved = saved | weights_of(self._run_config.setup.model, Layout(lacking))
+        return {name: saved[name] for name in self._layout.tensors}
 
     def _moved(self, delta: Weights, server_lr: float, divisor: float | None) -> Weights:
         """With a `divisor`, `delta` is a sum that is still to be divided, and is used up."""
@@ -180,10 +200,12 @@ class Algorithm:
         return cohort
 
     def _server(self, place: int) -> ServerContext:
-        plan = self._run_config.plan
+        plan, seed = self._run_config.plan, self._run_config.setup.terms.seed
+        if place not in self._generators:
+            self._generators[place] = seeds.torch_generator(seed, "server", self._round, place)
         return ServerContext(
             round=self._round,
-            seed=self._run_config.setup.terms.seed,
+            seed=seed,
             layout=self._layout,
             weights=self.weights,
             population=plan.population,
@@ -195,6 +217,8 @@ class Algorithm:
             log=lambda name, value: self.metrics.update({name: float(value)}),
             record=self._record,
             ask=lambda messages: self._ask(place, messages),
+            generator=self._generators[place],
+            clients=self._run_config.roster,
         )
 
 

@@ -1,13 +1,15 @@
 """Checking `Federation`'s arguments, so that a mistake fails at once and names its fix."""
 
+import statistics
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from importlib.metadata import entry_points
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from fedcore.clients import ClientId, Roster
+from fedcore.clients import ClientData, ClientId, Roster
 from fedcore.compression import TopK
 from fedcore.compression.lossy import Lossy
 from fedcore.errors import InvalidInput, UnsoundMix
@@ -20,6 +22,7 @@ from fedcore.samplers import Uniform
 from fedcore.stores.event_codec import by_name
 from fedcore.subscribers import Subscription
 from fedcore.work.client import as_client_data
+from fedcore.work.examples import length_of
 
 T = TypeVar("T")
 
@@ -105,17 +108,26 @@ def may_overlap(asked: bool | None, task: Task, plan: Plan, *, adaptive: bool) -
 
 
 def refuse_untested(
-    policies: Iterable[Any], setup: WorkerConfig, tested: Sequence[ClientId] | None
+    followed: Iterable[tuple[str, str, str]], setup: WorkerConfig, tested: Sequence[ClientId] | None
 ) -> None:
-    """A policy that waits for a test metric that can never come would silently do nothing."""
+    """A policy that waits for a test metric that can never come would do nothing."""
     if setup.test_data is None and tested is not None and not tested:
-        for policy in policies:
-            refuse_untested(getattr(policy, "children", ()), setup, tested)
-            if getattr(policy, "split", None) in ("val", "test"):
+        for policy, split, _ in followed:
+            if split in ("val", "test"):
                 raise InvalidInput(
-                    f"{type(policy).__name__} follows a {policy.split!r} metric, but nothing is "
-                    'tested. Pass a tester and test_data=, or give it split="train".'
+                    f"{policy} follows a {split!r} metric, but nothing is tested. "
+                    'Pass a tester and test_data=, or give it split="train".'
                 )
+
+
+def test_timeout(client_timeout: float | None, clients: Any, test_data: Any) -> float | None:
+    """The default: as long as a client may take for as many rows, and for at least five turns."""
+    if client_timeout is None:
+        return None
+    some = islice(clients.values(), 1000) if isinstance(clients, dict) else ()
+    usual = statistics.median_low([length_of(data.train) or 1 for data in some] or [1])
+    rows = length_of(test_data.test if isinstance(test_data, ClientData) else test_data)
+    return client_timeout * max(5, (rows or 1000) / usual)
 
 
 def checked_device(device: str | torch.device | None, model: nn.Module) -> str:

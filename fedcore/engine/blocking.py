@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import Future
 
 import anyio
+from msgspec import structs
 
 from fedcore.engine.run import RunResult, started
 from fedcore.engine.run_config import RunConfig
@@ -18,22 +19,25 @@ def run(run_config: RunConfig) -> RunResult:
     interrupted, over = threading.Event(), threading.Event()
 
     async def main() -> None:
+        watching = anyio.CancelScope()
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(cancel_on_interrupt, tasks.cancel_scope)
+            tasks.start_soon(cancel_on_interrupt, watching, tasks.cancel_scope)
             try:
                 async with started(run_config) as handle:
                     outcome = await handle.result()
-                result.set_result(outcome)
+                result.set_result(structs.replace(outcome, warnings=handle.warnings))
             except anyio.get_cancelled_exc_class():
                 raise
             except BaseException as error:
                 result.set_exception(error)
-            tasks.cancel_scope.cancel()
+            watching.cancel()
 
-    async def cancel_on_interrupt(scope: anyio.CancelScope) -> None:
-        while not interrupted.is_set():
-            await anyio.sleep(_GLANCE)
-        scope.cancel()
+    async def cancel_on_interrupt(watching: anyio.CancelScope, scope: anyio.CancelScope) -> None:
+        # A task that ends by cancellation leaves a cycle, which would keep the result alive.
+        with watching:
+            while not interrupted.is_set():
+                await anyio.sleep(_GLANCE)
+            scope.cancel()
 
     def host() -> None:
         try:

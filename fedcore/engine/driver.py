@@ -14,10 +14,12 @@ from torch import nn
 
 from fedcore.engine.bus import Bus
 from fedcore.engine.guarded_platform import GuardedPlatform
+from fedcore.engine.health import RunHealth
 from fedcore.engine.job_scheduler import JobScheduler
 from fedcore.engine.loop import RoundLoop
-from fedcore.engine.recovery import RunStorage, open_storage, recover
+from fedcore.engine.recovery import RunStorage, open_storage, recover, reopening_notices
 from fedcore.engine.run_config import RunConfig
+from fedcore.engine.warning_channel import WarningChannel
 from fedcore.errors import FedcoreError, RunFailed
 from fedcore.events import RunFinished
 from fedcore.ports.executor import (
@@ -29,7 +31,8 @@ from fedcore.ports.executor import (
     SupportsFinish,
 )
 from fedcore.subscribers import Subscription
-from fedcore.weights import modules, privately_held, size_of, torch_private
+from fedcore.weights import Weights, privately_held, size_of, torch_private
+from fedcore.work import dynamic
 
 _CATCH_UP_SECONDS = 0.25
 """Seconds to let subscribers catch up, so that one that fails is logged before the run's end."""
@@ -48,8 +51,9 @@ class Driver:
     def __init__(self, run_config: RunConfig, bus: Bus) -> None:
         self.opened: OpenedRun | None = None
         self.rounds_over = False
-        self.outcome: tuple[FinalState, nn.Module] | BaseException | None = None
+        self.outcome: tuple[FinalState, nn.Module, Weights] | BaseException | None = None
         self.closed = False
+        self.warnings = WarningChannel(strict=run_config.settings.strict, origin=run_config.origin)
         self.caught_up = threading.Event()
         """The host sets it once subscribers have caught up with the last round."""
         self._run_config = run_config
@@ -93,7 +97,7 @@ class Driver:
             self.closed = True
             self._bus.end()
 
-    def _run(self, stack: ExitStack) -> tuple[FinalState, nn.Module]:
+    def _run(self, stack: ExitStack) -> tuple[FinalState, nn.Module, Weights]:
         run_config = self._run_config
         guarded = GuardedPlatform(run_config)
         executor = guarded.executor()
@@ -106,16 +110,17 @@ class Driver:
         )
         if isinstance(executor, Collective) and not executor.leads(cluster):
             in_memory = structs.replace(run_config, folder=None, mirror=None)
-            self._open(
-                stack.enter_context(open_storage(in_memory, guarded, self._bus.deliver)), 0, ()
-            )
+            storage = stack.enter_context(open_storage(in_memory, guarded, self._bus.deliver))
+            self._open(storage, 0, ())
             final = executor.follow(run_config.setup, cluster)
         else:
             storage = stack.enter_context(open_storage(run_config, guarded, self._bus.deliver))
             final = self._lead(
                 storage, guarded, executor, structs.replace(cluster, run_id=storage.run_id)
             )
-        return final, modules.with_weights(run_config.setup.model, final.weights)
+        layout = run_config.setup.terms.layout
+        model = dynamic.with_weights(run_config.setup.model, final.weights, layout)
+        return final, model, storage.store.state_dict(final.weights, layout)
 
     def _lead(
         self,
@@ -125,13 +130,21 @@ class Driver:
         cluster: ClusterInfo,
     ) -> FinalState:
         run_config, first_seq = self._run_config, storage.log.head
-        self._loop = loop = RoundLoop(run_config, storage, *recover(run_config, guarded, storage))
-        for failure in guarded.failures:
-            storage.log.append(structs.replace(failure, round=loop.current))
+        round, snapshot = recover(run_config, guarded, storage)
+        self.warnings.open(storage.log.append, storage.store.warnings(), round)
+        health = RunHealth(self.warnings, storage.store, run_config.followed, run_config.merge)
+        self._loop = loop = RoundLoop(run_config, storage, health, round, snapshot)
+        del snapshot
         try:
+            for failure in guarded.failures:
+                self.warnings.subscriber_failed(failure)
+            reopening = reopening_notices(run_config, storage.store, round)
+            for notice in (*run_config.notices, *guarded.notices, *reopening):
+                self.warnings.warn(notice)
+            self.warnings.raise_if_strict()
             with executor.open(run_config.setup, cluster) as session:
                 self._session = session
-                self._open(storage, first_seq, run_config.subscriptions + guarded.subscriptions)
+                self._open(storage, first_seq, run_config.subscriptions + guarded.subscriptions())
                 size = size_of(loop.weights.values())
                 reason = loop.run(
                     JobScheduler(session, storage.log, self._stop_now, size), self._stop_after_round
@@ -143,15 +156,16 @@ class Driver:
             with suppress(Exception):  # The disk may be why it failed.
                 text = "".join(traceback.format_exception_only(error)).strip()
                 self._finish(storage, RunFinished("failed", text, round=loop.completed))
+            if isinstance(error, OSError):
+                loop.check_folder()
             raise
         finally:
             self._session = None
             loop.close()
         self._finish(storage, RunFinished(reason, round=loop.completed))
         loop.mirror(wait=reason != "stopped")
-        if (
-            run_config.folder is None
-        ):  # The store may hold these very tensors, so the host gets a copy.
+        if run_config.folder is None:
+            # The store may hold these very tensors, so the host gets a copy.
             copies = {name: tensor.clone() for name, tensor in final.weights.items()}
             return structs.replace(final, weights=copies)
         return structs.replace(final, weights=privately_held(final.weights))

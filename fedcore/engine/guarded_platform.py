@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 import torch
 from msgspec import msgpack
 
+from fedcore.engine import advice
 from fedcore.engine.arguments import subscriptions
 from fedcore.engine.run_config import RunConfig
 from fedcore.events import RoundCompleted, SubscriberFailed
 from fedcore.executors import InProcess, Processes
 from fedcore.platform import RUN_FOLDER
 from fedcore.ports.executor import Executor
+from fedcore.ports.jobs import Notice
 from fedcore.subscribers import Subscription
 
 T = TypeVar("T")
@@ -23,13 +25,16 @@ T = TypeVar("T")
 class GuardedPlatform:
     def __init__(self, run_config: RunConfig) -> None:
         self.failures: list[SubscriberFailed] = []
+        self.notices: list[Notice] = []
         self._run_config = run_config
         self._platform = platform = run_config.platform
         RUN_FOLDER.set(run_config.folder)
         self.rank, self.addresses = self._guarded(self._ranks) or (0, None)
         self.context: dict[str, Any] = self._guarded(self._context) or {}
-        defaults = self._guarded(lambda: subscriptions(platform.get_default_callbacks())) or ()
-        self.subscriptions = (Subscription(self.consume_metrics, [RoundCompleted]), *defaults)
+        self._defaults = self._guarded(lambda: subscriptions(platform.get_default_callbacks()))
+
+    def subscriptions(self) -> tuple[Subscription, ...]:
+        return (Subscription(self.consume_metrics, [RoundCompleted]), *(self._defaults or ()))
 
     def executor(self) -> Executor:
         if self._run_config.executor is not None:
@@ -40,11 +45,10 @@ class GuardedPlatform:
             return across_ranks
         device = torch.device(self._run_config.setup.device)
         several = device.index is None and torch.get_device_module(device).device_count() > 1
-        return (
-            Processes()
-            if Processes.SUPPORTED and (device.type == "cpu" or several)
-            else InProcess()
-        )
+        if Processes.SUPPORTED and (device.type == "cpu" or several):
+            return Processes()
+        self.notices += [advice.SHARED_GENERATORS] * self._run_config.embedded
+        return InProcess()
 
     def checkpoint_folder(self, run_folder: Path, run_id: str) -> Path:
         def ask() -> Path:

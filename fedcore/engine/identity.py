@@ -10,12 +10,14 @@ from typing import Any
 from msgspec import Struct, structs
 from torch import Tensor
 
+from fedcore.engine.run_config import RunConfig
 from fedcore.errors import RunMismatch
 from fedcore.events import RunStarted
 from fedcore.formats import identifier_of
 from fedcore.ports.plan import Plan
 from fedcore.ports.stage import Stage
 from fedcore.weights import weights_sha256
+from fedcore.weights.modules import layout_of
 
 _LONGEST = 20
 """A list or mapping with more entries than this is logged as a digest."""
@@ -39,14 +41,20 @@ def describe(plan: Plan, *, defaults: bool = True) -> dict[str, Any]:
     )
 
 
-def check_same(folder: Path | None, before: RunStarted, now: RunStarted, plan: Plan) -> None:
+def check_same(folder: Path | None, before: RunStarted, now: RunStarted, config: RunConfig) -> None:
     differences = []
     if before.seed != now.seed:
         differences.append(f"the seed is {now.seed}, not {before.seed}")
-    if (changed := before.layout.difference(now.layout)) is not None:
+    changed, terms = before.layout.difference(now.layout), config.setup.terms
+    if changed is not None:
+        # More tensors may travel from now on, if they have the values that they had when frozen.
+        local, known = now.layout.having("local").__contains__, before.layout.tensors
+        layout = layout_of(config.setup.model, local, terms.also_federate, within=known)
+        changed = before.layout.difference(layout)
+    if changed is not None:
         differences.append(f"the model differs: {changed}")
     # A field that was added since the run began is no difference while it has its default.
-    for key in before.strategy | describe(plan, defaults=False):
+    for key in before.strategy | describe(config.plan, defaults=False):
         old, new = before.strategy.get(key), now.strategy.get(key)
         if old != new:
             differences.append(f"the strategy differs: {key} is {new!r}, not {old!r}")

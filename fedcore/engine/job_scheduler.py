@@ -14,6 +14,9 @@ from fedcore.ports.jobs import Assignment, Broadcast, Job, Kind, Outcome, Progre
 from fedcore.stores.log import EventLog
 from fedcore.weights import Weights
 
+LATE, SURPLUS = "it missed the round's deadline", "the round had its updates already"
+"""Why an update is left out of a race."""
+
 _WAITING_BYTES = 256 << 20
 """Results that wait for a slower job ahead of them may hold about this much memory."""
 
@@ -75,7 +78,7 @@ class JobScheduler:
     def results(self, group: JobGroup, deadline: float | None = None) -> Iterator[Result]:
         """Each job's result, valid until the next. Those left out of a race are rejected."""
         session, collector = self._session, group.collector
-        expiry, why = time.monotonic() + (deadline or math.inf), "the round had its updates already"
+        expiry, why = time.monotonic() + (deadline or math.inf), SURPLUS
         while not collector.closed:
             if self._stop_now.is_set():
                 raise StopRequested
@@ -92,7 +95,7 @@ class JobScheduler:
                 expiry += time.monotonic() - began
             elif time.monotonic() >= expiry:
                 collector.expire()
-                why = "it missed the round's deadline"
+                why = LATE
         self._open.remove(group)
         if late := [client for index in collector.left_out for client in group.specs[index][1]]:
             session.abandon()

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from fedcore.clients import ClientId
 from fedcore.engine import scheduling
 from fedcore.engine.algorithm import Algorithm
+from fedcore.engine.health import RunHealth
 from fedcore.engine.job_scheduler import JobGroup, JobScheduler, JobSpec
 from fedcore.engine.round_metrics import RoundMetrics
 from fedcore.engine.run_config import RunConfig
@@ -18,6 +19,9 @@ from fedcore.ports.policy import Settings
 from fedcore.ports.stage import Total, Update
 from fedcore.stores.client_states import ClientStates
 from fedcore.stores.log import EventLog
+from fedcore.weights import Weights
+from fedcore.work import dynamic
+from fedcore.work.dynamic import DynamicMean
 from fedcore.work.sums import Sum
 
 
@@ -42,6 +46,7 @@ class Round:
         scheduler: JobScheduler,
         states: ClientStates,
         log: EventLog,
+        health: RunHealth,
         *,
         early: bool,
     ) -> None:
@@ -55,24 +60,26 @@ class Round:
         self._scheduler = scheduler
         self._states = states
         self._log = log
+        self._health = health
         self._early = early
-        self._cohort = 0
+        self._dynamic = DynamicMean(run_config.setup.model)
+        self.cohort = 0
         self._training: JobGroup | None = None
         self._memories: dict[ClientId | None, bytes] = {}
-        self._testable: list[ClientId] = []
+        self.testable: list[ClientId] = []
 
     def prepare(self) -> None:
         """Choose the cohort and set it training."""
         run_config, algorithm = self._run_config, self._algorithm
         algorithm.begin(self.number, self._ask)
         chosen = algorithm.choose_cohort(self._settings.cohort + run_config.settings.over_select)
-        self._cohort = len(chosen.clients)
+        self.cohort = len(chosen.clients)
         if not self._early:
-            self._log.append(RoundStarted(self._cohort, round=self.number))
+            self._log.append(RoundStarted(self.cohort, round=self.number))
         starts = {age: algorithm.starting_point(age) for age in {0, *chosen.staleness.values()}}
         algorithm.retain(chosen.retain)
-        announced = algorithm.announce()
         try:
+            announced = algorithm.announce() | self._dynamic_state()
             notes = algorithm.brief(chosen.clients)
         except RoundAborted as reason:
             self.skipped = str(reason)
@@ -105,13 +112,13 @@ class Round:
         """Gather the updates, and move the weights by them."""
         algorithm, plan = self._algorithm, self._run_config.plan
         if self._early:
-            self._log.append(RoundStarted(self._cohort, round=self.number))
+            self._log.append(RoundStarted(self.cohort, round=self.number))
         if self._training is not None:
             total, updates = self._gather(self._training)
             self._training = None  # It holds the old weights.
             stopwatch.lap("train")
             if detector.is_broken(
-                self._cohort, self.metrics_log.failed, last_round=self.number == plan.rounds
+                self.cohort, self.metrics_log.failed, last_round=self.number == plan.rounds
             ):
                 raise AllClientsFailed(
                     f"Every client failed in round {self.number}. {self.metrics_log.first_error}"
@@ -125,27 +132,38 @@ class Round:
             except RoundAborted as reason:
                 self.skipped = str(reason)
         self._states.settle(self.number, counts=self.skipped is None)
-        algorithm.publish()
+        if self.skipped is None:
+            self._merge_dynamic_state()
+            algorithm.publish()
+        else:
+            algorithm.abort()
         for name, value in algorithm.metrics.items():
             self.metrics_log.record("train", name, value)
 
-    def start_test(self) -> JobGroup:
+    def start_test(self, *, due: bool) -> JobGroup:
         def assign(client: ClientId | None) -> Assignment:
             state = None if client is None else self._states.get(client, self.number)
             return Assignment(client, state)
 
         run_config, weights = self._run_config, self._algorithm.published
         specs: list[JobSpec] = []
-        if self.number % run_config.settings.test_every == 0:
-            broadcast = Broadcast(round=self.number, weights=weights, config=self._settings.config)
+        if due:
+            broadcast = Broadcast(
+                round=self.number,
+                weights=weights,
+                announced=self._dynamic_state(),
+                config=self._settings.config,
+            )
             specs = [] if run_config.setup.test_data is None else [(broadcast, [None])]
-            clients = self._testable if run_config.test_clients is None else run_config.test_clients
+            clients = self.testable if run_config.test_clients is None else run_config.test_clients
             specs += self._specs(broadcast, clients)
         return self._scheduler.start("test", specs, assign)
 
     def finish_test(self, group: JobGroup) -> None:
         for result in self._scheduler.results(group):
             for outcome in result.outcomes:
+                if outcome.client is not None or outcome.status == "done":
+                    self._health.heard(outcome)
                 if outcome.status == "done":
                     self.metrics_log.measured(outcome)
                 elif outcome.client is None:
@@ -154,6 +172,21 @@ class Round:
                     )
                 else:
                     self.metrics_log.failure(outcome, "test")
+
+    def _dynamic_state(self) -> dict[int, Weights]:
+        return {dynamic.PLACE: self._algorithm.dynamic} if self._algorithm.dynamic else {}
+
+    def _merge_dynamic_state(self) -> None:
+        algorithm, layout = self._algorithm, self._run_config.setup.terms.layout
+        algorithm.dynamic, disputed = self._dynamic.result(algorithm.dynamic, layout)
+        if disputed:
+            self._health.warn(
+                "state-not-federated",
+                f"The clients' values of the model's {disputed[0]!r:.200} cannot be averaged: they "
+                "differ in shape or kind, or only some clients changed it. It keeps its old value. "
+                "Give it one shape and finite values before federating, or use Context.state.",
+                "disputed",
+            )
 
     def _gather(self, group: JobGroup) -> tuple[Total | None, list[Update]]:
         total, updates = Sum(), list[Update]()
@@ -167,13 +200,16 @@ class Round:
 
     def _trained(self, outcome: Outcome) -> None:
         self.metrics_log.trained(outcome)
+        self._health.trained(outcome)
         if outcome.status == "done" and outcome.client is not None:
+            if self._run_config.setup.terms.dynamic_state and outcome.examples.get("train"):
+                self._dynamic.add(outcome.dynamic, outcome.examples["train"])
             if outcome.state is not None:
                 self._states.put(outcome.client, self.number, outcome.state)
             if outcome.memory is not None:
                 self._memories[outcome.client] = outcome.memory
             if outcome.testable:
-                self._testable.append(outcome.client)
+                self.testable.append(outcome.client)
 
     def _ask(self, place: int, messages: Mapping[ClientId, bytes]) -> dict[ClientId, bytes]:
         def assign(client: ClientId | None) -> Assignment:
@@ -186,6 +222,7 @@ class Round:
             for outcome in result.outcomes:
                 if outcome.status != "done" or outcome.client is None:
                     self.metrics_log.failure(outcome, "train")
+                    self._health.heard(outcome)
                     continue
                 replies[outcome.client] = outcome.reply
                 if outcome.memory is not None:

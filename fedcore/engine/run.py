@@ -14,38 +14,46 @@ from fedcore.engine.driver import Driver, OpenedRun
 from fedcore.engine.run_config import RunConfig
 from fedcore.engine.subscriber_runner import SubscriberRunner
 from fedcore.errors import InvalidInput
-from fedcore.events import Event, RoundCompleted
+from fedcore.events import Event, WarningRaised
 from fedcore.metrics import Metrics
+from fedcore.ports.jobs import Notice
 from fedcore.ports.store import E
 from fedcore.stores import Store, event_codec
 from fedcore.weights import Weights, weights_sha256
 
 _GRACE = 0.25
 """Seconds to wait for subscribers where a slow one must not hold the host up."""
+_STUCK_ON_LEAVING, _STUCK_AT_THE_END = 3.0, 15.0
+"""Seconds in one call after which a subscriber is given up."""
 
 
 class RunResult(Struct, frozen=True, kw_only=True, eq=False):
     model: nn.Module
     """A whole copy of the model, with the final weights."""
     weights: Weights
-    """The federated tensors alone, on the CPU."""
+    """The model's `state_dict` on the CPU, without its frozen and local tensors."""
     rounds: int
     """How many are completed, those of earlier starts included."""
     reason: str
     store: Store
+    warnings: tuple[WarningRaised, ...] = ()
+    """One for each cause, those of earlier starts included."""
+    stored: Weights | None = None
+    """`weights` as the run stores them, with each tied tensor once."""
 
     @property
     def metrics(self) -> Metrics:
         """The last round's."""
-        last = self.store.last(RoundCompleted)
-        return last.metrics if last else {}
+        return self.store.final_metrics()
 
     @property
     def weights_sha256(self) -> str:
-        return weights_sha256(self.weights)
+        return weights_sha256(self.stored or self.weights)
 
     def __repr__(self) -> str:
-        return f"RunResult(rounds={self.rounds}, reason={self.reason!r}, metrics={self.metrics})"
+        codes = list(dict.fromkeys(each.code for each in self.warnings))
+        facts = f"rounds={self.rounds}, reason={self.reason!r}, metrics={self.metrics}"
+        return f"RunResult({facts}, warnings={codes})" if codes else f"RunResult({facts})"
 
 
 class _ShieldedTasks:
@@ -89,6 +97,11 @@ class Run:
         start = after if after is not None else self._opened.first_seq if live else 0
         return Stream(self._bus, self.store, kinds, start, live)
 
+    @property
+    def warnings(self) -> tuple[WarningRaised, ...]:
+        """Those so far."""
+        return self._driver.warnings.all()
+
     def publish(self, event: Event) -> None:
         """Add an event of your own to the log and its streams. Any thread may call this."""
         event_codec.check_publishable(event)
@@ -109,9 +122,16 @@ class Run:
         await self._caught_up(self._bus.head, _GRACE)
         if isinstance(outcome, BaseException):
             raise outcome
-        final, model = outcome
+        self._driver.warnings.raise_if_strict()
+        final, model, weights = outcome
         self._result = self._result or RunResult(
-            model=model, store=self.store, **structs.asdict(final)
+            model=model,
+            weights=weights,
+            stored=final.weights,
+            rounds=final.rounds,
+            reason=final.reason,
+            store=self.store,
+            warnings=self.warnings,
         )
         return self._result
 
@@ -123,7 +143,9 @@ class Run:
             after = 0 if each.replay else self._opened.first_seq
             stream = self.events(*each.kinds, after=after, live=each.live)
             self._subscribers.append(
-                subscriber := SubscriberRunner(each.callback, stream, self._append)
+                subscriber := SubscriberRunner(
+                    each.callback, stream, self._driver.warnings.subscriber_failed
+                )
             )
             shielded.start(subscriber.run)
         shielded.start(self._tell_when_caught_up)
@@ -132,6 +154,22 @@ class Run:
         await self._bus.until(lambda: self._driver.rounds_over)
         await self._caught_up(self._bus.head, math.inf)
         self._driver.caught_up.set()
+
+    async def _drain(self, patience: float) -> None:
+        """Let subscribers have the rest of the log, for as long as none is stuck in one call."""
+        while behind := [
+            each for each in self._subscribers if not each.has_reached(self._bus.head)
+        ]:
+            calls = [each.calls for each in behind]
+            await self._caught_up(self._bus.head, patience)
+            for each, before in zip(behind, calls, strict=True):
+                if each.calls == before and not each.has_reached(self._bus.head):
+                    each.done = True
+                    message = (
+                        f"The subscriber {each.name} did not return within {patience:g} seconds of "
+                        "the run's end, and misses its last events. Give its calls a time limit."
+                    )
+                    self._driver.warnings.warn(Notice("subscriber-stuck", message, each.name))
 
     async def _caught_up(self, seq: int, seconds: float) -> None:
         with anyio.move_on_after(seconds):
@@ -154,10 +192,13 @@ async def started(run_config: RunConfig) -> AsyncIterator[Run]:
             run = Run(driver, bus, driver.opened)
             run._subscribe(shielded)
             yield run
+            early = driver.outcome is None
             await run.stop()
-            await run._caught_up(bus.head, math.inf)
+            await run._drain(_STUCK_ON_LEAVING if early else _STUCK_AT_THE_END)
             if not run._asked:  # A failure must not pass unnoticed.
                 await run.result()
+            if not isinstance(driver.outcome, BaseException):
+                driver.warnings.raise_if_strict()
         except anyio.get_cancelled_exc_class():
             raise
         except BaseException as error:
@@ -170,11 +211,20 @@ async def started(run_config: RunConfig) -> AsyncIterator[Run]:
 
 
 async def _shut_down(driver: Driver, bus: Bus, run: Run | None) -> None:
-    try:
-        driver.stop()
-        await bus.until(lambda: driver.outcome is not None)
-        if run is not None:
-            await run._caught_up(bus.head, _GRACE)
-    finally:
-        driver.release()
-    await bus.until(lambda: driver.closed)
+    """asyncio's own `Task.cancel` gets through a shield, so it is held back until the end."""
+    cancelled: BaseException | None = None
+    driver.stop()
+    while not driver.closed:
+        try:
+            await bus.until(lambda: driver.outcome is not None)
+            if run is not None and cancelled is None:
+                await run._caught_up(bus.head, _GRACE)
+            driver.release()
+            await bus.until(lambda: driver.closed)
+        except anyio.get_cancelled_exc_class() as error:
+            cancelled = error
+        except BaseException:
+            driver.release()
+            raise
+    if cancelled is not None:
+        raise cancelled

@@ -7,8 +7,10 @@ from typing import Any
 from msgspec import Struct
 
 from fedcore.clients import ClientId, Roster
+from fedcore.engine.warning_channel import Origin
 from fedcore.metrics import Merge
 from fedcore.ports.executor import Executor, WorkerConfig
+from fedcore.ports.jobs import Notice
 from fedcore.ports.plan import Plan
 from fedcore.ports.platform import Mirror, Platform
 from fedcore.ports.policy import Checkpointing, Schedule
@@ -35,3 +37,10 @@ class RunConfig(Struct, frozen=True, kw_only=True):
     folder: Path | None
     mirror: Mirror | None
     assets: Mapping[str, bytes]
+    followed: tuple[tuple[str, str, str], ...]
+    """Each policy that follows a metric, with that metric's split and name."""
+    notices: tuple[Notice, ...]
+    """To warn of as the run starts."""
+    origin: Origin
+    embedded: bool = False
+    """It runs beside the host's own work."""

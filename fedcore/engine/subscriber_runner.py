@@ -18,12 +18,18 @@ class SubscriberRunner:
     """An async subscriber runs in the host's loop. A sync one runs on a thread, so it may block."""
 
     def __init__(
-        self, callback: Callable[[Any], Any], stream: Stream[Event], report: Callable[[Event], None]
+        self,
+        callback: Callable[[Any], Any],
+        stream: Stream[Event],
+        report: Callable[[SubscriberFailed], None],
     ) -> None:
         self.done = False
         self._callback = callback
         self._stream = stream
         self._report = report
+        self.name = getattr(callback, "__qualname__", type(callback).__name__)
+        self.calls = 0
+        """How many have ended."""
         self._busy = False
         self._cancelled = threading.Event()
 
@@ -40,14 +46,14 @@ class SubscriberRunner:
                 if is_async:
                     for event in page:
                         await callback(event)
+                        self.calls += 1
                 else:
                     await anyio.to_thread.run_sync(
                         self._call, page, abandon_on_cancel=True, limiter=own_thread
                     )
                 self._busy = False
         except (Exception, SystemExit):
-            name = getattr(callback, "__qualname__", type(callback).__name__)
-            self._report(SubscriberFailed(name, traceback.format_exc()))
+            self._report(SubscriberFailed(self.name, traceback.format_exc()))
         finally:
             self.done = True
             self._cancelled.set()
@@ -62,6 +68,7 @@ class SubscriberRunner:
                 raise RuntimeError(f"The subscriber raised {error!r}.") from error
             if inspect.isawaitable(returned):
                 anyio.from_thread.run(_awaited, returned)
+            self.calls += 1
 
 
 async def _awaited(awaitable: Awaitable[Any]) -> None:

@@ -12,11 +12,12 @@ from fedcore.metrics import Split
 from fedcore.ports.executor import ClusterInfo, WorkerConfig
 from fedcore.ports.jobs import Finished, Job, Progress, Result
 from fedcore.work.client import Observer
+from fedcore.work.locks import ProcessLock
 from fedcore.work.runner import Runner, require_data
 from fedcore.work.seeding import borrowed_globals
 
 # User code draws on the process's global generators, so two federations must take turns.
-_TURN = threading.Lock()
+_TURN = ProcessLock()
 
 
 class InProcess:

@@ -22,9 +22,13 @@ from fedcore.executors.torch_settings import TorchSettings
 from fedcore.ports.executor import WorkerConfig
 from fedcore.weights import ALIGNMENT, raw_bytes, torch_private
 from fedcore.weights.modules import named_tensors
+from fedcore.work import logs
 from fedcore.work.client import Observer
 from fedcore.work.pickling import Pickler
 from fedcore.work.runner import Runner
+
+_PRIVATE_BYTES = 1 << 12
+"""A storage up to this size is copied, since a mapped one cannot grow as a buffer may."""
 
 
 class PickleLocation(Struct, frozen=True):
@@ -40,13 +44,14 @@ class Payload(Struct, frozen=True):
     model: PickleLocation
     rest: PickleLocation
     settings: TorchSettings
+    log_levels: dict[str, int]
 
     @classmethod
     def write(cls, setup: WorkerConfig, file: int) -> "Payload":
         writer, live = PayloadWriter(file), dict(named_tensors(setup.model))
         model = writer.pack("The model", setup.model, [live[n] for n in setup.terms.layout.tensors])
         rest = writer.pack("The task or the data", structs.replace(setup, model=None))
-        return cls(model, rest, TorchSettings.current())
+        return cls(model, rest, TorchSettings.current(), logs.levels())
 
     @classmethod
     def as_bytes(cls, setup: WorkerConfig) -> tuple["Payload", bytes]:
@@ -59,6 +64,7 @@ class Payload(Struct, frozen=True):
     ) -> Runner:
         """Set this process up as a worker. `data` is the file, or its bytes."""
         self.settings.apply()
+        logs.forward(self.log_levels, observer.log_entry)
         if not isinstance(file := data, int):
             with os.fdopen(file := nameless_file(), "wb", closefd=False) as copy:
                 copy.write(cast(memoryview, data))
@@ -130,6 +136,7 @@ def unpack(file: int, location: PickleLocation, device: torch.device) -> Any:
                     data = torch.empty(size, dtype=torch.uint8)
                 else:
                     data = torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=offset)
+                    data = data.clone() if size <= _PRIVATE_BYTES else data
                 storages[offset] = (data if kind == "cpu" else data.to(device)).untyped_storage()
             if dtype is None:
                 return storages[offset]

@@ -10,7 +10,14 @@ from msgspec import structs
 
 from fedcore.errors import RunFailed
 from fedcore.executors.broadcasts import BroadcastCache
-from fedcore.executors.protocol import JobDone, JobProgress, RunJob, WorkerError, WorkerReady
+from fedcore.executors.protocol import (
+    JobDone,
+    JobProgress,
+    RunJob,
+    WorkerError,
+    WorkerLog,
+    WorkerReady,
+)
 from fedcore.executors.shared_memory import Region, SharedTensorPool
 from fedcore.executors.supervisor import TICK, PendingJob, Supervisor, WorkerSlot
 from fedcore.executors.worker_process import WorkerProcess
@@ -127,6 +134,8 @@ class ProcessPool(Supervisor):
                     self.worker_ready(worker)
                 case JobProgress(progress):
                     self.job_progress(worker, progress)
+                case WorkerLog(entry):
+                    entry.handle()
                 case JobDone(job):
                     self.job_done(worker, job, message)
                 case WorkerError(error):

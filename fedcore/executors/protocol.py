@@ -7,6 +7,7 @@ from msgspec import Struct
 from fedcore.executors.payload import Payload
 from fedcore.executors.shared_memory import Region
 from fedcore.ports.jobs import Assignment, Kind, Progress, Result
+from fedcore.work.logs import LogEntry
 
 LENGTH = struct.Struct("<Q")
 
@@ -40,6 +41,10 @@ class JobProgress(Struct, frozen=True, tag=True):
     progress: Progress
 
 
+class WorkerLog(Struct, frozen=True, tag=True):
+    entry: LogEntry
+
+
 class JobDone(Struct, frozen=True, tag=True):
     job: int
     result: Result
@@ -53,4 +58,4 @@ class WorkerError(Struct, frozen=True, tag=True):
     error: str
 
 
-WorkerMessage = WorkerReady | JobProgress | JobDone | WorkerError
+WorkerMessage = WorkerReady | JobProgress | WorkerLog | JobDone | WorkerError

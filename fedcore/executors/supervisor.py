@@ -148,6 +148,8 @@ class Supervisor(ABC):
             pending = next(iter(worker.jobs.values()))
             suspect = position if job == pending.job.id and not blameless else None
             self._blame(pending, suspect, cause, overdue=worker.overdue is not None)
+            if _all_excused(pending.job):  # It need not wait for a new worker.
+                self.job_done(worker, pending.job.id, None)
         for pending in reversed(worker.jobs.values()):
             if pending.drop_at is None:
                 self._waiting.insert(0, pending)
@@ -188,6 +190,8 @@ class Supervisor(ABC):
     def take(self, job: int) -> Result:
         self._release_taken()
         self.taken = self._finished.pop(job)
+        if _all_excused(self.taken.job):
+            return Result(outcomes=tuple(each.excused() for each in self.taken.job.assignments))
         return self.result(self.taken)
 
     def abandon(self) -> None:
@@ -230,8 +234,16 @@ class Supervisor(ABC):
             self.send(worker, pending)
 
     def _stop_if_late(self, worker: WorkerSlot) -> None:
-        drop_at, timeout = next(iter(worker.jobs.values())).drop_at, self._setup.client_timeout
-        if timeout is not None and (status := self.status(worker))[2] > timeout:
+        pending = next(iter(worker.jobs.values()))
+        drop_at, timeout = (
+            pending.drop_at,
+            self._setup.timeout_for(pending.job.assignments[0].client)[0],
+        )
+        if (
+            timeout is not None
+            and (status := self.status(worker))[2] > timeout
+            and status[0] == pending.job.id
+        ):
             worker.overdue = status[:2]
         elif drop_at is None or time.monotonic() < drop_at:
             return
@@ -241,7 +253,8 @@ class Supervisor(ABC):
     def _blame(self, pending: PendingJob, position: int | None, cause: str, overdue: bool) -> None:
         enough = overdue or pending.deaths + 1 >= self.deaths_to_blame
         if enough and position is not None and pending.job.assignments[position].excuse is None:
-            problem = timed_out(self._setup.client_timeout or 0) if overdue else cause
+            timeout, setting = self._setup.timeout_for(pending.job.assignments[position].client)
+            problem = timed_out(timeout or 0, setting) if overdue else cause
             pending.job = pending.job.excusing(position, problem)
             return
         pending.deaths += 1
@@ -254,6 +267,10 @@ class Supervisor(ABC):
         if self.taken is not None:
             self.release(self.taken)
             self.taken = None
+
+
+def _all_excused(job: Job) -> bool:
+    return all(each.excuse is not None for each in job.assignments)
 
 
 def _load(worker: WorkerSlot) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """A worker process's life: unpack its payload, then run jobs until the host hangs up."""
 
 import gc
+import logging
 import os
 import pickle
 import socket
@@ -20,6 +21,7 @@ from fedcore.executors.protocol import (
     RunJob,
     WorkerError,
     WorkerInit,
+    WorkerLog,
     WorkerMessage,
     WorkerReady,
 )
@@ -28,6 +30,7 @@ from fedcore.metrics import Split
 from fedcore.ports.jobs import Broadcast, Job, Progress
 from fedcore.work import messages
 from fedcore.work.client import Observer
+from fedcore.work.logs import LogEntry
 
 T = TypeVar("T")
 
@@ -36,7 +39,7 @@ class _HostConnection:
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._reader = self._socket.makefile("rb")
-        self._sending = threading.Lock()
+        self._sending = threading.RLock()
 
     def send(self, message: WorkerMessage) -> None:
         data = messages.encode(message)
@@ -53,7 +56,7 @@ class _HostConnection:
 class _JobLoop(Observer):
     def __init__(self, host: _HostConnection, payload_file: int, shared_file: int) -> None:
         init = host.receive(WorkerInit)
-        self._host = host
+        self._host, self._process = host, os.getpid()
         self._status = mapped(shared_file, init.status)
         self._runner = init.payload.runner(payload_file, init.device, self, init.worker)
         self._tensors = SharedTensorPool(shared_file, self._runner.terms.layout)
@@ -83,6 +86,12 @@ class _JobLoop(Observer):
 
     def logged(self, client: ClientId | None, split: Split, name: str, value: float) -> None:
         self._host.send(JobProgress(Progress(self._job, client, split, name, value)))
+
+    def log_entry(self, entry: LogEntry) -> None:
+        if os.getpid() == self._process:  # A loader's worker would garble the socket.
+            self._host.send(WorkerLog(entry))
+        else:
+            logging.StreamHandler().handle(logging.makeLogRecord(entry.fields))
 
 
 def serve(channel: int, payload_file: int, shared_file: int) -> None:

@@ -12,6 +12,7 @@ from torch.nn.functional import mse_loss
 
 from fedcore import Federation, FLTask, executors, get_platform
 from fedcore.checkpointing import KeepBest, KeepLastN
+from fedcore.checkpointing.strategy import DefaultRetention
 from fedcore.data import FederatedData
 from fedcore.engine.arguments import mirror
 from fedcore.errors import InvalidInput
@@ -67,7 +68,7 @@ def federation(
     task, schedules = task_of(experiment, data), parts("schedules")
     platform = part("platform") or get_platform()
     with located("checkpointing"):
-        checkpointing = reduce(operator.or_, parts("checkpointing") or _retention(task, data))
+        checkpointing = parts("checkpointing") or _retention(task, data)
     return Federation(
         task=task,
         model=seeded_model(
@@ -152,12 +153,13 @@ def _combined(parts: list[Any]) -> Any:
     return reduce(operator.or_, parts, Strategy())
 
 
-def _retention(task: Any, data: FederatedData) -> list[Any]:
+def _retention(task: Any, data: FederatedData) -> DefaultRetention:
     tested = data.test is not None or any(own.test is not None for own in data.clients.values())
     if not (task.tests and tested):
-        return [KeepLastN(1)]
+        return DefaultRetention("last", KeepLastN(1))
     by_accuracy = isinstance(task, LocalSGD) and data.classification
-    return [KeepLastN(1), KeepBest("accuracy", "highest") if by_accuracy else KeepBest("loss")]
+    best = KeepBest("accuracy", "highest") if by_accuracy else KeepBest("loss")
+    return DefaultRetention("last and best", KeepLastN(1), best)
 
 
 def _executor(workers: int | None, platform: Platform) -> Executor | None:

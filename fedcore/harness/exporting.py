@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
+from torch import Tensor
 
 from fedcore import events, open_run
 from fedcore.errors import InvalidInput
 from fedcore.harness.history import best_checkpoint
 from fedcore.harness.provenance import PREPROCESSING, Provenance
 from fedcore.stores import Store
+from fedcore.stores.store import CONSTANTS
 from fedcore.weights import Weights, weights_sha256
+from fedcore.work import dynamic
 from fedcore.work.frameworks import PLAIN, framework_named
 
 FORMAT = 1
@@ -24,7 +27,7 @@ class Exported(Struct, frozen=True):
     path: Path
     round: int
     complete: bool
-    """False if the model also has frozen or local tensors, which a run does not hold."""
+    """False if the model has more: frozen or local tensors, or dynamic state."""
 
 
 def export(
@@ -39,22 +42,20 @@ def export(
         if started is None or store.last(events.RoundCompleted) is None:
             raise InvalidInput(f"{run_dir} has no completed round, so there is nothing to export.")
         number, weights = _chosen(store, round)
-        assets = store.assets()
+        assets, whole = store.assets(), store.state_dict(weights)
     framework, layout = framework_named(started.framework), started.layout
     path = Path(os.path.expanduser(destination or run_dir))  # noqa: PTH111 - `Path` would raise
     if started.framework != PLAIN:  # A library rebuilds the whole model from the run's assets.
         path = path if destination else path / "export"
         framework.export(weights, assets, path)
-        return Exported(path, number, complete=True)
+        return Exported(path, number, complete=not dynamic.part_of(weights, layout))
 
     if path.is_dir() or not path.suffix:
         path /= FILE_NAME
-    # A strict load needs every name of a tied tensor.
-    tied = {alias: weights[name] for alias, name in layout.aliases.items() if name in weights}
-    framework.export(weights | tied, _metadata(number, weights, assets), path)
-    return Exported(
-        path, number, complete=not layout.frozen and weights.keys() >= layout.tensors.keys()
-    )
+    tensors = {name: value for name, value in whole.items() if isinstance(value, Tensor)}
+    framework.export(tensors, _metadata(number, weights, assets), path)
+    unfrozen = not layout.frozen or CONSTANTS in assets
+    return Exported(path, number, complete=unfrozen and tensors.keys() >= {*layout.tensors, *whole})
 
 
 def _metadata(round: int, weights: Weights, assets: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -76,8 +77,8 @@ def _chosen(store: Store, round: int | str) -> tuple[int, Weights]:
             raise InvalidInput('No kept round was tested, so none is best. Export "last".')
         round = best.round
     if isinstance(round, int) and round in store.checkpoints():
-        return round, store.load(round)
-    last, weights = store.latest()
+        return round, store.load(round, as_stored=True)
+    last, weights = store.latest(as_stored=True)
     if round not in ("last", last):
         kept = sorted({*store.checkpoints(), last})
         raise InvalidInput(f'Round {round} is not kept. Choose "last", "best" or one of {kept}.')

@@ -11,6 +11,7 @@ from fedcore import events, open_run
 from fedcore.errors import InvalidInput
 from fedcore.metrics import Direction, Metrics, Split
 from fedcore.ports.store import E, EventStore
+from fedcore.stores import Store
 
 _PAGE = 10_000
 
@@ -109,10 +110,9 @@ def best_checkpoint(store: EventStore, run_dir: Path) -> Best | None:
     return Best(round, str(measure), usable[round], str(run_dir / (saved.path or "")))
 
 
-def latest_metrics(store: EventStore) -> Metrics:
+def latest_metrics(store: Store) -> Metrics:
     """The last round's metrics, with the newest test's if that round had none."""
-    last = store.last(events.RoundCompleted)
-    metrics = dict(last.metrics) if last else {}
+    metrics = store.final_metrics()
     if "test" not in metrics:
         for done in paged(store, events.RoundCompleted):
             if "test" in done.metrics:

@@ -28,6 +28,9 @@ class ProtocolConfig(Struct, frozen=True, kw_only=True):
     client_metrics: bool = True
     measure_bytes: bool = False
     max_examples: int = 10**9
+    also_federate: tuple[str, ...] = ()
+    dynamic_state: bool = False
+    """Clients send their dynamic state, which no stage sees and so none can protect."""
 
 
 class WorkerConfig(Struct, frozen=True, kw_only=True):
@@ -43,6 +46,13 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     threads: int = 1
     device: str = "cpu"
     client_timeout: float | None = None
+    test_timeout: float | None = None
+
+    def timeout_for(self, client: ClientId | None) -> tuple[float | None, str]:
+        """The limit on a call, and the name of its setting. None is the central test."""
+        if client is None:
+            return self.test_timeout, "test_timeout"
+        return self.client_timeout, "client_timeout"
 
 
 class ClusterInfo(Struct, frozen=True, kw_only=True):

@@ -44,6 +44,9 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     excuse: str | None = None
     """If set, the client is not run, and fails with this error."""
 
+    def excused(self) -> "Outcome":
+        return Outcome(client=self.client, status="failed", problem=self.excuse or "")
+
 
 class Job(Struct, frozen=True, kw_only=True):
     """A block of clients, which one worker runs, and sums, in order."""
@@ -58,6 +61,15 @@ class Job(Struct, frozen=True, kw_only=True):
         assignments = list(self.assignments)
         assignments[position] = structs.replace(assignments[position], excuse=error)
         return structs.replace(self, assignments=tuple(assignments))
+
+
+class Notice(Struct, frozen=True):
+    """Trouble that a client met, and that the run turns into a warning."""
+
+    code: str
+    message: str
+    subject: str = ""
+    """What tells it from other causes with the same code."""
 
 
 class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -76,6 +88,11 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reply: bytes = b""
     testable: bool = False
     """The client that trained also has "val" or "test" data."""
+    unchanged: bool = False
+    """The trainer changed no parameter."""
+    dynamic: bytes | None = None
+    """The model's dynamic state, encoded."""
+    notices: tuple[Notice, ...] = ()
     started: float = 0.0
     seconds: float = 0.0
     worker: int = 0

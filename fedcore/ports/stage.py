@@ -10,12 +10,13 @@ Server optimizers, FedProx, compression, clipping and masking are all stages. A 
 `receive` and `combine` undo what `send` did, so they run last stage first.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any, ClassVar, cast
 
+import torch
 from msgspec import Struct
 from torch import nn
 
@@ -110,6 +111,10 @@ class ServerContext:
     """Append an event, and return only when it is durable."""
     ask: Callable[[Mapping[ClientId, bytes]], dict[ClientId, bytes]]
     """Send each client a message for this stage's `answer`. Those that fail give no reply."""
+    generator: torch.Generator = field(default_factory=torch.Generator)
+    """Seeded for this stage and round. Draw from it, and never from the host's global ones."""
+    clients: Container[ClientId] = ()
+    """The names of all clients."""
 
 
 class Capability(Flag):
@@ -165,6 +170,10 @@ class Stage(Struct, frozen=True, kw_only=True):
     def stays_local(self, name: str, model: nn.Module) -> bool:
         """Whether the model's tensor of this name is left out of updates."""
         return False
+
+    def local_tensors(self, names: Iterable[str], model: nn.Module) -> set[str]:
+        """`stays_local` for all names at once, for a stage whose answer needs the whole model."""
+        return {name for name in names if self.stays_local(name, model)}
 
     def extras(self, layout: Layout) -> Specs:
         """The tensors that every update must have in `extras` once it is received."""

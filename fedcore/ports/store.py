@@ -1,7 +1,7 @@
 """What policies, samplers and users may ask of a run's log."""
 
 from collections.abc import Callable, Hashable
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from typing_extensions import TypeVar
 
@@ -49,3 +49,13 @@ class EventStore(Protocol):
 
     def load(self, round: int) -> Weights:
         """The weights after a round that is kept."""
+
+
+@runtime_checkable
+class CheckpointIndex(Protocol):
+    """A store that can name some of its checkpoints without going through all of them."""
+
+    def checkpoints_up_to(self, round: int) -> list[int]: ...
+
+    def checkpoints_between_multiples(self, n: int) -> list[int]:
+        """Those whose round is no multiple of `n`."""

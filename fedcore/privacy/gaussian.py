@@ -1,5 +1,6 @@
 """What central and local differential privacy share: their settings, and the tensors they touch."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from msgspec import Struct, structs
@@ -94,7 +95,11 @@ class ClippingStage(Stage, frozen=True, kw_only=True):
     local_buffers: bool = False
 
     def stays_local(self, name: str, model: nn.Module) -> bool:
-        return self.local_buffers and not isinstance(dict(named_tensors(model))[name], nn.Parameter)
+        return bool(self.local_tensors([name], model))
+
+    def local_tensors(self, names: Iterable[str], model: nn.Module) -> set[str]:
+        live = dict(named_tensors(model)) if self.local_buffers else {}
+        return {name for name in names if live and not isinstance(live[name], nn.Parameter)}
 
     def step(self, delta: Weights, total: Total, server: ServerContext) -> Weights:
         # Noise can take a variance below zero, and BatchNorm would then give NaN for ever.

@@ -5,13 +5,14 @@
 HTTP protocol a field of its name, which `fill` then sets.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from fedcore.errors import InvalidInput
 from fedcore.settings.checks import number, whole_number
 
 S = TypeVar("S", bound=Struct)
@@ -22,6 +23,13 @@ _seconds = partial(number, above=0)
 
 def _switch(name: str, value: Any) -> bool:
     return bool(value)
+
+
+def _patterns(name: str, value: Any) -> tuple[str, ...]:
+    patterns = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else (*value,)
+    if not all(isinstance(each, str) for each in patterns):
+        raise InvalidInput(f'{name} must be names, such as ["backbone", "*.norm"], not {value!r}.')
+    return patterns
 
 
 def _setting(default: Any, check: Callable[[str, Any], Any], *, may_change: bool = False) -> Any:
@@ -39,12 +47,15 @@ class RunSettings:
     over_select: int = _setting(0, partial(whole_number, at_least=0))
     round_deadline: float | None = _setting(None, _seconds, may_change=True)
     client_timeout: float | None = _setting(None, _seconds, may_change=True)
+    test_timeout: float | None = _setting(None, _seconds, may_change=True)
     max_examples: int = _setting(10**9, partial(_count, below=2**53))
     test_every: int = _setting(1, _count, may_change=True)
     measure_bytes: bool = _setting(False, _switch)
     overlap: bool | None = _setting(None, _switch, may_change=True)
     block_size: int | None = _setting(None, _count)
     threads: int = _setting(1, _count)
+    also_federate: Sequence[str] = _setting((), _patterns, may_change=True)
+    strict: bool = _setting(False, _switch, may_change=True)
 
 
 MAY_CHANGE = tuple(each.name for each in fields(RunSettings) if each.metadata["may_change"])

@@ -81,14 +81,18 @@ class RoundCommitter:
         outdated = [path for (path,) in self._database.rows(query, oldest)]
         self._commit([event] if event else [], changes + self.clients.pruning(oldest), outdated)
 
-    def checkpoint(self, round: int, *, save: bool, delete: Iterable[int]) -> None:
+    def checkpoint(
+        self, round: int, *, save: bool, delete: Iterable[int], default: str = ""
+    ) -> None:
         """Keep the weights of `round`, which just completed, and then let other rounds' go."""
         events: list[Event] = []
         changes: list[Statement] = []
         if save and self._files.find("checkpoint", round) is None:
             path, written = self._duplicate(round)
             changes.append(_naming(path, "checkpoint", round, written))
-            events.append(CheckpointSaved(written.bytes, path if self._root else None, round=round))
+            events.append(
+                CheckpointSaved(written.bytes, path if self._root else None, default, round=round)
+            )
         doomed = {each: self._files.find("checkpoint", each) for each in sorted(delete)}
         events += [CheckpointDeleted(round=each) for each, file in doomed.items() if file]
         if events:

@@ -72,6 +72,11 @@ class Database:
             with self._connection:
                 yield self._connection
 
+    def copy_to(self, other: "Database") -> None:
+        with self.lock:
+            assert self._connection is not None and other._connection is not None
+            self._connection.backup(other._connection)
+
     def close(self) -> None:
         """Let go of the file. A later query opens it again, for reading."""
         with self.lock:

@@ -23,9 +23,9 @@ class TensorFiles:
         self._database = database
         self._held: dict[str, Weights] = {}
 
-    def rounds(self, role: str) -> list[int]:
-        query = "SELECT round FROM files WHERE role = ? ORDER BY round"
-        return [round for (round,) in self._database.rows(query, role)]
+    def rounds(self, role: str, up_to: int = 2**63 - 1) -> list[int]:
+        query = "SELECT round FROM files WHERE role = ? AND round <= ? ORDER BY round"
+        return [round for (round,) in self._database.rows(query, role, up_to)]
 
     def find(self, role: str, round: int) -> tuple[str, disk.Written] | None:
         query = "SELECT path, bytes, digest FROM files WHERE role = ? AND round = ?"

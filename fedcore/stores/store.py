@@ -8,15 +8,28 @@ from typing import Any, Self, cast
 
 import xxhash
 
+from fedcore import codec
 from fedcore.errors import InvalidInput, RunDamaged
-from fedcore.events import AttemptAbandoned, Event
+from fedcore.events import (
+    AttemptAbandoned,
+    CheckpointSaved,
+    Event,
+    ModelTested,
+    RoundCompleted,
+    RunStarted,
+    WarningRaised,
+)
 from fedcore.formats import identifier_of
-from fedcore.metrics import Direction, Split, check_split, direction_of
+from fedcore.metrics import Direction, Metrics, Split, check_split, direction_of
 from fedcore.ports.store import E, S
 from fedcore.stores import event_codec, folder
 from fedcore.stores.database import Database
 from fedcore.stores.files import TensorFiles
-from fedcore.weights import Weights
+from fedcore.weights import Layout, Weights
+from fedcore.work import dynamic
+
+CONSTANTS = "fedcore-constants"
+"""The asset with the buffers that never travel, in a model that has no frozen parameters."""
 
 _COMMON = {"MetricRecorded", "UpdateAccepted"}
 _STANDING = "seq NOT IN voided"
@@ -33,6 +46,7 @@ class Store:
         self._database = database
         self._files = files or TensorFiles(database, path)
         self._folds: dict[Hashable, tuple[int, Any]] = {}
+        self._between: dict[int, tuple[int, set[int]]] = {}
         self._folds_since: int | None = None
 
     def events(
@@ -114,26 +128,76 @@ class Store:
     def checkpoints(self) -> list[int]:
         return self._files.rounds("checkpoint")
 
+    def checkpoints_up_to(self, round: int) -> list[int]:
+        return self._files.rounds("checkpoint", round)
+
+    def checkpoints_between_multiples(self, n: int) -> list[int]:
+        with self._database.lock:
+            head = self._database.value("SELECT MAX(seq) FROM events") or 0
+            seq, found = self._between.get(n) or (head, set(self.checkpoints()))
+            query = "SELECT round FROM events WHERE kind = ? AND seq > ?"
+            saved = self._database.rows(query, identifier_of(CheckpointSaved), seq)
+            found = {round for round in found.union(*saved) if round % n}
+            found = {round for round in found if self._files.find("checkpoint", round)}
+            self._between[n] = head, found
+        return sorted(found)
+
     def checkpoint_path(self, round: int) -> Path | None:
         """Where the round's checkpoint is, if it is kept in a file."""
         file = self._files.find("checkpoint", round)
         return None if file is None or self.path is None else self.path / file[0]
 
-    def load(self, round: int) -> Weights:
+    def load(self, round: int, *, as_stored: bool = False) -> Weights:
+        """The weights as `RunResult.weights` has them, or else `as_stored`, each tensor once."""
         weights = self._files.read("checkpoint", round)
         if weights is None:
             raise InvalidInput(
                 f"There is no checkpoint of round {round}. The rounds kept are "
                 f"{self.checkpoints()}; choose others with checkpointing=."
             )
-        return weights
+        return weights if as_stored else self.state_dict(weights)
 
-    def latest(self) -> tuple[int, Weights]:
+    def latest(self, *, as_stored: bool = False) -> tuple[int, Weights]:
         """The last completed round and its weights, whatever the checkpointing strategy keeps."""
         for round in self._files.rounds("weights")[-1:]:
             if (weights := self._files.read("weights", round)) is not None:
-                return round, weights
+                return round, weights if as_stored else self.state_dict(weights)
         raise InvalidInput("The run has saved no weights yet. Let it start first.")
+
+    def state_dict(self, stored: Weights, layout: Layout | None = None) -> Weights:
+        """A round's stored tensors, with all else that the run has of the model's `state_dict`:
+        the further names of tied tensors, constant buffers, and extra state unpacked."""
+        found: Weights = dict(dynamic.values(stored))
+        query = "SELECT digest, body FROM assets WHERE name = ?"
+        for digest, body in self._database.rows(query, CONSTANTS):
+            constants = codec.decode(
+                checked(f"The asset {CONSTANTS!r}", digest, body), max_bytes=None
+            )
+            found |= {name: each.clone() for name, each in constants.items() if name not in found}
+        if layout is None and (started := self.last(RunStarted)) is not None:
+            layout = started.layout
+        for alias, name in layout.aliases.items() if layout else ():
+            if name in found:
+                found[alias] = found[name].clone()
+        return found
+
+    def final_metrics(self) -> Metrics:
+        """The last completed round's, with those of a test of its model at the run's end."""
+        last, tested = self.last(RoundCompleted), self.last(ModelTested)
+        if last is None:
+            return {}
+        return last.metrics | (tested.metrics if tested and tested.round == last.round else {})
+
+    def warnings(self) -> list[WarningRaised]:
+        """One for each cause. That a start differed is void if it went on to complete no round."""
+        found: dict[tuple[str, str], WarningRaised] = {}
+        for event in self.events(WarningRaised):
+            if event.code in ("run-differs", "fewer-rounds"):
+                following = self.events(RunStarted, RoundCompleted, after=event.seq, limit=1)
+                if following and isinstance(following[0], RunStarted):
+                    continue
+            found.setdefault((event.code, event.subject), event)
+        return list(found.values())
 
     def assets(self) -> dict[str, bytes]:
         """The small files that were kept with the run, by name."""

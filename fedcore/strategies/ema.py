@@ -29,7 +29,7 @@ class MovingAverage(Stage, frozen=True, kw_only=True):
         if server.round > state.get("round", 0):
             state["round"] = server.round
             state["mass"] = self.decay * state.get("mass", 0.0) + 1
-            old = state.get("average", weights)
+            old = weights | state.get("average", {})
             # New tensors, since the last ones may still be under test; wide ones, since a small
             # share of a change would be lost in 16 bits.
             state["average"] = {

@@ -95,6 +95,7 @@ class BufferedScheduler(Struct, frozen=True):
             )
         now, newest = self.clock.read(server), server.round - 1
         running = sorted(_RunningClient(*turn) for turn in server.state.get("running", ()))
+        running = [turn for turn in running if turn.client in server.clients]
         # The last to arrive is replaced in the next round, by a client with the next weights.
         waiting = _idle_clients(size - len(running) + goal - 1, running, sample, server)
         arrived: list[_RunningClient] = []

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 
 from torch import nn
 
@@ -11,7 +10,7 @@ from fedcore.formats import identifier
 from fedcore.ports.stage import Capability, ClientContext, ServerContext, Stage
 from fedcore.settings.checks import whole_number
 from fedcore.strategies.strategy import Strategy
-from fedcore.weights.modules import named_tensors, unwrap
+from fedcore.weights.modules import matches, named_tensors, unwrap
 from fedcore.weights.torch_private import BATCH_NORMS
 
 
@@ -57,7 +56,7 @@ class Personal(Stage, frozen=True, kw_only=True):
 
     @contextmanager
     def training(self, visit: ClientContext) -> Iterator[None]:
-        local = [n for n in visit.layout.having("local") if self.stays_local(n, visit.model)]
+        local = sorted(self.local_tensors(visit.layout.having("local"), visit.model))
         with self.testing(visit):
             yield
         trained = dict(named_tensors(visit.model))
@@ -73,18 +72,18 @@ class NamedLayers(Personal, frozen=True, kw_only=True):
     patterns: tuple[str, ...]
 
     def stays_local(self, name: str, model: nn.Module) -> bool:
-        return any(_matches(name, pattern) for pattern in self.patterns)
+        return any(matches(name, pattern) for pattern in self.patterns)
 
     def start(self, server: ServerContext) -> None:
         layout = server.layout
         for pattern in self.patterns:
             for alias, name in layout.aliases.items():
-                if _matches(alias, pattern) and layout.tensors[name].role != "local":
+                if matches(alias, pattern) and layout.tensors[name].role != "local":
                     raise InvalidInput(
                         f"{alias!r} is tied to {name!r}, so it cannot stay local alone. "
                         "Name both, or untie them."
                     )
-            if not any(_matches(name, pattern) for name in (*layout.tensors, *layout.aliases)):
+            if not any(matches(name, pattern) for name in (*layout.tensors, *layout.aliases)):
                 layers = list(dict.fromkeys(_layer(name) or name for name in layout.tensors))
                 shown = layers if len(layers) <= 12 else [*layers[:6], "...", *layers[-6:]]
                 raise InvalidInput(
@@ -115,16 +114,16 @@ class LastLayers(Personal, frozen=True, kw_only=True):
     count: int
 
     def stays_local(self, name: str, model: nn.Module) -> bool:
+        return bool(self.local_tensors([name], model))
+
+    def local_tensors(self, names: Iterable[str], model: nn.Module) -> set[str]:
         owners: dict[int, str] = {}  # A tied parameter belongs to the first layer that has it.
         for other, tensor in named_tensors(model):
             if tensor.requires_grad:
                 owners.setdefault(id(tensor), _layer(other))
-        return _layer(name) in list(dict.fromkeys(owners.values()))[-self.count :]
+        last = set(list(dict.fromkeys(owners.values()))[-self.count :])
+        return {name for name in names if _layer(name) in last}
 
 
 def _layer(name: str) -> str:
     return name.rpartition(".")[0]
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")

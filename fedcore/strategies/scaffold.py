@@ -42,7 +42,10 @@ class ControlVariates(Stage, frozen=True, kw_only=True):
 
     def announce(self, server: ServerContext) -> Weights:
         specs = _controls(server.layout)
-        return dict(server.state) or {name: spec.zeros() for name, spec in specs.items()}
+        state = server.state
+        return {
+            name: state[name] if name in state else spec.zeros() for name, spec in specs.items()
+        }
 
     def training(self, visit: ClientContext) -> AbstractContextManager[None]:
         return _Correction(visit).watching()

@@ -19,6 +19,7 @@ from torch.optim.optimizer import (
 
 from fedcore.errors import InvalidTask
 from fedcore.ports.stage import ClientContext, Update
+from fedcore.work.locks import ProcessLock
 
 __all__ = ["OptimizerStepHook", "ParameterGroup"]
 
@@ -139,7 +140,7 @@ class _GlobalHooks:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         self._hooks: tuple[tuple[int, OptimizerStepHook], ...] = ()
         self._handles: list[Any] = []
 

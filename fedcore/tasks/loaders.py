@@ -1,7 +1,7 @@
-"""The `DataLoader` that fedcore builds for a data set.
+"""A loader for a function that wants one, and a data set for a function that wants that.
 
-Over plain tensors it gathers each batch in one call, where torch would index row by row and stack
-the rows again. The batches and the draws on the random generators stay exactly torch's.
+Over plain tensors our loader gathers each batch in one call, where torch would index row by row and
+stack the rows again. The batches and the draws on the random generators stay exactly torch's.
 """
 
 from collections.abc import Sequence
@@ -9,14 +9,40 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
 from fedcore.weights import is_plain
+from fedcore.work.examples import drawn_rows, length_of
 
 
 def loader_for(rows: Any, batch_size: int, *, shuffle: bool) -> DataLoader[Any]:
     shuffle = shuffle and not isinstance(rows, IterableDataset) and len(rows) > 0
     return DataLoader(_gathering(rows), batch_size, shuffle=shuffle, collate_fn=_collate)
+
+
+def rows_of(loader: DataLoader[Any]) -> Any:
+    """A loader's data set, without the rows that its sampler leaves to other clients."""
+    rows, batches = loader.dataset, loader.batch_sampler
+    sampler = batches.sampler if type(batches) is BatchSampler else batches
+    sampler = loader.sampler if sampler is None else sampler
+    if isinstance(rows, IterableDataset) or (
+        type(sampler) in (SequentialSampler, RandomSampler)
+        and length_of(sampler.data_source) == length_of(rows)  # type: ignore[union-attr]
+    ):
+        return rows
+    drawn = sorted(drawn_rows(loader))
+    if type(rows) is TensorDataset:
+        return TensorDataset(*(tensor[drawn] for tensor in rows.tensors))
+    return rows.select(drawn) if hasattr(rows, "select") else Subset(rows, drawn)
 
 
 def _gathering(rows: Any) -> Any:

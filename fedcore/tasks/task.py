@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import anyio
+from msgspec import structs
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -22,11 +23,12 @@ from fedcore.results import TestResult, TrainResult
 from fedcore.settings.checks import did_you_mean
 from fedcore.tasks.annotations import lineage
 from fedcore.tasks.decorators import federate
-from fedcore.tasks.loaders import loader_for
+from fedcore.tasks.loaders import loader_for, rows_of
 from fedcore.tasks.signature import Spec, TesterSpec, TrainerSpec, name_of
 from fedcore.weights.modules import unwrap
+from fedcore.work.examples import RowCounter
 
-R = TypeVar("R")
+R = TypeVar("R", TrainResult, TestResult)
 
 
 class _Function:
@@ -58,6 +60,9 @@ class _Function:
             if name is not None:
                 shuffle = result is TrainResult and place == 0
                 arguments[name] = self._as_wanted(name, rows, batch_size, shuffle)
+        first = cast(str, self._data[0])
+        counter = RowCounter(arguments[first], batches=self.spec.wants[first] == "loader")
+        arguments[first] = counter.data
         if self.spec.context_parameter is not None:
             arguments[self.spec.context_parameter] = context
         positional = [arguments.pop(name, default) for name, default in self._positional]
@@ -69,12 +74,14 @@ class _Function:
                 f"{self.title} returned a {type(returned).__name__}. "
                 f"Return {result.__name__}(loss=...)."
             )
+        if returned.examples is None:
+            return structs.replace(returned, examples=counter.rows())
         return returned
 
     def _as_wanted(self, name: str, rows: Any, batch_size: int, shuffle: bool) -> Any:
         wants = self.spec.wants[name]
         if wants == "dataset" and isinstance(rows, DataLoader):
-            return rows.dataset
+            return rows_of(rows)
         if wants == "loader" and (isinstance(rows, Dataset) or "Dataset" in lineage(type(rows))):
             return loader_for(rows, batch_size, shuffle=shuffle)
         return rows
@@ -103,6 +110,12 @@ class FLTask:
         cls, trainer: Callable[..., Any], tester: Callable[..., Any] | None = None
     ) -> Self:
         return cls(trainer, tester)
+
+    @property
+    def functions(self) -> dict[str, Callable[..., Any]]:
+        """The user's code by its role, which a resumed run compares with what it had."""
+        both = {"trainer": self._trainer, "tester": self._tester}
+        return {role: each.function for role, each in both.items() if each is not None}
 
     @property
     def framework(self) -> str:

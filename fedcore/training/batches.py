@@ -1,23 +1,24 @@
 """From a client's data to batches on the device."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fedcore.errors import InvalidInput
 from fedcore.training.columns import columns_of
+from fedcore.work.examples import TARGET_KEYS, length_of
 
 Collate = Callable[[list[Any]], Any]
 
-TARGET_KEYS = ("labels", "label", "target", "y")
 IGNORED = -100
 """The class number that torch's losses skip, which pads ragged targets."""
 
+_SEQUENTIAL = (nn.RNNBase, nn.MultiheadAttention, nn.Conv1d)
 _GATHER_BYTES = 4 << 20
 
 
@@ -35,13 +36,36 @@ def batches(
         if all(tensor.device == device for tensor in columns[0]):
             return iter(source)
     elif isinstance(data, Dataset) or hasattr(data, "__getitem__"):
-        if hasattr(data, "__len__") and not len(data):
+        if length_of(data) == 0:
             return iter(())
         shuffle = shuffle and not isinstance(data, IterableDataset)
         source = DataLoader(data, size, shuffle=shuffle, collate_fn=collate or padded)
     else:
         source = data
     return _prefetched(source, device)
+
+
+def as_source(data: Any, model: nn.Module) -> Any:
+    """A list of ready batches as a loader, since any other list holds examples.
+
+    A batch of rows looks like one sequence, so the model decides, by whether it takes the first.
+    """
+    match data:
+        case [[Tensor() as x, Tensor() as y], *_] if isinstance(data, list) and x.ndim and y.ndim:
+            reads_sequences = any(isinstance(layer, _SEQUENTIAL) for layer in model.modules())
+            if len(x) == len(y) and x.ndim > 1 + (reads_sequences and x.is_floating_point()):
+                modes = [(layer, layer.training) for layer in model.modules()]
+                try:
+                    with torch.no_grad():
+                        outputs = model.eval()(x.to(next(model.parameters()).device))
+                    if len(outputs) == len(y) and outputs.ndim <= y.ndim + 1:
+                        return DataLoader(cast(Any, data), batch_size=None)
+                except Exception:  # So it is one example.
+                    pass
+                finally:
+                    for layer, training in modes:
+                        layer.training = training
+    return data
 
 
 def _sliced(

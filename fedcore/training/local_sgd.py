@@ -1,6 +1,7 @@
 """The usual local training loop and its tester, as a ready task."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import count, islice
 from typing import Any, ClassVar
 
@@ -15,23 +16,16 @@ from fedcore.errors import InvalidInput, InvalidTask
 from fedcore.metrics import Split
 from fedcore.results import TestResult, TrainResult
 from fedcore.settings.checks import did_you_mean, number, whole_number
-from fedcore.training.batches import TARGET_KEYS, Collate, batches
+from fedcore.training.batches import Collate, as_source, batches
 from fedcore.training.dense import DenseClassifier
 from fedcore.training.descent import fusion, stepper
+from fedcore.training.scoring import Criterion, Mean, Scored, SplitScore, check_shapes
 from fedcore.training.stacked import train_stacked
 from fedcore.weights import Weights
-
-Criterion = Callable[..., Any]
-"""A function of (outputs, targets) that gives the batch's mean."""
+from fedcore.weights.torch_private import BATCH_NORMS
+from fedcore.work.examples import TARGET_KEYS, RowCounter, rows_in
 
 _SETTINGS = ("lr", "epochs", "steps", "batch_size", "momentum", "weight_decay", "max_grad_norm")
-
-
-class _Scored(Struct, frozen=True):
-    loss: Tensor
-    outputs: Any
-    targets: Any
-    rows: int
 
 
 class _WithLoss(Struct, frozen=True):
@@ -68,7 +62,7 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
     together: int = 1
     """Train up to this many clients in one computation, which pays for small models."""
     metrics: Mapping[str, Criterion] = {}
-    """Further test metrics, by name."""
+    """Further test metrics, by name. Each is called with the outputs of the whole split."""
     collate: Collate | None = None
     """Makes a batch from a list of examples. The default stacks them, and pads ragged ones."""
 
@@ -114,23 +108,25 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
                     weight.data = weight.data.to(memory_format=torch.channels_last)
         parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         rates = {"lr": task.lr, "momentum": task.momentum, "weight_decay": task.weight_decay}
-        step, loss = stepper(parameters, **rates), _Mean()
+        step, loss = stepper(parameters, **rates), Mean()
         fusing = fusion(**rates) if task.fused and task.max_grad_norm is None else None
         dense = DenseClassifier.of(model, task.loss, fusion=fusing, any_front=task.fused)
-        for batch in islice(task._epochs(data.train, context.device), task.steps):
+        source = as_source(data.train, model)
+        counter = RowCounter(source, batches=not hasattr(source, "__getitem__"))
+        for batch in islice(task._epochs(counter.data, context.device), task.steps):
             for parameter in parameters:
                 parameter.grad = None
             if dense is not None and dense.takes(batch):
                 loss.add(dense.backward(*batch), batch[1].shape[0])
             else:
-                scored = task._score(model, batch)
+                with _lone_row_allowed(model) if rows_in(batch) == 1 else nullcontext():
+                    scored = task._score(model, batch)
                 scored.loss.backward()
                 loss.add(scored.loss, scored.rows)
             if task.max_grad_norm is not None:
                 nn.utils.clip_grad_norm_(parameters, task.max_grad_norm)
             step()
-        counted = None if hasattr(data.train, "__len__") else loss.weight // task.epochs
-        return TrainResult(loss=loss.value, examples=_rows_of_tensors(data.train) or counted)
+        return TrainResult(loss=loss.value, examples=counter.rows())
 
     def train_together(
         self,
@@ -156,23 +152,12 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
         context: Context,
     ) -> TestResult:
         model.eval()
-        loss, accuracy, further = _Mean(), _Mean(), {name: _Mean() for name in self.metrics}
+        score, source = SplitScore(self.loss, self.metrics), as_source(getattr(data, split), model)
         for batch in batches(
-            getattr(data, split),
-            self.test_batch_size,
-            shuffle=False,
-            device=context.device,
-            collate=self.collate,
+            source, self.test_batch_size, shuffle=False, device=context.device, collate=self.collate
         ):
-            scored = self._score(model, batch)
-            loss.add(scored.loss, scored.rows)
-            if (hits := _hits(scored.outputs, scored.targets)) is not None and len(hits):
-                accuracy.add(int(hits.sum()) / len(hits), len(hits))
-            for name, metric in self.metrics.items():
-                further[name].add(metric(scored.outputs, scored.targets), scored.rows)
-        means = {"accuracy": accuracy, **further}
-        metrics = {name: mean.value for name, mean in means.items() if mean.weight}
-        return TestResult(loss=loss.value, metrics=metrics, examples=loss.weight)
+            score.add(self._score(model, batch))
+        return score.result()
 
     def _configured(self, config: Mapping[str, Any]) -> "LocalSGD":
         if not config:
@@ -195,7 +180,7 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
             yield first
             yield from epoch
 
-    def _score(self, model: nn.Module, batch: Any) -> _Scored:
+    def _score(self, model: nn.Module, batch: Any) -> Scored:
         if isinstance(batch, tuple | list) and (self.loss is None or len(batch) > 1):
             targets = batch[-1]
             result = model(*batch) if self.loss is None else model(*batch[:-1])
@@ -216,32 +201,27 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
                 "targets. Pass loss=None if the model returns its own loss."
             )
         outputs = _field(result, "logits")
+        check_shapes(self.loss, outputs, targets)
         loss = _field(result, "loss") if self.loss is None else self.loss(outputs, targets)
-        return _Scored(loss, outputs, targets, _rows(batch if targets is None else targets))
+        return Scored(loss, outputs, targets, rows_in(batch if targets is None else targets))
 
 
-class _Mean:
-    """A weighted mean that reads its values in bulk, since each read waits for the device."""
+@contextmanager
+def _lone_row_allowed(model: nn.Module) -> Iterator[None]:
+    """BatchNorm refuses one value a channel, so for a last batch of one it uses its statistics."""
+    paused: list[nn.Module] = []
 
-    def __init__(self) -> None:
-        self.weight = 0
-        self._sum = 0.0
-        self._unread: list[tuple[Any, int]] = []
+    def pause(layer: nn.Module, inputs: Any) -> None:
+        if layer.training and inputs[0].numel() == inputs[0].shape[1]:
+            paused.append(layer.eval())
 
-    def add(self, value: Any, weight: int) -> None:
-        self.weight += weight
-        self._unread.append((value.detach() if isinstance(value, Tensor) else value, weight))
-        if len(self._unread) == 256:
-            self._read()
-
-    @property
-    def value(self) -> float | None:
-        self._read()
-        return self._sum / self.weight if self.weight else None
-
-    def _read(self) -> None:
-        self._sum += sum(float(value) * weight for value, weight in self._unread)
-        self._unread.clear()
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, BATCH_NORMS):
+                hooks.enter_context(layer.register_forward_pre_hook(pause))
+        yield
+    for layer in paused:
+        layer.train()
 
 
 def _field(result: Any, name: str) -> Any:
@@ -251,25 +231,3 @@ def _field(result: Any, name: str) -> Any:
     return (
         result.get(name, result) if isinstance(result, Mapping) else getattr(result, name, result)
     )
-
-
-def _rows(batch: Any) -> int:
-    if isinstance(batch, Mapping):
-        return _rows(next(iter(batch.values())))
-    return _rows(batch[0]) if isinstance(batch, tuple) else len(batch)
-
-
-def _rows_of_tensors(data: Any) -> int | None:
-    """The rows of a plain (x, y) pair, whose own length says nothing of them."""
-    return len(data[0]) if type(data) is tuple and data and isinstance(data[0], Tensor) else None
-
-
-def _hits(outputs: Any, targets: Any) -> Tensor | None:
-    """Whether each prediction is right, if there is one class number for each row of scores."""
-    if not isinstance(outputs, Tensor) or not isinstance(targets, Tensor):
-        return None
-    if targets.is_floating_point() or outputs.ndim != targets.ndim + 1:
-        return None
-    if outputs.shape[:1] + outputs.shape[2:] != targets.shape:
-        return None
-    return (outputs.argmax(1) == targets)[targets >= 0]

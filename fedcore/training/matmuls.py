@@ -1,13 +1,18 @@
 """16-bit matrix products at float32's speed, on CPUs that have no instructions for them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from fedcore.weights.torch_private import DispatchMode
+from fedcore.work import notices
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _aten = torch.ops.aten
 _PRODUCTS = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.baddbmm.default}
@@ -17,14 +22,32 @@ _BLOCK = 1 << 21
 """Values of a matrix to widen at once, so that no float32 copy of a large weight ever exists."""
 
 
-@contextmanager
-def float32_matmuls() -> Iterator[None]:
+def float32_matmuls() -> "_Float32Matmuls":
     """Compute this thread's bf16 and fp16 matrix products on the CPU in float32.
 
     Weights and results keep their dtype, so memory, and its sharing by workers, is unchanged.
     """
-    with _Widening() if DispatchMode else nullcontext():
-        yield
+    return _Float32Matmuls()
+
+
+class _Float32Matmuls:
+    """A context manager or a decorator. Unlike `contextmanager`'s, it can be sent to workers."""
+
+    def __enter__(self) -> None:
+        notices.rule_out("slow-dtype")
+        self._mode = _Widening() if DispatchMode else nullcontext()
+        self._mode.__enter__()
+
+    def __exit__(self, *failure: Any) -> None:
+        self._mode.__exit__(*failure)
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        @wraps(function)
+        def widened(*arguments: P.args, **keywords: P.kwargs) -> R:
+            with float32_matmuls():
+                return function(*arguments, **keywords)
+
+        return widened
 
 
 class _Widening(DispatchMode or object):  # type: ignore[misc]

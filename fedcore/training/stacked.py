@@ -18,7 +18,7 @@ from fedcore.results import TrainResult
 from fedcore.training.columns import Columns, columns_of
 from fedcore.training.dense import DenseClassifier
 from fedcore.training.descent import fusion, stepper
-from fedcore.weights import Weights
+from fedcore.weights import Weights, torch_private
 from fedcore.weights.modules import unwrap
 
 
@@ -39,7 +39,8 @@ def train_stacked(
     """Clients with equally many rows go together. None is for one that has to be trained alone."""
     trained: list[tuple[TrainResult, Weights] | None] = [None] * len(data)
     model = unwrap(model)
-    if next(model.buffers(), None) is not None:
+    hooked = any(any(torch_private.tensor_hooks(p)) for p in model.parameters())
+    if hooked or next(model.buffers(), None) is not None:
         return trained
     start = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
     device = next(iter(start.values())).device

@@ -1,7 +1,7 @@
 """Finding the tensors of a `torch.nn.Module`, under names that wrappers do not change."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import xxhash
 from torch import Tensor, nn
 
 from fedcore.errors import InvalidInput
+from fedcore.settings.checks import did_you_mean
 from fedcore.weights import Layout, Role, Specs, TensorSpec, Weights, is_plain, raw_bytes
 from fedcore.weights.torch_private import children, own_tensors
 
@@ -44,22 +45,50 @@ def _collect(model: nn.Module, prefix: str, found: list[tuple[str, Tensor]]) -> 
             _collect(child, f"{prefix}{name}.", found)
 
 
-def layout_of(model: nn.Module, stays_local: Callable[[str], bool] = lambda name: False) -> Layout:
+def named_layers(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Each module, after the prefix of its tensors' names."""
+    yield prefix, (model := unwrap(model))
+    for name, child in children(model).items():
+        if child is not None:
+            yield from named_layers(child, f"{prefix}{name}.")
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether the pattern, which may hold wildcards, names this tensor or a layer around it."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def layout_of(
+    model: nn.Module,
+    stays_local: Callable[[str], bool] = lambda name: False,
+    also_federate: Sequence[str] = (),
+    *,
+    within: Collection[str] | None = None,
+) -> Layout:
+    """With `within`, a tensor that is not trainable travels only if that names it."""
     tensors: Specs = {}
     aliases: dict[str, str] = {}
     first_names: dict[Any, str] = {}
     frozen, any_frozen = xxhash.xxh3_128(), False
-    adapted = any(
-        "peft_config" in vars(each) or "_peft_config" in vars(each) for each in model.modules()
-    )
-    for name, tensor in named_tensors(model):
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in model.modules()):
+        raise InvalidInput(
+            "The model holds TorchScript, whose copies cannot be trained. Federate the module as "
+            "it was before torch.jit.script or trace, and script the result."
+        )
+    live, base = list(named_tensors(model)), _base_layers(model)
+    for name, tensor in live:
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise InvalidInput(
                 f"The model's tensor {name!r} has no values yet. Load the model's weights, "
                 "or run one batch through its lazy layers, before federating it."
             )
-        first = first_names.setdefault(_identity(tensor), name)
-        role = _role(name, tensor, adapted)
+    asked = {_identity(t) for pattern in also_federate for t in _matching(live, pattern)}
+    for name, tensor in live:
+        first = first_names.setdefault(identity := _identity(tensor), name)
+        of_base = name.removesuffix(name.rpartition(".")[2]) in base
+        role = _role(tensor, asked=identity in asked, of_base=of_base)
+        if within is not None and name not in within and not tensor.requires_grad:
+            role = None
         if first != name:
             if first in tensors:
                 aliases[name] = first
@@ -85,30 +114,43 @@ def weights_of(model: nn.Module, layout: Layout) -> Weights:
     }
 
 
-def with_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:
-    """A whole copy of the model that has these weights."""
-    trained = copy.deepcopy(model)
-    live = dict(named_tensors(trained))
-    with torch.no_grad():
-        for name, tensor in weights.items():
-            live[name].copy_(tensor)
-    trained.zero_grad(set_to_none=True)
-    return trained
-
-
 def _identity(tensor: Tensor) -> Any:
     if not is_plain(tensor) or not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _role(name: str, tensor: Tensor, adapted: bool) -> Role | None:
-    if isinstance(tensor, nn.Parameter):
+def _matching(live: list[tuple[str, Tensor]], pattern: str) -> list[Tensor]:
+    if found := [tensor for name, tensor in live if matches(name, pattern) and is_plain(tensor)]:
+        return found
+    layers = {name.rpartition(".")[0] or name for name, _ in live}
+    raise InvalidInput(
+        f"also_federate names {pattern!r}, but the model has no such layer, parameter or "
+        f"persistent buffer.{did_you_mean(pattern, layers)}"
+    )
+
+
+def _base_layers(model: nn.Module) -> set[str]:
+    """The prefixes of a PEFT model's layers whose buffers belong to its base, and may hold its
+    quantized weights. A norm's running statistics do not, since training moves them."""
+    layers = list(named_layers(model))
+    if not any({"peft_config", "_peft_config"} & vars(layer).keys() for _, layer in layers):
+        return set()
+    return {
+        prefix
+        for prefix, layer in layers
+        if ".modules_to_save." not in prefix and not vars(layer).get("track_running_stats")
+    }
+
+
+def _role(tensor: Tensor, *, asked: bool, of_base: bool) -> Role | None:
+    if isinstance(tensor, nn.Parameter) and (tensor.requires_grad or not asked):
         return "parameter" if tensor.requires_grad else None
-    # The buffers of a PEFT model's base belong to it, and may hold its quantized weights.
-    if not is_plain(tensor) or (adapted and ".modules_to_save." not in name):
+    if not is_plain(tensor) or (of_base and not asked):
         return None
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return "counter"
-    # A buffer that starts with an infinity, such as an attention mask, cannot be averaged.
-    return "buffer" if tensor.dtype.itemsize == 1 or bool(tensor.isfinite().all()) else None
+    # A difference from an infinity means nothing, so such a buffer travels as dynamic state.
+    if tensor.dtype.itemsize > 1 and not tensor.isfinite().all():
+        return None
+    return "parameter" if isinstance(tensor, nn.Parameter) else "buffer"

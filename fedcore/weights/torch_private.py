@@ -57,7 +57,8 @@ BATCH_NORMS: Any = _found("torch.nn.modules.batchnorm", "_BatchNorm") or (
 def children(module: nn.Module) -> Mapping[str, nn.Module | None]:
     """One that has several names comes once for each."""
     if READS_MODULES:
-        return module._modules
+        held: Any = module._modules  # TorchScript's is no dict.
+        return held if isinstance(held, dict) else dict(held.items())
     inner = module.named_modules(remove_duplicate=False)
     return {name: child for name, child in inner if name and "." not in name}
 
@@ -75,12 +76,12 @@ def own_tensors(module: nn.Module) -> Iterable[tuple[str, Tensor | None]]:
 
 
 def version_of(tensor: Tensor) -> int:
-    """It rises with each change in place. Needs `TRACKS_TENSORS`, as the next two do."""
+    """It rises with each change in place. This and the next say nothing unless `TRACKS_TENSORS`."""
     return tensor._version if TRACKS_TENSORS else 0
 
 
-def tensor_hooks(tensor: Tensor) -> tuple[Any, Any]:
-    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+def tensor_hooks(tensor: Tensor) -> tuple[Any, ...]:
+    return (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if TRACKS_TENSORS else ()
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -105,6 +106,22 @@ def untyped(storage: Any) -> torch.UntypedStorage:
 
 def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def parametrize_again(module: nn.Module, attributes: dict[str, Any]) -> None:
+    """Finish unpickling a parametrized layer, which torch refuses to pickle."""
+    vars(module).update(attributes)
+    _found("torch.nn.utils.parametrize", "_inject_new_class")(module)
+    for name in cast(nn.ModuleDict, module.parametrizations):
+        _found("torch.nn.utils.parametrize", "_inject_property")(module, name)
+
+
+def is_slow_on_this_cpu(dtype: torch.dtype) -> bool:
+    """Whether it is a 16-bit float for which this CPU has no matrix instructions."""
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    with suppress(AttributeError, RuntimeError):
+        return name is not None and not getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+    return False
 
 
 def end_persistent_workers(loader: Any) -> None:

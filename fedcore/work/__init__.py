@@ -7,8 +7,22 @@ code either way, which is why the bytes are too.
 
 from fedcore.work.client import Observer
 from fedcore.work.examples import checked_count
+from fedcore.work.logs import LogEntry
+from fedcore.work.notices import notice
+from fedcore.work.reporting import slow_matmuls
 from fedcore.work.runner import Runner, require_data
 from fedcore.work.sums import Block, Sum
 from fedcore.work.validation import UpdateValidator
 
-__all__ = ["Block", "Observer", "Runner", "Sum", "UpdateValidator", "checked_count", "require_data"]
+__all__ = [
+    "Block",
+    "LogEntry",
+    "Observer",
+    "Runner",
+    "Sum",
+    "UpdateValidator",
+    "checked_count",
+    "notice",
+    "require_data",
+    "slow_matmuls",
+]

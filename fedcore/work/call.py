@@ -23,9 +23,9 @@ def seed_of(terms: ProtocolConfig, purpose: str, round: int, client: ClientId | 
     return seeds.derive(terms.seed, purpose, round, client) % 2**32
 
 
-def unpacked(packed: bytes | None) -> dict[Any, Any]:
+def unpacked(packed: bytes | None, device: torch.device | None = None) -> dict[Any, Any]:
     """A client's state or memory: one dict for the user, and one for each stage by its place."""
-    return {} if packed is None else dict(states.unpack(packed))
+    return {} if packed is None else dict(states.unpack(packed, device))
 
 
 class ClientCall:
@@ -48,8 +48,8 @@ class ClientCall:
         self._terms = terms
         self._assignment = assignment
         self._broadcast = broadcast
-        self._state = unpacked(assignment.state)
-        self._memory = unpacked(assignment.memory) if split == "train" else {}
+        self._state = unpacked(assignment.state, device)
+        self._memory = unpacked(assignment.memory, device) if split == "train" else {}
         self.split = split
         self.visits: list[ClientContext] = []
         self.context = Context(
@@ -94,4 +94,4 @@ class ClientCall:
 
 def _packed(parts: dict[Any, Any], before: bytes | None) -> bytes | None:
     used = {owner: part for owner, part in parts.items() if part}
-    return states.pack(used) if used or before is not None else None
+    return states.pack(used, exact=True) if used or before is not None else None

@@ -1,6 +1,5 @@
 """One client's turn: train, test, or answer a stage's message."""
 
-import copy
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -13,18 +12,20 @@ from torch.utils.data import DataLoader
 from fedcore.clients import ClientData, ClientId
 from fedcore.codec import states
 from fedcore.errors import InvalidInput
-from fedcore.metrics import Metrics, Split, numbers
+from fedcore.metrics import Metrics, Split
 from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Assignment, Broadcast, Outcome
 from fedcore.ports.stage import InteractiveStage, Update
 from fedcore.ports.task import BlockTask
 from fedcore.results import TrainResult
 from fedcore.weights import Weights
-from fedcore.work import uploads
+from fedcore.work import dynamic, notices, reporting, uploads
 from fedcore.work.call import ClientCall, seed_of, unpacked
+from fedcore.work.copying import copy_of
 from fedcore.work.examples import count_examples, length_of
 from fedcore.work.failures import failure, timed_out
 from fedcore.work.frameworks import framework_named
+from fedcore.work.logs import LogEntry
 from fedcore.work.replica import Replica
 from fedcore.work.seeding import seed_globals, seed_loader
 from fedcore.work.validation import check_finite, check_specs
@@ -44,6 +45,9 @@ class Observer:
     def logged(self, client: ClientId | None, split: Split, name: str, value: float) -> None:
         """`Context.log` was called, perhaps on another thread."""
 
+    def log_entry(self, entry: LogEntry) -> None:
+        """In a worker process, user code wrote to a logger. The host should `handle` it."""
+
 
 class ClientRunner:
     """Plays any client in turn. It seeds the process's global generators, so it needs its own
@@ -60,14 +64,18 @@ class ClientRunner:
         self._terms = terms = setup.terms
         self._observer = observer or Observer()
         self._device = torch.device(setup.device)
-        self._replica = Replica(
-            build or (lambda: copy.deepcopy(setup.model)), terms.layout, self._device
-        )
+        self._replica = Replica(build or (lambda: copy_of(setup.model)), terms.layout, self._device)
         self._framework = framework_named(setup.task.framework)
         self._dtype = torch.get_default_dtype()
         self._travelling = terms.layout.having("parameter", "buffer", "counter")
+        self._learnt = list(terms.layout.having("parameter") or self._travelling)[::-1]
+        self._slow = self._device.type == "cpu" and reporting.slow_dtype(self._replica.model)
         self._deltas = terms.layout.deltas()
         self._sends_deltas = uploads.sends_deltas(terms)
+
+    @property
+    def model(self) -> nn.Module:
+        return self._replica.model
 
     def train(
         self, assignment: Assignment, broadcast: Broadcast, loaded: Weights | None = None
@@ -77,11 +85,13 @@ class ClientRunner:
         `loaded` is the last update's `trained`, if that has been set to the broadcast's weights.
         """
         started = time.time()
+        notices.begin()
         try:
             outcome, update = self._train(assignment, broadcast, loaded)
         except (Exception, SystemExit) as error:
             outcome, update = failure(assignment.client, error), None
-        return structs.replace(outcome, started=started, seconds=time.time() - started), update
+        timing = {"started": started, "seconds": time.time() - started}
+        return structs.replace(outcome, notices=notices.raised(), **timing), update
 
     def train_together(
         self, assignments: Sequence[Assignment], broadcast: Broadcast
@@ -92,7 +102,7 @@ class ClientRunner:
         try:
             data = [self._data(name) for name in names]
             seeds = [seed_of(terms, "train", broadcast.round, name) for name in names]
-            self._replica.reset(broadcast.weights, training=True)
+            self._replica.reset(broadcast.weights, {}, training=True)
             trained = task.train_together(self._replica.model, data, seeds, broadcast.config)
         except Exception:  # Alone, the client that is to blame fails, and the others do not.
             return {}
@@ -106,15 +116,18 @@ class ClientRunner:
                     client=name, examples=examples, weight=examples, delta={}, trained=weights
                 )
                 timing = {"started": started + place * seconds, "seconds": seconds}
-                found[name] = self._outcome(result, rows, update, broadcast, **timing), update
+                more = {"unchanged": self._is_unchanged(weights, broadcast), **timing}
+                found[name] = self._outcome(result, rows, update, broadcast, **more), update
         return found
 
     def test(self, assignment: Assignment, broadcast: Broadcast) -> Outcome:
         """Run the tester on each of the client's "val" and "test" splits that it has."""
+        notices.begin()
         try:
-            return self._test(assignment, broadcast)
+            outcome = self._test(assignment, broadcast)
         except (Exception, SystemExit) as error:
-            return structs.replace(failure(assignment.client, error), status="failed")
+            outcome = structs.replace(failure(assignment.client, error), status="failed")
+        return structs.replace(outcome, notices=notices.raised())
 
     def answer(self, assignment: Assignment) -> Outcome:
         client = assignment.client
@@ -139,10 +152,19 @@ class ClientRunner:
         examples = count_examples(result.examples, data.train, terms.max_examples)
         if not terms.client_metrics:
             examples = min(examples, 1)
-        update = self._update(client, examples, broadcast)
+        trained = self._replica.trained()
+        more = {
+            "dynamic": reporting.dynamic_to_send(trained, terms),
+            "unchanged": self._is_unchanged(trained.tensors, broadcast),
+        }
+        update = self._update(client, examples, trained.tensors, broadcast)
         for stage, visit in zip(terms.stages, call.visits, strict=True):
             update = stage.send(update, visit)
-        return self._outcome(result, data, update, broadcast, **call.kept()), update
+        return self._outcome(result, data, update, broadcast, **call.kept(), **more), update
+
+    def _is_unchanged(self, trained: Weights, broadcast: Broadcast) -> bool:
+        start = broadcast.weights
+        return all(n in trained and torch.equal(trained[n], start[n]) for n in self._learnt)
 
     def _outcome(
         self,
@@ -155,15 +177,17 @@ class ClientRunner:
         terms = self._terms
         return Outcome(
             client=update.client,
-            metrics={"train": numbers(result.loss, result.metrics)} if terms.client_metrics else {},
+            metrics={"train": reporting.metrics_of(result)} if terms.client_metrics else {},
             examples={"train": update.examples},
             testable=data.val is not None or data.test is not None,
             size=uploads.size_as_sent(update, terms, broadcast.weights),
             **more,
         )
 
-    def _update(self, client: ClientId, examples: int, broadcast: Broadcast) -> Update:
-        counters = {n: t for n, t in self._replica.trained().items() if n in self._travelling}
+    def _update(
+        self, client: ClientId, examples: int, tensors: Weights, broadcast: Broadcast
+    ) -> Update:
+        counters = {n: t for n, t in tensors.items() if n in self._travelling}
         check_specs(counters, self._travelling)
         trained, delta = {name: counters.pop(name) for name in self._deltas}, {}
         if self._sends_deltas:
@@ -190,7 +214,7 @@ class ClientRunner:
                 continue
             call = self._begin(split, data, assignment, broadcast)
             result = self._call(call, task.test, data, split, broadcast.config)
-            metrics[split] = numbers(result.loss, result.metrics)
+            metrics[split] = reporting.metrics_of(result)
             unsized = result.examples is None and not length_of(rows)
             limit = self._terms.max_examples
             examples[split] = 1 if unsized else count_examples(result.examples, rows, limit)
@@ -223,7 +247,14 @@ class ClientRunner:
             torch.set_grad_enabled(True)
         if torch.get_default_dtype() is not self._dtype:
             torch.set_default_dtype(self._dtype)
-        self._replica.reset(broadcast.weights, training=split == "train", loaded=loaded)
+        self._replica.reset(
+            broadcast.weights,
+            broadcast.announced.get(dynamic.PLACE, {}),
+            training=split == "train",
+            loaded=loaded,
+        )
+        if self._slow:
+            reporting.slow_matmuls(self._slow)
         seed_globals(call.context.seed, self._device)
         for rows in (data.train, data.val, data.test):
             if isinstance(rows, DataLoader):
@@ -233,7 +264,7 @@ class ClientRunner:
     def _call(self, call: ClientCall, function: Callable[..., R], *arguments: Any) -> R:
         """`function(model, *arguments, context)`, inside the stages' and the framework's hooks."""
         model, context = self._replica.model, call.context
-        timeout = None if context.client is None else self._setup.client_timeout
+        timeout, setting = self._setup.timeout_for(context.client)
         with call.hooked(self._replica), self._framework.calling(model, context):
             if timeout is None:
                 return function(model, *arguments, context)
@@ -245,7 +276,7 @@ class ClientRunner:
                 self._observer.calling(False)
             # An executor that can end a call has done so by now. This is for those that cannot.
             if time.monotonic() - started > timeout:
-                raise TimeoutError(timed_out(timeout))
+                raise TimeoutError(timed_out(timeout, setting))
             return result
 
 

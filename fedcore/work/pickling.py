@@ -1,21 +1,28 @@
 """Sending the user's own functions, model and data to workers that this run started."""
 
 import io
+import linecache
+import marshal
+import os
 import sys
-import threading
 from functools import lru_cache
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 from msgspec import structs
+from torch import nn
+from torch.nn.utils import parametrize
 
 from fedcore.errors import InvalidInput
 from fedcore.ports.jobs import Broadcast
+from fedcore.weights import torch_private
+from fedcore.work import gradient_hooks
+from fedcore.work.locks import ProcessLock
 
 __all__ = ["dumps", "without_weights"]
 
-_REGISTRY_LOCK = threading.Lock()
+_REGISTRY_LOCK = ProcessLock()
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -34,6 +41,17 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if module is not None and not registered and not _importable(module):
                 cloudpickle.register_pickle_by_value(module)
                 self._by_value.append(module)
+        if isinstance(obj, CodeType):  # cloudpickle would drop the file's name.
+            on_disk = os.path.isfile(obj.co_filename)  # noqa: PTH113 - any text may stand there
+            return _code, (
+                marshal.dumps(obj),
+                [] if on_disk else linecache.getlines(obj.co_filename),
+            )
+        if isinstance(obj, nn.Module) and parametrize.is_parametrized(obj):
+            kind = parametrize.type_before_parametrizations(obj)
+            return object.__new__, (kind,), vars(obj), None, None, torch_private.parametrize_again
+        if isinstance(obj, nn.Parameter) and (hooks := gradient_hooks.travelling(obj)):
+            return *obj.__reduce_ex__(5)[:2], hooks, None, None, gradient_hooks.register
         return super().reducer_override(obj)
 
     def send(self, what: str, value: Any) -> None:
@@ -59,6 +77,14 @@ def dumps(what: str, value: Any) -> bytes:
 def without_weights(broadcast: Broadcast) -> bytes:
     """The rest of a broadcast. It is a pickle, since the config may hold the user's own code."""
     return dumps("config", structs.replace(broadcast, weights={}))
+
+
+def _code(dumped: bytes, lines: list[str]) -> CodeType:
+    """`lines` are those of a notebook's cell, for tracebacks."""
+    code: CodeType = marshal.loads(dumped)
+    if lines:
+        linecache.cache[code.co_filename] = (0, None, lines, code.co_filename)
+    return code
 
 
 def _importable(module: ModuleType) -> bool:

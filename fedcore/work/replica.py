@@ -1,18 +1,32 @@
 """A worker's copy of the model, which forgets each client before the next."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor, nn
 
 from fedcore.errors import InvalidUpdate
-from fedcore.weights import Layout, Weights, is_plain, torch_private
+from fedcore.weights import Layout, Weights, torch_private
 from fedcore.weights.modules import named_tensors
+from fedcore.work import dynamic
+from fedcore.work.attributes import Attributes, same_values
+from fedcore.work.frozen import FrozenTensors
 
-# Tensors that do not travel are restored from a copy, up to this many bytes of them. Larger ones,
-# such as a frozen base that workers share, are only watched.
-_RESTORED_BYTES = 16 << 20
+_DERIVED = ("_orig", "_g")
+"""Pruning and the older norms keep `weight` as an attribute, made from `weight_orig` or so."""
+
+
+class Trained(Struct, frozen=True):
+    """A model as a trainer left it."""
+
+    tensors: Weights
+    """Those of the layout. They may be changed in place."""
+    dynamic: Weights
+    frozen: list[str]
+    """The parameters that were changed, and do not travel."""
+    attributes: list[str]
+    """What was changed outside the `state_dict`."""
 
 
 class Replica:
@@ -24,104 +38,115 @@ class Replica:
         self._build = build
         self._layout = layout
         self._device = device
+        self._used: bool
+        self._sound: bool
         self._rebuild()
 
     def reset(
-        self, weights: Mapping[str, Tensor], *, training: bool, loaded: Weights | None = None
+        self,
+        weights: Mapping[str, Tensor],
+        state: Weights,
+        *,
+        training: bool,
+        loaded: Weights | None = None,
     ) -> None:
-        """Make the model as it was handed in, but with these weights and no gradients.
+        """Make the model as it was handed in, but with these weights and this dynamic state.
 
         `loaded` are tensors from the last `trained` that have been given these weights since.
         """
-        if (
-            not torch_private.TRACKS_TENSORS
-            or list(map(type, self._modules)) != self._classes
-            or (
-                self._watched
-                and any(torch_private.version_of(t) != version for t, version in self._watched)
-            )
-        ):
+        if self._used:
+            self._undo()
+        if not self._sound:
             self._rebuild()
-        self._restore_attributes()
+        self._used, self._weights, self._state = True, weights, state
+        for name, data in self._data.items():
+            if not loaded or loaded.get(name) is not data:
+                data.copy_(weights[name])
+        if state:
+            dynamic.load(self.model, state)
+        if not training:
+            self.model.eval()
+
+    def trained(self) -> Trained:
+        """Take what the trainer did off the model."""
+        live, tensors = dict(named_tensors(self.model)), {}
+        state = dynamic.extra_state(self._extra) if self._extra else {}
+        for name, data in self._data.items():
+            if (tensor := live.pop(name, None)) is None:
+                continue
+            if _is_home(tensor, data):
+                tensors[name] = data
+            elif name in self._buffers and (tensor.shape, tensor.dtype) != (data.shape, data.dtype):
+                tensors[name], state[name] = self._weights[name].clone(), tensor.detach().clone()
+            else:  # A tensor that the trainer swapped in may be one that it goes on using.
+                dense = torch.contiguous_format
+                tensors[name] = tensor.detach().to(self._device, copy=True, memory_format=dense)
+        frozen, changed = [], self._frozen.changed()
+        for name, tensor in live.items():
+            if name in self._layout.aliases:
+                continue
+            if (before := self._named.get(name)) is None and isinstance(tensor, nn.Parameter):
+                raise InvalidUpdate(f"unexpected tensor {name!r}: the trainer added it")
+            kept = before is tensor or (before is not None and same_values(before, tensor))
+            if name in self._state or not kept or id(before) in changed:
+                if isinstance(tensor, nn.Parameter):
+                    frozen.append(name)
+                else:
+                    state[name] = tensor.detach().clone()
+        paths = [path for path, t in self._attributes.tensors.items() if id(t) in changed]
+        paths += self._undo(changed)
+        return Trained(tensors, state, frozen, [p for p in paths if self._is_state(p, live)])
+
+    def _is_state(self, path: str, live: Weights) -> bool:
+        """Whether a change at this path is lost: no cache, and saved in no other way."""
+        path = path.replace("_orig_mod.", "")
+        return not (
+            path in live
+            or any(path + suffix in self._named for suffix in ("", *_DERIVED))
+            or any(word in path.lower() for word in ("cache", "config"))
+            or any(path.startswith(prefix) for prefix, _ in self._extra)
+        )
+
+    def _undo(self, changed: set[int] | None = None) -> list[str]:
+        """All but the values of the layout's tensors. Returns `Attributes.undo`'s paths."""
+        changed = self._frozen.changed() if changed is None else changed
+        paths, whole = self._attributes.undo()
         for tensor, data, requires_grad in self._homes:
             tensor.grad = None
             tensor.data = data
             tensor.requires_grad = requires_grad
-            for hooks in torch_private.tensor_hooks(tensor) if torch_private.TRACKS_TENSORS else ():
+            for hooks in torch_private.tensor_hooks(tensor):
                 if hooks:
                     hooks.clear()
-        for data, original in self._restored:
-            data.copy_(original)
-        for name, data in self._data.items():
-            if not loaded or self._entangled or loaded.get(name) is not data:
-                data.copy_(weights[name])
-        if not training:
-            self.model.eval()
-
-    def trained(self) -> Weights:
-        """The federated tensors as the trainer left them. They may be changed in place."""
-        live = dict(named_tensors(self.model))
-        if extra := live.keys() - self._names:
-            raise InvalidUpdate(f"unexpected tensor {min(extra)!r}: the trainer added it")
-        found = {}
-        for name, data in self._data.items():
-            if name in live:
-                tensor = live[name]
-                if _is_home(tensor, data):
-                    found[name] = data
-                else:  # A tensor that the trainer swapped in may be one that it goes on using.
-                    dense = torch.contiguous_format
-                    found[name] = tensor.detach().to(self._device, copy=True, memory_format=dense)
-        return found
+        for hooks, own in self._hooks:
+            hooks.update(own)
+        self._used = False
+        self._sound = (
+            self._frozen.restore(changed)
+            and whole
+            and torch_private.TRACKS_TENSORS
+            and list(map(type, self._modules)) == self._classes
+        )
+        return paths
 
     def _rebuild(self) -> None:
         self.model = self._build().to(self._device)
         if not self.model.training:  # Otherwise keep the modes as set, such as a frozen BatchNorm.
             self.model.train()
-        live = dict(named_tensors(self.model))
-        self.tensors = {name: live[name] for name in self._layout.tensors}
-        self._names = set(live)
+        self._named = dict(named_tensors(self.model))
+        self.tensors = {name: self._named[name] for name in self._layout.tensors}
         self._data = {name: tensor.data for name, tensor in self.tensors.items()}
-
-        self._modules = modules = list(self.model.modules())
-        self._classes = list(map(type, modules))
-        attributes = [value for module in modules for value in vars(module).values()]
-        containers: list[Any] = [vars(module) for module in modules]
-        containers += [value for value in attributes if isinstance(value, dict | list | set)]
-        self._empty: list[Any] = [container for container in containers if not container]
-        self._filled: list[Any] = [(each, each.copy()) for each in containers if each]
-
-        loose = [value for value in attributes if isinstance(value, Tensor) and value.is_leaf]
-        everything = {id(t): t for t in (*self.model.buffers(), *loose, *self.model.parameters())}
-        self._homes = [(t, t.data, t.requires_grad) for t in everything.values()]
-        travelling = {tensor.data_ptr() for tensor in self.tensors.values()}
-        self._guard(
-            [t for t in everything.values() if not is_plain(t) or t.data_ptr() not in travelling]
-        )
-        homes = {data.untyped_storage().data_ptr() for data in self._data.values()}
-        # Restoring a view of a federated tensor writes into that tensor too.
-        self._entangled = any(t.untyped_storage().data_ptr() in homes for t, _ in self._restored)
-
-    def _guard(self, staying: list[Tensor]) -> None:
-        self._restored: list[tuple[Tensor, Tensor]] = []
-        self._watched: list[tuple[Tensor, int]] = []
-        room = _RESTORED_BYTES
-        for tensor in sorted(staying, key=lambda t: (isinstance(t, nn.Parameter), t.numel())):
-            size = tensor.numel() * tensor.element_size()
-            if size <= room and is_plain(tensor) and 0 not in tensor.stride():
-                self._restored.append((tensor.data, tensor.data.clone()))
-                room -= size
-            elif not tensor.is_inference():
-                self._watched.append((tensor, torch_private.version_of(tensor)))
-
-    def _restore_attributes(self) -> None:
-        """Undo changes to modes, hooks, submodules and plain attributes."""
-        if any(self._empty):
-            for container in self._empty:
-                container.clear()
-        for container, original in self._filled:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(original)
+        self._buffers = self._layout.having("buffer", "counter")
+        self._extra = dynamic.with_extra_state(self.model)
+        self._modules = list(self.model.modules())
+        self._classes = list(map(type, self._modules))
+        self._attributes = Attributes(self.model)
+        met = (*self._attributes.tensors.values(), *self.model.buffers(), *self._named.values())
+        leaves = {id(t): t for t in met if t.is_leaf and not t.is_inference()}.values()
+        self._homes = [(t, t.data, t.requires_grad) for t in leaves]
+        self._hooks = [(h, dict(h)) for t in leaves for h in torch_private.tensor_hooks(t) if h]
+        self._frozen = FrozenTensors(leaves, self.tensors.values())
+        self._used, self._sound = False, True
 
 
 def _is_home(tensor: Tensor, data: Tensor) -> bool:

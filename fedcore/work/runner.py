@@ -12,6 +12,7 @@ from fedcore.ports.jobs import Broadcast, Job, Outcome, Result
 from fedcore.ports.stage import Capability, Update, capabilities_of
 from fedcore.ports.task import together_of
 from fedcore.weights import Weights
+from fedcore.work import dynamic
 from fedcore.work.client import ClientRunner, Observer
 from fedcore.work.failures import failure
 from fedcore.work.sums import Block
@@ -35,7 +36,12 @@ class Runner:
         hooked = capabilities_of(*setup.terms.stages) & (
             Capability.WRAPS_TRAINING | Capability.SENDS
         )
-        self._batches = together_of(setup.task) > 1 and not hooked and setup.client_timeout is None
+        self._batches = (
+            together_of(setup.task) > 1
+            and not hooked
+            and setup.client_timeout is None
+            and not dynamic.with_extra_state(self._client.model)
+        )
 
     def perform(self, job: Job, into: Weights | None = None) -> Result:
         """Run the job's clients in order. `into` is memory for their summed delta."""
@@ -49,8 +55,8 @@ class Runner:
         loaded: Weights = {}
         for position, assignment in enumerate(job.assignments):
             self._observer.began(position)
-            if (excuse := assignment.excuse) is not None:
-                block.add(Outcome(client=assignment.client, status="failed", problem=excuse))
+            if assignment.excuse is not None:
+                block.add(assignment.excused())
             elif job.kind == "test":
                 block.add(self._client.test(assignment, broadcast))
             elif job.kind == "ask":

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from fedcore import events
 from fedcore.clients import ClientId
+from fedcore.metrics import Metrics
 from fedcore.stores import Store
 from fedcore_adapters.dashboard.client_status import Incident, split_error, straggling_above
 from fedcore_adapters.dashboard.series import Series
@@ -25,6 +26,8 @@ _KINDS = (
     events.StateDamaged,
     events.SubscriberFailed,
     events.RunFinished,
+    events.WarningRaised,
+    events.ModelTested,
 )
 _PAGE = 5000
 _INCIDENTS = 50
@@ -63,6 +66,7 @@ class RunAggregate:
         self.total = ClientRecord()
         self.checkpoints: dict[int, events.CheckpointSaved] = {}
         self.incidents: deque[Incident] = deque(maxlen=_INCIDENTS)
+        self.warnings: list[events.WarningRaised] = []
         self._updates: list[events.UpdateAccepted] = []
         self._cohort = 0
         self._abandoned = store.last(events.AttemptAbandoned)
@@ -108,10 +112,20 @@ class RunAggregate:
             case events.SubscriberFailed():
                 texts = split_error(event.error)
                 self.incidents.append(Incident(event.round, "subscriber", event.subscriber, *texts))
+            case events.ModelTested():
+                self._measure(event.round, event.metrics)
+            case events.WarningRaised():
+                self.warnings = self.store.warnings()
             case events.RunStarted():
+                self.warnings = self.store.warnings()
                 self.started, self.finished, self.starts = event, None, self.starts + 1
             case events.RunFinished():
                 self.finished = event
+
+    def _measure(self, round: int, metrics: Metrics) -> None:
+        for split, values in metrics.items():
+            for name, value in values.items():
+                self.metrics[name][split].put(round, value)
 
     def _complete(self, event: events.RoundCompleted) -> None:
         round, limit = event.round, straggling_above(self._updates)
@@ -121,9 +135,7 @@ class RunAggregate:
                 record.straggled += update.seconds > limit
                 record.seconds += update.seconds
                 record.bytes += update.bytes
-        for split, values in event.metrics.items():
-            for name, value in values.items():
-                self.metrics[name][split].put(round, value)
+        self._measure(round, event.metrics)
         for setting in self.settings.values():
             setting.put(round, setting.last)
         self.uploaded.put(round, self.total.bytes)

@@ -59,6 +59,10 @@ def summarize(aggregate: RunAggregate, view: View) -> dict[str, Any]:
             {"round": each.round, "bytes": each.bytes, "path": each.path}
             for each in islice(reversed(aggregate.checkpoints.values()), _ROWS)
         ],
+        "warnings": [
+            {"round": each.round, "code": each.code, "message": each.message}
+            for each in aggregate.warnings
+        ],
         "incidents": list(reversed(aggregate.incidents)),
     }
 

@@ -36,6 +36,8 @@ MAX_LOG_POINTS = 64
 
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 Problem = Annotated[str, Meta(max_length=MAX_PROBLEM_LENGTH)]
+Code = Annotated[str, Meta(pattern="^[a-z-]{1,40}$")]
+Message = Annotated[str, Meta(max_length=2000)]
 Count = Annotated[int, Meta(ge=0)]
 
 
@@ -83,6 +85,8 @@ class SiteProtocolConfig(Struct, frozen=True, kw_only=True):
     max_examples: int
     threads: Annotated[int, Meta(ge=1, le=4096)]
     client_timeout: float | None
+    also_federate: tuple[str, ...] = ()
+    dynamic_state: bool = False
 
 
 class RunInfo(Struct, frozen=True, kw_only=True, tag="Offer"):
@@ -93,6 +97,8 @@ class RunInfo(Struct, frozen=True, kw_only=True, tag="Offer"):
     heartbeat: float
     body: int
     """The most bytes that a request may carry."""
+    takes_notices: bool = False
+    """A report may have `unchanged` and `notices`."""
 
 
 class Join(Struct, frozen=True):
@@ -161,3 +167,6 @@ class SiteReport(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, 
     testable: bool = False
     reply: bytes = b""
     log: ProgressBatch | None = None
+    dynamic: bytes | None = None
+    unchanged: bool = False
+    notices: Annotated[list[tuple[Code, Message, Name]], Meta(max_length=20)] = []

@@ -1,6 +1,5 @@
 """What surrounds each call of a HuggingFace trainer or tester."""
 
-import copy
 import logging
 import threading
 from collections.abc import Iterator
@@ -29,7 +28,6 @@ def calling(model: nn.Module, context: Context) -> Iterator[None]:
             stack.enter_context(as_client(context))
         stack.enter_context(patched(tqdm, "__init__", _hidden_bar))
         stack.enter_context(_warning_once())
-        stack.enter_context(_keeping_configs(model))
         stack.enter_context(_keeping_layout(model))
         yield
 
@@ -61,31 +59,6 @@ def _warning_once() -> Iterator[None]:
 
 
 @contextmanager
-def _keeping_configs(model: nn.Module) -> Iterator[None]:
-    """`Trainer` rewrites `use_cache` and the special tokens, which the next client would inherit.
-
-    A result would then depend on what its worker had run before.
-    """
-    configs = {
-        id(config): config
-        for module in model.modules()
-        for name in ("config", "generation_config")
-        if hasattr(config := vars(module).get(name), "to_json_file")
-    }
-    # A shallow copy of each value keeps nested configs the objects that the layers refer to.
-    before = [
-        (vars(config), {name: _shallow(value) for name, value in vars(config).items()})
-        for config in configs.values()
-    ]
-    try:
-        yield
-    finally:
-        for live, original in before:
-            live.clear()
-            live.update(original)
-
-
-@contextmanager
 def _keeping_layout(model: nn.Module) -> Iterator[None]:
     """The server accepts only the tensors, and the dtypes, that the model started with."""
     adapted = _has_adapters(model)
@@ -103,7 +76,3 @@ def _keeping_layout(model: nn.Module) -> Iterator[None]:
 
 def _has_adapters(model: nn.Module) -> bool:
     return any("peft_config" in vars(module) for module in model.modules())
-
-
-def _shallow(value: Any) -> Any:
-    return copy.copy(value) if isinstance(value, list | dict) else value

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate.state import PartialState
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import SaveStrategy
@@ -18,6 +19,7 @@ from transformers.trainer_utils import SaveStrategy
 from fedcore import seeds
 from fedcore.context import Context
 from fedcore.errors import InvalidTask
+from fedcore.work import slow_matmuls
 from fedcore_adapters.huggingface import transformers_private
 from fedcore_adapters.huggingface.patching import Method, patched
 
@@ -73,6 +75,8 @@ class _Call:
                 transformers_private.forget_device(args)
             self._adapt(args)
         original(trainer, model, args, *more, **named)
+        if self._context.device.type == "cpu" and trainer.args.bf16:
+            slow_matmuls(torch.bfloat16)
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(_Relay(self._context))
 

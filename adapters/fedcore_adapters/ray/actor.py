@@ -15,7 +15,7 @@ from fedcore.executors import Payload
 from fedcore.metrics import Split
 from fedcore.ports.jobs import Broadcast, Job, Progress
 from fedcore.weights import Weights
-from fedcore.work import Observer, messages
+from fedcore.work import LogEntry, Observer, messages
 
 Bytes = NDArray[np.uint8]
 
@@ -28,8 +28,8 @@ class Calling(Struct, frozen=True):
     under_way: bool
 
 
-Notice = Began | Calling | Progress | Bytes
-"""The last notice of a job is its encoded result."""
+News = Began | Calling | Progress | LogEntry | Bytes
+"""The last item of a job is its encoded result."""
 
 
 class RayWorker(Observer):
@@ -37,7 +37,7 @@ class RayWorker(Observer):
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
-        self._notices: queue.Queue[Notice | Future[Bytes]] = queue.Queue()
+        self._queue: queue.Queue[News | Future[Bytes]] = queue.Queue()
         self._unconfirmed = 0
         self._broadcast = Broadcast(round=0, weights={})
         self._weights: Weights = {}
@@ -54,7 +54,7 @@ class RayWorker(Observer):
 
     def perform(
         self, job: Job, traced: bool, weights: Bytes | None, broadcast: Bytes | None
-    ) -> list[Notice]:
+    ) -> list[News]:
         """Start a job, and return its first news. None stands for what was last sent.
 
         A `traced` job starts no client before the driver knows, since a dead actor tells nothing.
@@ -68,31 +68,34 @@ class RayWorker(Observer):
         job = structs.replace(
             job, broadcast=structs.replace(self._broadcast, weights=self._weights)
         )
-        self._thread.submit(self._run, job).add_done_callback(self._notices.put)
+        self._thread.submit(self._run, job).add_done_callback(self._queue.put)
         return self.news()
 
-    def news(self) -> list[Notice]:
-        """Wait for notices. The call also confirms that the last ones arrived."""
+    def news(self) -> list[News]:
+        """Wait for news. The call also confirms that the last ones arrived."""
         for _ in range(self._unconfirmed):
-            self._notices.task_done()
-        batch = [self._notices.get()]
-        batch += [self._notices.get() for _ in range(self._notices.qsize())]
+            self._queue.task_done()
+        batch = [self._queue.get()]
+        batch += [self._queue.get() for _ in range(self._queue.qsize())]
         self._unconfirmed = len(batch)
         return [each.result() if isinstance(each, Future) else each for each in batch]
 
     def began(self, position: int) -> None:
         if self._traced:
-            self._notices.put(Began(position))
-            self._notices.join()
+            self._queue.put(Began(position))
+            self._queue.join()
 
     def calling(self, under_way: bool) -> None:
         if self._traced:
-            self._notices.put(Calling(under_way))
+            self._queue.put(Calling(under_way))
             if under_way:  # A client that hangs may never let this process's other threads run.
-                self._notices.join()
+                self._queue.join()
 
     def logged(self, client: ClientId | None, split: Split, name: str, value: float) -> None:
-        self._notices.put(Progress(self._job, client, split, name, value))
+        self._queue.put(Progress(self._job, client, split, name, value))
+
+    def log_entry(self, entry: LogEntry) -> None:
+        self._queue.put(entry)
 
     def _run(self, job: Job) -> Bytes:
         return np.frombuffer(messages.encode(self._runner.perform(job)), np.uint8)

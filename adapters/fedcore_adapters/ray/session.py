@@ -21,8 +21,8 @@ from fedcore.errors import RunFailed
 from fedcore.executors import BroadcastCache, Payload, PendingJob, Supervisor, WorkerSlot
 from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Broadcast, Progress, Result
-from fedcore.work import messages, pickling
-from fedcore_adapters.ray.actor import Began, Calling, Notice, RayWorker
+from fedcore.work import LogEntry, messages, pickling
+from fedcore_adapters.ray.actor import Began, Calling, News, RayWorker
 
 _NOTHING = Broadcast(round=0, weights={})
 
@@ -52,7 +52,7 @@ class RaySession(Supervisor):
             BroadcastCache(lambda weights: _put(messages.encode(weights))),
             BroadcastCache(lambda broadcast: _put(pickling.without_weights(broadcast))),
         )
-        self._timed = setup.client_timeout is not None
+        self._timed = bool(setup.client_timeout or setup.test_timeout)
         self._demand = demand
         self._patience = patience
         self._last_ready = time.monotonic()
@@ -140,17 +140,19 @@ class RaySession(Supervisor):
                 ray.kill(actor.handle)
         super().close()
 
-    def _hear(self, worker: WorkerSlot, job: int, notices: list[Notice]) -> None:
+    def _hear(self, worker: WorkerSlot, job: int, news: list[News]) -> None:
         actor = self._actors[worker]
-        for notice in notices:
-            if isinstance(notice, Began):
-                actor.job, actor.position = job, notice.position
-            elif isinstance(notice, Calling):
-                actor.calling_since = time.monotonic() if notice.under_way else 0.0
-            elif isinstance(notice, Progress):
-                self.job_progress(worker, notice)
+        for item in news:
+            if isinstance(item, Began):
+                actor.job, actor.position = job, item.position
+            elif isinstance(item, Calling):
+                actor.calling_since = time.monotonic() if item.under_way else 0.0
+            elif isinstance(item, LogEntry):
+                item.handle()
+            elif isinstance(item, Progress):
+                self.job_progress(worker, item)
             else:
-                return self.job_done(worker, job, notice)
+                return self.job_done(worker, job, item)
         return self._expect(worker, actor.handle.news.remote(), partial(self._hear, worker, job))
 
     def _expect(self, worker: WorkerSlot, ref: Any, then: Callable[[Any], None]) -> None:

@@ -23,6 +23,8 @@ function drawPanels(run) {
   byId("tiles").replaceChildren(...tiles(run));
   byId("seen").textContent = run.seen > run.clients.length ? `most trouble first, of ${count(run.seen)}` : "";
   byId("kept").textContent = run.kept > run.checkpoints.length ? `newest of ${count(run.kept)}` : "";
+  byId("warned").hidden = !run.warnings.length;
+  drawTable("warnings", ["Round", "", "Cause and fix"], run.warnings, warningRow);
   drawTable("incidents", ["Round", "", "Who", "Reason"], run.incidents, incidentRow);
   const columns = ["Client", "Accepted", "Slow", "Rejected", "Failed", "Mean time", "Sent"];
   drawTable("clients", columns, run.clients, clientRow);
@@ -60,6 +62,10 @@ function drawTable(id, headings, items, cellsOf) {
   const rows = items.map((item) => row("td", cellsOf(item)));
   const table = html("table", "", row("th", headings), ...rows);
   byId(id).replaceChildren(rows.length ? table : html("p", "note", "None so far."));
+}
+
+function warningRow({ round, code, message }) {
+  return [count(round), html("span", "tag warn", code), message];
 }
 
 function incidentRow({ round, kind, who, reason, detail }) {

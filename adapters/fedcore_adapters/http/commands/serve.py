@@ -19,7 +19,6 @@ from fedcore.cli.plugins import (
     resolve,
 )
 from fedcore.errors import InvalidInput
-from fedcore.weights import weights_sha256
 from fedcore_adapters.dashboard import Dashboard
 from fedcore_adapters.http.commands.console import logging_to_console
 from fedcore_adapters.http.coordinator.executor import Coordinator
@@ -74,7 +73,7 @@ def _run_own(reference: str, coordinator: Coordinator, as_json: bool) -> int:
     if not isinstance(federation, Federation):
         raise InvalidInput(f"{reference} must take the Coordinator and return a Federation.")
     result = federation.run()
-    digest = weights_sha256(result.weights)
+    digest = result.weights_sha256
     summary = {"rounds": result.rounds, "reason": result.reason, "weights_sha256": digest}
     print(json_line(summary) if as_json else f"{result.rounds} rounds ({result.reason}): {digest}")
     return 0

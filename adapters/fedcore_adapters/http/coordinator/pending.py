@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fedcore.clients import ClientId
 from fedcore.errors import InvalidUpdate
 from fedcore.ports.executor import ProtocolConfig
-from fedcore.ports.jobs import Kind, Outcome
+from fedcore.ports.jobs import Kind, Notice, Outcome
 from fedcore.work import checked_count
 from fedcore_adapters.http.limits import Limits
 from fedcore_adapters.http.protocol import SiteAssignment, SiteReport
@@ -61,6 +61,11 @@ class PendingAssignment:
             memory=_AT_THE_SITE if report.remembers else None,
             reply=report.reply if kind == "ask" else b"",
             testable=report.testable,
+            dynamic=report.dynamic,
+            unchanged=report.unchanged,
+            notices=tuple(
+                Notice(c, f"At the site {self.client!r}: {m}", s) for c, m, s in report.notices
+            ),
             started=self.started,
             seconds=time.time() - self.started,
         )

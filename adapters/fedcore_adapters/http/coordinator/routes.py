@@ -83,6 +83,7 @@ class SiteRoutes:
                 terms=found.site_terms,
                 heartbeat=self._heartbeat,
                 body=self._limits.body,
+                takes_notices=found.terms.client_metrics,
             )
         )
 

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,9 +15,9 @@ from torch import nn
 from fedcore import codec
 from fedcore.clients import ClientData
 from fedcore.codec import states
-from fedcore.errors import InvalidInput
+from fedcore.errors import FedcoreWarning, InvalidInput
 from fedcore.ports.executor import ClusterInfo, Executor, ProtocolConfig, Session, WorkerConfig
-from fedcore.ports.jobs import Assignment, Broadcast, Finished, Job, Result
+from fedcore.ports.jobs import Assignment, Broadcast, Finished, Job, Notice, Result
 from fedcore.ports.stage import Stage
 from fedcore.ports.task import Task
 from fedcore.settings import fill
@@ -81,6 +82,7 @@ class SiteRunner:
         self._stack = ExitStack()
         self._session: Session | None = None
         self._info: RunInfo | None = None
+        self._told: set[Notice] = set()
         self._job_ids = itertools.count()
         self._memory: bytes | None = None
         self._checked_config: bytes | None = None
@@ -154,7 +156,10 @@ class SiteRunner:
     def _terms_of(self, info: RunInfo) -> ProtocolConfig:
         site, theirs = self._site, info.terms
         local = theirs.layout.having("local")
-        if difference := theirs.layout.difference(layout_of(site.model, local.__contains__)):
+        # A coordinator of an earlier release federates fewer of the tensors that are not trained.
+        known, also = theirs.layout.tensors, theirs.also_federate
+        own = layout_of(site.model, local.__contains__, also, within=known)
+        if difference := theirs.layout.difference(own):
             raise InvalidInput(
                 f"This site's model does not match the coordinator's: {difference}. "
                 "Build the same model on both ends."
@@ -209,7 +214,14 @@ class SiteRunner:
             remembers=outcome.memory is not None,
             testable=outcome.testable,
             reply=outcome.reply,
+            dynamic=outcome.dynamic,
         )
+        for notice in set(outcome.notices) - self._told:
+            self._told.add(notice)
+            warnings.warn(FedcoreWarning(notice.message, notice.code), stacklevel=1)
+        if self._info is not None and self._info.takes_notices:
+            notices = [(n.code, n.message[:2000], n.subject[:200]) for n in outcome.notices]
+            report = structs.replace(report, unchanged=outcome.unchanged, notices=notices)
         if not result.updates:
             return LocalResult(report)
         (update,) = result.updates

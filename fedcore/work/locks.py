@@ -1,0 +1,23 @@
+"""A lock for the whole process."""
+
+import os
+import threading
+
+
+class ProcessLock:
+    """It is free in a forked child, which lacks the thread that held it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._renew)
+
+    def _renew(self) -> None:
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *failure: object) -> None:
+        if self._lock.locked():
+            self._lock.release()
