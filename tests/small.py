@@ -85,3 +85,18 @@ def scripted(losses, trainer=train, **settings):
 
 def same(left, right):
     return left.keys() == right.keys() and all(torch.equal(left[k], right[k]) for k in left)
+
+
+def codes(result):
+    return sorted(each.code for each in result.warnings)
+
+
+def doing(action):
+    """The usual trainer, which first calls `action(model, context)`."""
+
+    @federate.trainer.pytorch
+    def trainer(model: nn.Module, data: DataLoader, context: Context) -> TrainResult:
+        action(model, context)
+        return train(model, data, context)
+
+    return trainer

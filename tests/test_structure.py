@@ -50,7 +50,7 @@ def test_a_class_name_means_one_thing():
 
 def test_other_libraries_private_names_stand_in_one_module_each():
     files = [file for file in CORE + ADAPTERS if not file.stem.endswith("_private")]
-    ours = {node.name for _, node in nodes(files, ast.FunctionDef)}
+    ours = {node.name for _, node in nodes(files, ast.FunctionDef | ast.AsyncFunctionDef)}
     attributes = list(nodes(files, ast.Attribute))
     ours |= {node.attr for _, node in attributes if ast.unparse(node.value) in ("self", "cls")}
     documented = {"_identifier", "_exit", "_getframe", "_replace"}

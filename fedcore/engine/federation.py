@@ -14,7 +14,7 @@ from torch import nn
 from fedcore.checkpointing import ComposedCheckpointingStrategy, KeepLastN
 from fedcore.checkpointing.strategy import DefaultRetention
 from fedcore.clients import ClientData, ClientId, Roster
-from fedcore.engine import advice, arguments, blocking, stage_checks
+from fedcore.engine import arguments, blocking, stage_checks
 from fedcore.engine.arguments import one, several
 from fedcore.engine.health import followed_metrics
 from fedcore.engine.run import Run, RunResult, started
@@ -33,6 +33,7 @@ from fedcore.settings import checks
 from fedcore.settings.run import RunSettings, checked_settings, fill
 from fedcore.strategies import FedAvg, Strategy
 from fedcore.weights import modules
+from fedcore.work import advice
 
 
 @dataclass(eq=False, repr=False)
@@ -153,7 +154,10 @@ def _checked(given: Federation) -> RunConfig:
         mirror=arguments.mirror(given.storage, run_dir),
         assets=dict(given.assets or {}),
         followed=followed,
-        notices=tuple(advice.before_starting(setup, device_given=given.device is not None)),
+        notices=(
+            *(each for stage in plan.stages for each in stage_checks.misspelt_hooks(stage)),
+            *advice.before_starting(setup, device_given=given.device is not None),
+        ),
         origin=origin(),
     )
 

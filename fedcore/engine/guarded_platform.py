@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import torch
 from msgspec import msgpack
 
-from fedcore.engine import advice
 from fedcore.engine.arguments import subscriptions
 from fedcore.engine.run_config import RunConfig
 from fedcore.events import RoundCompleted, SubscriberFailed
@@ -20,6 +19,14 @@ from fedcore.ports.jobs import Notice
 from fedcore.subscribers import Subscription
 
 T = TypeVar("T")
+
+_SHARED_GENERATORS = Notice(
+    "shared-generators",
+    "Clients run inside this application, since InProcess is the default for this device. It "
+    "reseeds Python's, NumPy's and torch's global generators for each client, so the application's "
+    "own draws meanwhile disturb the run and are disturbed by it. Pass "
+    "executor=executors.Processes(), or executor=executors.InProcess() to accept that.",
+)
 
 
 class GuardedPlatform:
@@ -47,7 +54,7 @@ class GuardedPlatform:
         several = device.index is None and torch.get_device_module(device).device_count() > 1
         if Processes.SUPPORTED and (device.type == "cpu" or several):
             return Processes()
-        self.notices += [advice.SHARED_GENERATORS] * self._run_config.embedded
+        self.notices += [_SHARED_GENERATORS] * self._run_config.embedded
         return InProcess()
 
     def checkpoint_folder(self, run_folder: Path, run_id: str) -> Path:

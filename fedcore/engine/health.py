@@ -104,7 +104,11 @@ class RunHealth:
         for split, values in outcome.metrics.items():
             for name, value in values.items():
                 if not math.isfinite(value) and outcome.examples.get(split):  # type: ignore[call-overload]
-                    who = "The central test" if outcome.client is None else repr(outcome.client)
+                    who = (
+                        "The central test"
+                        if outcome.client is None
+                        else f"Client {outcome.client!r}"
+                    )
                     self.warn(
                         "metric-not-finite",
                         f"{who} gave a {split} {name} of {value} in round {self.channel.round}, "

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from fedcore import events, open_run
 from fedcore.errors import InvalidInput
@@ -71,7 +71,7 @@ def paged(store: EventStore, kind: type[E], after: int = 0) -> Iterator[E]:
         after = page[-1].seq
 
 
-def history(store: EventStore) -> list[RoundSummary]:
+def history(store: Store) -> list[RoundSummary]:
     sent: Counter[int] = Counter()
     for update in paged(store, events.UpdateAccepted):
         sent[update.round] += update.bytes
@@ -81,6 +81,8 @@ def history(store: EventStore) -> list[RoundSummary]:
         points.append(
             RoundSummary(round=done.round, seconds=done.elapsed, bytes=total, metrics=done.metrics)
         )
+    if points:
+        points[-1] = structs.replace(points[-1], metrics=store.final_metrics())
     return points
 
 

@@ -1,16 +1,23 @@
 """How a suite reports. It uses no `assert`, which `python -O` would remove."""
 
+import warnings
+from contextlib import AbstractContextManager
 from typing import Any
 
 from msgspec import Struct
 from torch import Tensor
 
-from fedcore.errors import FedcoreError
+from fedcore.errors import FedcoreError, FedcoreWarning
 from fedcore.weights import weights_sha256
 
 
 class Nonconformance(FedcoreError, AssertionError):
     """A part breaks a promise of its port."""
+
+
+def without_warnings() -> AbstractContextManager[object]:
+    """For a run into which the suite has put faults on purpose."""
+    return warnings.catch_warnings(action="ignore", category=FedcoreWarning)
 
 
 def require(kept: object, promise: str) -> None:

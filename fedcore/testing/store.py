@@ -24,7 +24,7 @@ from fedcore.results import TestResult
 from fedcore.strategies import Strategy
 from fedcore.tasks import FLTask, federate
 from fedcore.testing import sample
-from fedcore.testing.assertions import Nonconformance, require_same
+from fedcore.testing.assertions import Nonconformance, require_same, without_warnings
 from fedcore.testing.scripted import ScriptedStore
 from fedcore.weights import Weights
 
@@ -58,7 +58,8 @@ def _score(model: nn.Module, data: Dataset[Any], context: Context) -> TestResult
 def check_event_store(open_store: Callable[[Path], EventStore]) -> None:
     """Write a run that crashed and was resumed. `open_store` gets its folder, and must read it."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        heard, weights = _write_run(Path(folder))
+        with without_warnings():
+            heard, weights = _write_run(Path(folder))
         store = open_store(Path(folder))
         truth = ScriptedStore(heard)
         _check_events(store, truth)

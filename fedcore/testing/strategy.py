@@ -3,6 +3,7 @@
 import copy
 import pickle
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from fedcore.engine import Federation, RunResult
+from fedcore.errors import FedcoreWarning
 from fedcore.events import ClientFailed, RoundCompleted, UpdateRejected
 from fedcore.executors import InProcess
 from fedcore.ports.executor import ClusterInfo, Session, WorkerConfig
@@ -19,12 +21,13 @@ from fedcore.ports.stage import Stage
 from fedcore.ports.store import EventStore
 from fedcore.strategies import FedAvg
 from fedcore.testing import sample
-from fedcore.testing.assertions import require, require_same
+from fedcore.testing.assertions import require, require_same, without_warnings
 from fedcore.weights import Weights, weights_sha256
 from fedcore.work import pickling
 
 _ROUNDS = 4
 _FAULTY = ("raises", "poisons")
+_OF_THE_FAULTY = ("client-failed", "update-rejected", "client-never-counted", "round-skipped")
 
 
 def check_strategy(strategy: StrategyLike | Stage, **settings: Any) -> None:
@@ -36,6 +39,9 @@ def check_strategy(strategy: StrategyLike | Stage, **settings: Any) -> None:
     unused = copy.deepcopy(settings)
     first = _run(settings, executor=_CheckingExecutor())
     _check_outcomes(first)
+    for each in first.warnings:
+        if each.code not in _OF_THE_FAULTY:
+            warnings.warn(FedcoreWarning(each.message, each.code), stacklevel=2)
     require_same(
         _run(settings, executor=InProcess()).weights,
         first.weights,
@@ -58,7 +64,8 @@ def check_strategy(strategy: StrategyLike | Stage, **settings: Any) -> None:
 def _run(settings: dict[str, Any], **overrides: Any) -> RunResult:
     clients = sample.clients(*sample.HONEST, *_FAULTY)
     arguments: dict[str, Any] = {"cohort": len(clients) - 1, "seed": 5, **settings, **overrides}
-    return Federation(sample.task(), sample.model(), clients, _ROUNDS, **arguments).run()
+    with without_warnings():
+        return Federation(sample.task(), sample.model(), clients, _ROUNDS, **arguments).run()
 
 
 def _check_outcomes(result: RunResult) -> None:

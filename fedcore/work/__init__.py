@@ -5,8 +5,10 @@ the site, and the `UpdateValidator` and the `Block` at the coordinator. The arit
 code either way, which is why the bytes are too.
 """
 
+from fedcore.work.advice import before_starting
 from fedcore.work.client import Observer
 from fedcore.work.examples import checked_count
+from fedcore.work.locks import ProcessLock
 from fedcore.work.logs import LogEntry
 from fedcore.work.notices import notice
 from fedcore.work.reporting import slow_matmuls
@@ -18,9 +20,11 @@ __all__ = [
     "Block",
     "LogEntry",
     "Observer",
+    "ProcessLock",
     "Runner",
     "Sum",
     "UpdateValidator",
+    "before_starting",
     "checked_count",
     "notice",
     "require_data",

@@ -13,7 +13,8 @@ API = json.loads((RELEASED / "api.json").read_text())
 
 def assert_accepts(now, released, where):
     """Every call that was valid still is, and means the same."""
-    if released is None:
+    # An overloaded method of a protocol has no signature but typing's stand-in.
+    if released is None or [each["name"] for each in released] == ["args", "kwds"]:
         return
     by_name = {each["name"]: each for each in now}
     assert [by_name.get(each["name"]) for each in released] == released, where

@@ -141,11 +141,10 @@ def _mean(values, shares):
         mean = copy.copy(first)  # A state_dict has the versions of its layers on it.
         mean.update({key: _mean([each[key] for each in values], shares) for key in first})
         return mean
-    if isinstance(first, float) or (torch.is_tensor(first) and first.dtype.is_signed):
-        if not torch.is_tensor(first) or first.is_floating_point() or first.is_complex():
-            if all(_close(each, first, 0) for each in values):
-                return first
-            return sum(share * each for share, each in zip(shares, values, strict=True))
+    if _is_continuous(first):
+        if all(_close(each, first, 0) for each in values):
+            return first
+        return sum(share * each for share, each in zip(shares, values, strict=True))
     return torch.stack(values).amax(0) if torch.is_tensor(first) else max(values)
 
 

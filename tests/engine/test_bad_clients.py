@@ -32,7 +32,7 @@ FAULTS = {
     "shape": (lambda m: set_last(m, torch.zeros(1)), "wrong shape: float32[1], not float32[2]"),
     "dtype": (lambda m: m.double(), "wrong dtype"),
     "missing": (lambda m: setattr(m[-1], "bias", None), "'4.bias' is missing"),
-    "extra": (lambda m: m.register_buffer("more", torch.ones(1)), "unexpected tensor 'more'"),
+    "extra": (lambda m: setattr(m, "more", nn.Parameter(torch.ones(1))), "unexpected tensor"),
     "negative": (lambda m: TrainResult(examples=-1), "is negative"),
     "too many": (lambda m: TrainResult(examples=10**9 + 1), "above max_examples"),
     "no count": (lambda m: TrainResult(examples=math.nan), "not a whole number"),

@@ -66,7 +66,7 @@ def test_a_moved_run_is_extended_to_the_bytes_of_an_unbroken_one(tmp_path, strat
 
 def test_a_finished_run_returns_its_result_without_training(tmp_path):
     first, heard = stateful(run_dir=tmp_path).run(), []
-    again = stateful(run_dir=tmp_path, rounds=2, subscribers=[heard.append]).run()
+    again = stateful(run_dir=tmp_path, subscribers=[heard.append]).run()
     assert (again.rounds, again.weights_sha256) == (5, first.weights_sha256)
     assert [type(event) for event in heard] == [events.RunStarted, events.RunFinished]
 

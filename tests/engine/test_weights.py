@@ -63,7 +63,8 @@ def test_each_kind_of_tensor_follows_its_rule(dtype, executor):
         "empty": torch.zeros(0, 2),
         "embed.weight": torch.full((3, 2), 1.25, dtype=dtype),
     }
-    torch.testing.assert_close(result.weights, expected, rtol=0, atol=0)
+    tied = {"head.weight": expected["embed.weight"]}
+    torch.testing.assert_close(result.weights, expected | tied, rtol=0, atol=0)
     assert result.model.head.weight is result.model.embed.weight
     assert result.model.head.weight[0, 0] == 1.25
     assert result.model.frozen.tolist() == [1, 1]
@@ -90,7 +91,7 @@ def test_wrappers_do_not_change_names():
     assert small.same(run(nn.DataParallel(Odd())).weights, plain)
     nested = Odd()
     nested.embed = torch.compile(nested.embed, backend="eager")
-    assert list(modules.layout_of(nested).tensors) == list(plain)
+    assert list(modules.layout_of(nested).tensors) == list(modules.layout_of(Odd()).tensors)
 
 
 def test_a_client_finds_nothing_of_the_last_one():

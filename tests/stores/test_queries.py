@@ -29,7 +29,7 @@ def test_burns_lowest_round():
 
 
 def test_testing_every_other_round_leaves_gaps():
-    assert list(small.federation(rounds=5, test_every=2).run().store.series("loss")) == [2, 4]
+    assert list(small.federation(rounds=5, test_every=2).run().store.series("loss")) == [2, 4, 5]
 
 
 def test_another_process_reads_a_run_that_is_under_way(tmp_path):

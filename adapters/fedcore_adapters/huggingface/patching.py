@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from fedcore.work import ProcessLock
+
 Method = Callable[..., Any]
 
-_lock = threading.Lock()
+_lock = ProcessLock()
 _patches: dict[tuple[type, str], "_Patch"] = {}
 
 

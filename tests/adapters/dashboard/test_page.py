@@ -32,6 +32,8 @@ def test_a_run_appears_as_it_happens_with_its_text_as_text(browser, tmp_path):
     assert browser.texts("#timeline .failed") == [f"ValueError: {MARKUP}"]
     assert browser.texts("#timeline .rejected") == [store.last(events.UpdateRejected).reason] * 3
     assert MARKUP in browser.texts(".charts h2")
+    assert browser.texts("#warnings td:last-child") == [each.message for each in store.warnings()]
+    assert len(store.warnings()) == 3
     assert browser.value("[window.ran, document.images.length, document.scripts.length]") == [
         None,
         0,

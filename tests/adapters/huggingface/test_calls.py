@@ -89,6 +89,17 @@ def test_loading_the_best_checkpoint_still_works():
         assert Path(trainer.state.best_model_checkpoint).is_dir()
 
 
+def test_a_client_finds_the_config_that_the_last_trainer_rewrote_as_it_was():
+    @federate.trainer.huggingface
+    def train(model: PreTrainedModel, data: Dataset) -> TrainResult:
+        assert model.config.use_cache
+        result = tiny.with_trainer(model, data)
+        assert not model.config.use_cache
+        return result
+
+    assert tiny.run(tiny.llama(), train, strict=True).model.config.use_cache
+
+
 def test_other_threads_and_later_code_see_the_stock_library():
     def methods():
         return [vars(Trainer)["__init__"], vars(tqdm)["__init__"], TrainingArguments.__post_init__]
@@ -107,7 +118,6 @@ def test_other_threads_and_later_code_see_the_stock_library():
         raise KeyError
     assert AcceleratorState._shared_state == state != {}
     assert methods() == before
-    assert model.config.use_cache
     build()
     assert [(a.seed, a.output_dir, hidden) for a, hidden in built] == [(42, "out", False)] * 2
 

@@ -73,7 +73,7 @@ def test_prometheus_is_scraped_and_counts_a_resumed_run_once(tmp_path):
     assert found == scraped((tmp_path / "run.prom").read_text())
     assert (found["fedcore_round",], found["fedcore_running",]) == (5, 0)
     assert found["fedcore_updates_total", "accepted"] == 20
-    assert found["fedcore_metric", "loss", "test"] == store.find_metric("loss", 4)
+    assert found["fedcore_metric", "loss", "test"] == store.find_metric("loss", 5)
 
 
 def test_prometheus_keeps_any_name_as_a_label(told, tmp_path):

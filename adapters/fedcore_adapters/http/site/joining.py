@@ -81,6 +81,7 @@ async def join(
         data=data,
         threads=None if threads is None else whole_number("threads", threads, at_least=1),
         device=str(device or next((t.device for _, t in named_tensors(model)), "cpu")),
+        device_given=device is not None,
         executor=executor or Processes(1),
         stages=tuple(stages),
         approve=approve,

@@ -23,7 +23,7 @@ from fedcore.ports.task import Task
 from fedcore.settings import fill
 from fedcore.weights import Weights
 from fedcore.weights.modules import layout_of, named_tensors
-from fedcore.work import uploads
+from fedcore.work import before_starting, uploads
 from fedcore_adapters.http.limits import Limits
 from fedcore_adapters.http.payloads import name_of, split_announced
 from fedcore_adapters.http.protocol import (
@@ -46,6 +46,7 @@ class SiteConfig(Struct, frozen=True, kw_only=True):
     data: ClientData
     threads: int | None
     device: str
+    device_given: bool
     executor: Executor
     stages: Sequence[type[Stage]]
     approve: Callable[[Sequence[Stage]], bool] | None
@@ -83,6 +84,7 @@ class SiteRunner:
         self._session: Session | None = None
         self._info: RunInfo | None = None
         self._told: set[Notice] = set()
+        self._advice: list[Notice] = []
         self._job_ids = itertools.count()
         self._memory: bytes | None = None
         self._checked_config: bytes | None = None
@@ -105,6 +107,7 @@ class SiteRunner:
             threads=site.threads or info.terms.threads,
             device=site.device,
         )
+        self._advice = list(before_starting(setup, device_given=site.device_given))
         cluster = ClusterInfo(roster=[info.client], cohort=1)
         self._session = self._stack.enter_context(site.executor.open(setup, cluster))
         self._info, self.room = info, Limits().update_bytes(terms)
@@ -216,11 +219,12 @@ class SiteRunner:
             reply=outcome.reply,
             dynamic=outcome.dynamic,
         )
-        for notice in set(outcome.notices) - self._told:
+        raised = [*self._advice, *outcome.notices][:20]
+        for notice in (each for each in raised if each not in self._told):
             self._told.add(notice)
             warnings.warn(FedcoreWarning(notice.message, notice.code), stacklevel=1)
         if self._info is not None and self._info.takes_notices:
-            notices = [(n.code, n.message[:2000], n.subject[:200]) for n in outcome.notices]
+            notices = [(n.code, n.message[:2000], n.subject[:200]) for n in raised]
             report = structs.replace(report, unchanged=outcome.unchanged, notices=notices)
         if not result.updates:
             return LocalResult(report)

@@ -1,4 +1,4 @@
-"""What is worth a warning before the first round: settings that will not do what they seem to."""
+"""What is worth a warning before the first round: a model or data that will not work as meant."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,24 +6,12 @@ from typing import Any
 import torch
 
 from fedcore.clients import ClientData
-from fedcore.engine import stage_checks
 from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Notice
 from fedcore.work import gradient_hooks
 
-SHARED_GENERATORS = Notice(
-    "shared-generators",
-    "Clients run inside this application, since InProcess is the default for this device. It "
-    "reseeds Python's, NumPy's and torch's global generators for each client, so the application's "
-    "own draws meanwhile disturb the run and are disturbed by it. Pass "
-    "executor=executors.Processes(), or executor=executors.InProcess() to accept that.",
-)
-
 
 def before_starting(setup: WorkerConfig, *, device_given: bool) -> Iterator[Notice]:
-    for stage in setup.terms.stages:
-        for message in stage_checks.misspelt_hooks(stage):
-            yield Notice("misspelt-hook", message, message)
     if hooked := gradient_hooks.left_behind(setup.model):
         yield Notice(
             "hook-dropped",
