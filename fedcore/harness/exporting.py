@@ -55,7 +55,8 @@ def export(
     tensors = {name: value for name, value in whole.items() if isinstance(value, Tensor)}
     framework.export(tensors, _metadata(number, weights, assets), path)
     unfrozen = not layout.frozen or CONSTANTS in assets
-    return Exported(path, number, complete=unfrozen and tensors.keys() >= {*layout.tensors, *whole})
+    expected = {*(layout.renamed.get(name, name) for name in layout.tensors), *whole}
+    return Exported(path, number, complete=unfrozen and tensors.keys() >= expected)
 
 
 def _metadata(round: int, weights: Weights, assets: Mapping[str, bytes]) -> dict[str, bytes]:

@@ -179,7 +179,8 @@ class Store:
         for alias, name in layout.aliases.items() if layout else ():
             if name in found:
                 found[alias] = found[name].clone()
-        return found
+        renamed = layout.renamed if layout else {}
+        return {renamed.get(name, name): value for name, value in found.items()}
 
     def final_metrics(self) -> Metrics:
         """The last completed round's, with those of a test of its model at the run's end."""

@@ -51,7 +51,7 @@ def as_source(data: Any, model: nn.Module) -> Any:
     A batch of rows looks like one sequence, so the model decides, by whether it takes the first.
     """
     match data:
-        case [[Tensor() as x, Tensor() as y], *_] if isinstance(data, list) and x.ndim and y.ndim:
+        case [[Tensor() as x, Tensor() as y], *_] if x.ndim and y.ndim:
             reads_sequences = any(isinstance(layer, _SEQUENTIAL) for layer in model.modules())
             if len(x) == len(y) and x.ndim > 1 + (reads_sequences and x.is_floating_point()):
                 modes = [(layer, layer.training) for layer in model.modules()]

@@ -75,6 +75,8 @@ class Layout(Struct, frozen=True):
     """The further names of tied tensors, each to the name that it travels under."""
     frozen: str = ""
     """A digest of the tensors that never travel, or nothing if there are none."""
+    renamed: dict[str, str] = {}
+    """Each name that a hook changes, to the one that it has in the model's `state_dict`."""
 
     def having(self, *roles: Role) -> Specs:
         return {name: spec for name, spec in self.tensors.items() if spec.role in roles}

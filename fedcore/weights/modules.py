@@ -1,5 +1,6 @@
 """Finding the tensors of a `torch.nn.Module`, under names that wrappers do not change."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from fedcore.errors import InvalidInput
 from fedcore.settings.checks import did_you_mean
 from fedcore.weights import Layout, Role, Specs, TensorSpec, Weights, is_plain, raw_bytes
-from fedcore.weights.torch_private import children, own_tensors
+from fedcore.weights.torch_private import children, has_state_dict_hooks, own_tensors
 
 __all__ = ["layout_of", "named_tensors", "unwrap", "without_parallelism"]
 
@@ -102,7 +103,7 @@ def layout_of(
             "The model has nothing to federate: all its tensors are frozen or local. "
             "Set requires_grad=True on the parameters to train."
         )
-    return Layout(tensors, aliases, frozen.hexdigest() if any_frozen else "")
+    return Layout(tensors, aliases, frozen.hexdigest() if any_frozen else "", _renamed(model, live))
 
 
 def weights_of(model: nn.Module, layout: Layout) -> Weights:
@@ -112,6 +113,19 @@ def weights_of(model: nn.Module, layout: Layout) -> Weights:
         name: live[name].detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name in layout.tensors
     }
+
+
+def _renamed(model: nn.Module, live: list[tuple[str, Tensor]]) -> dict[str, str]:
+    """Wrappers such as that of activation checkpointing leave their own names out."""
+    if not any(map(has_state_dict_hooks, model.modules())):
+        return {}
+    saved = unwrap(model).state_dict(keep_vars=True)
+    saved = {key.replace("_orig_mod.", ""): value for key, value in saved.items()}
+    others, names = defaultdict(list), dict(live)
+    for key in reversed(saved):
+        if key not in names:
+            others[id(saved[key])].append(key)
+    return {n: others[id(t)].pop() for n, t in live if n not in saved and others[id(t)]}
 
 
 def _identity(tensor: Tensor) -> Any:
@@ -143,6 +157,11 @@ def _base_layers(model: nn.Module) -> set[str]:
     }
 
 
+def _is_summable(tensor: Tensor) -> bool:
+    wide = tensor.detach().to(TensorSpec.of(tensor).widened().torch_dtype)
+    return bool(wide.abs().square().sum().isfinite())
+
+
 def _role(tensor: Tensor, *, asked: bool, of_base: bool) -> Role | None:
     if isinstance(tensor, nn.Parameter) and (tensor.requires_grad or not asked):
         return "parameter" if tensor.requires_grad else None
@@ -150,7 +169,8 @@ def _role(tensor: Tensor, *, asked: bool, of_base: bool) -> Role | None:
         return None
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return "counter"
-    # A difference from an infinity means nothing, so such a buffer travels as dynamic state.
-    if tensor.dtype.itemsize > 1 and not tensor.isfinite().all():
+    # A difference from an infinity means nothing, and the lowest float, as masks have it, cannot
+    # be summed. Such a buffer travels as dynamic state.
+    if tensor.dtype.itemsize > 1 and not _is_summable(tensor):
         return None
     return "parameter" if isinstance(tensor, nn.Parameter) else "buffer"

@@ -108,6 +108,10 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
+def has_state_dict_hooks(module: nn.Module) -> bool:
+    return bool(getattr(module, "_state_dict_hooks", True))
+
+
 def parametrize_again(module: nn.Module, attributes: dict[str, Any]) -> None:
     """Finish unpickling a parametrized layer, which torch refuses to pickle."""
     vars(module).update(attributes)

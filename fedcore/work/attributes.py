@@ -18,9 +18,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedcore.weights.modules import unwrap
+
 _UNCHANGING = (
     *(Number, str, bytes, range, frozenset, type(None), Enum, PurePath, weakref.ref),
-    *(torch.dtype, torch.device, ModuleType, logging.Logger),
+    *(torch.dtype, torch.device, torch.ScriptObject, ModuleType, logging.Logger),
 )
 _TOKENIZERS = ("tokenizers", "sentencepiece")
 """Their objects are large, and each call sets all that it depends on."""
@@ -121,13 +123,15 @@ def _differences(path: str, container: Any, saved: list[Any]) -> list[str]:
 
 
 def _is_new_state(old: Any, new: Any) -> bool:
-    """Flags, hooks and what autograd made in the last step are not."""
+    """Flags, hooks, added layers and what autograd made in the last step are not."""
     if new is old:
         return False
     if isinstance(new, Tensor):
         if new.requires_grad or new.layout is not torch.strided:
             return False
         return not isinstance(old, Tensor) or not same_values(old, new)
+    if isinstance(new, nn.Module):
+        return isinstance(old, nn.Module) and type(unwrap(new)) is not type(unwrap(old))
     if isinstance(new, list | tuple | deque):
         before = old if isinstance(old, list | tuple | deque) else ()
         return any(_is_new_state(*pair) for pair in zip_longest(before, new))

@@ -7,6 +7,7 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from fedcore.work import gradient_hooks
 
@@ -20,6 +21,9 @@ def copy_of(model: nn.Module) -> nn.Module:
     computed = (value for value in held if isinstance(value, Tensor) and not value.is_leaf)
     copies: Copies = {id(tensor): tensor.detach().clone() for tensor in computed}
     copied = copy.deepcopy(model, copies)
+    for layer in filter(parametrize.is_parametrized, copied.modules()):
+        # It shares a class with the original, which removing a parametrization would change.
+        layer.__class__ = type(type(layer).__name__, type(layer).__bases__, {**vars(type(layer))})
     for container, key in [place for layer in copied.modules() for place in _functions(layer)]:
         container[key] = _for_copy(container[key], copies)
     for parameter in model.parameters():

@@ -1,5 +1,6 @@
 """How many examples a client's result stands for: the rows of one pass over its data."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import cache
 from itertools import chain, islice
@@ -40,6 +41,13 @@ def length_of(data: Any) -> int | None:
         return None
 
 
+def _holds_batches(data: Any) -> bool:
+    """Whether it may be a row of ready batches. A tuple of tensors holds columns."""
+    if isinstance(data, tuple):
+        return not any(isinstance(each, Tensor | np.ndarray) for each in data[:1])
+    return isinstance(data, list | deque)
+
+
 def drawn_rows(loader: DataLoader[Any]) -> list[Any]:
     """The indices of one pass. Of a sampler without end, those that it was seen to draw."""
     batches = loader.batch_sampler
@@ -78,7 +86,7 @@ class RowCounter:
             indexed = data.batch_sampler is not None and not streamed
             self._watched = not indexed and length_of(data) is None
         else:
-            whole = isinstance(data, list | tuple | Mapping | Tensor | np.ndarray | range)
+            whole = isinstance(data, list | tuple | deque | Mapping | Tensor | np.ndarray | range)
             unknown = self._batches or length_of(data) is None
             self._watched = unknown and not whole and isinstance(data, Iterable)
         if self._watched and hasattr(data, "__dict__") and not isinstance(data, Iterator):
@@ -98,7 +106,7 @@ class RowCounter:
         elif isinstance(data, DataLoader) and not self._watched:
             count = length_of(data)
             count = len(drawn_rows(data)) if count is None else count
-        elif self._batches and isinstance(data, list):
+        elif self._batches and _holds_batches(data):
             count = sum(map(rows_in, data))
         else:
             count = length_of(data.dataset if isinstance(data, DataLoader) else data)

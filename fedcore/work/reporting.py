@@ -28,8 +28,9 @@ def dynamic_to_send(trained: Trained, terms: ProtocolConfig) -> bytes | None:
         notice(
             "attribute-changed",
             f"The trainer changed the model's {_listed(trained.attributes)}, which is not in its "
-            "state_dict and so is dropped after each turn. Make it a persistent buffer to federate "
-            'it, keep it in Context.state, or put "cache" in its name if it may be lost.',
+            "state_dict and so is dropped after each turn. Change layers before federating. Make "
+            "state a persistent buffer to federate it, keep it in Context.state, or put "
+            '"cache" in its name if it may be lost.',
         )
     if trained.dynamic and not terms.dynamic_state:
         notice(

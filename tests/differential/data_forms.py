@@ -1,7 +1,10 @@
 """The ways of giving a client its rows. Each client must use its own, and weigh as many."""
 
+from collections import deque
+
 import datasets
 import torch
+from accelerate.data_loader import prepare_data_loader, skip_first_batches
 from oracle import BATCH, Case, main, ready_batches
 from torch import nn
 from torch.utils import data as td
@@ -35,6 +38,21 @@ class ShardedStream(Stream):
     def __iter__(self):
         worker = td.get_worker_info()
         return iter(self.items[worker.id :: worker.num_workers])
+
+
+class SizedStream(Stream):
+    def __len__(self):
+        return len(self.items)
+
+
+class Together(Rows):
+    def __getitems__(self, places):
+        return pairs(self.x[places], self.y[places])
+
+
+class OwnLoader(DataLoader):
+    def __iter__(self):
+        return ((x.clone(), y) for x, y in super().__iter__())
 
 
 class Batches:
@@ -147,8 +165,78 @@ LOADERS = {
         ),
         ready_batches,
     ),
+    "random sampler of fewer rows": (
+        sampled(lambda y: td.RandomSampler(y[:1], replacement=True, num_samples=len(y))),
+        lambda x, y: ready_batches(x[[0] * len(y)], y[[0] * len(y)]),
+    ),
+    "batch sampler with drop_last": (
+        lambda x, y: DataLoader(
+            among_others(x, y), batch_sampler=td.BatchSampler(own(y), BATCH, True)
+        ),
+        whole_batches,
+    ),
+    "tensor of indices": (sampled(lambda y: torch.arange(len(y))), ready_batches),
+    "stream with drop_last": (
+        lambda x, y: DataLoader(Stream(pairs(x, y)), BATCH, drop_last=True),
+        whole_batches,
+    ),
+    "persistent processes": (
+        lambda x, y: DataLoader(Rows(x, y), BATCH, num_workers=1, persistent_workers=True),
+        ready_batches,
+    ),
+    "loader of arrays": (lambda x, y: DataLoader(Rows(x.numpy(), y.numpy()), BATCH), ready_batches),
+    "loader of a data pipe": (
+        lambda x, y: DataLoader(td.datapipes.iter.IterableWrapper(pairs(x, y)), BATCH),
+        ready_batches,
+    ),
+    "loader of accelerate": (
+        lambda x, y: prepare_data_loader(DataLoader(Rows(x, y), BATCH), None, 1, 0),
+        ready_batches,
+    ),
+    "skipping loader of accelerate": (
+        lambda x, y: skip_first_batches(DataLoader(Rows(x, y), BATCH), 1),
+        lambda x, y: ready_batches(x, y)[1:],
+    ),
+    "loader of a split": (
+        lambda x, y: DataLoader(td.random_split(Rows(x, y), [len(y), 0])[0], 99),
+        one_batch,
+    ),
+    "shard of a table": (
+        lambda x, y: DataLoader(table(x, y).shard(2, 0, False), BATCH, collate_fn=as_pair),
+        every_other,
+    ),
+    "filtered stream of a table": (
+        lambda x, y: DataLoader(
+            table(x, y).to_iterable_dataset().filter(lambda row: row["y"] > 0).with_format("torch"),
+            BATCH,
+            collate_fn=as_pair,
+        ),
+        lambda x, y: ready_batches(x[y > 0], y[y > 0]),
+    ),
+    "subclass of a loader": (lambda x, y: OwnLoader(Rows(x, y), BATCH), ready_batches),
+    "rows fetched together": (lambda x, y: DataLoader(Together(x, y), BATCH), ready_batches),
+    "one row a batch": (
+        lambda x, y: DataLoader(Rows(x, y)),
+        lambda x, y: pairs(x[:, None], y[:, None]),
+    ),
+    "range of indices": (sampled(lambda y: range(0, len(y), 2)), every_other),
+    "array of indices": (sampled(lambda y: torch.arange(len(y)).numpy()), ready_batches),
+    "padded distributed sampler": (
+        sampled(lambda y: td.DistributedSampler(y, 2, 1, shuffle=False)),
+        lambda x, y: every_other(torch.cat([x, x[:1]])[1:], torch.cat([y, y[:1]])[1:]),
+    ),
+    "stream with a length": (
+        lambda x, y: DataLoader(SizedStream(pairs(x, y)), BATCH),
+        ready_batches,
+    ),
 }
-BATCHES = {"ready batches": ready_batches, "own iterable": Batches, "own loader": SizedBatches}
+BATCHES = {
+    "ready batches": ready_batches,
+    "own iterable": Batches,
+    "own loader": SizedBatches,
+    "tuple of batches": lambda x, y: tuple(ready_batches(x, y)),
+    "deque of batches": lambda x, y: deque(ready_batches(x, y)),
+}
 DATA_SETS = {
     "tensors": TensorDataset,
     "own data set": Rows,

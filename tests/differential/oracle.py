@@ -141,9 +141,9 @@ def _mean(values, shares):
         mean = copy.copy(first)  # A state_dict has the versions of its layers on it.
         mean.update({key: _mean([each[key] for each in values], shares) for key in first})
         return mean
+    if all(_close(each, first, 0) for each in values):
+        return first
     if _is_continuous(first):
-        if all(_close(each, first, 0) for each in values):
-            return first
         return sum(share * each for share, each in zip(shares, values, strict=True))
     return torch.stack(values).amax(0) if torch.is_tensor(first) else max(values)
 
@@ -155,7 +155,7 @@ def _is_continuous(value):
 
 
 def _close(got, wanted, tolerance=2e-4):
-    if isinstance(wanted, str):
+    if isinstance(wanted, str | torch.dtype):
         return got == wanted
     try:
         torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance / 20)
@@ -189,7 +189,8 @@ def differences(case, clients, executor):
     start = _built(case)
     if _close(start.state_dict(), wanted):
         yield "the case trains nothing"
-    start.load_state_dict(start.state_dict() | result.weights)
+    (loaded := start.state_dict()).update(result.weights)
+    start.load_state_dict(loaded)
     x, y = held_out
     metrics = measure(expected, x, y)  # An observer goes on observing, so this is its first look.
     if not _close({name: result.metrics["test"][name] for name in metrics}, metrics, 2e-3):

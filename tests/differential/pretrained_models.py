@@ -1,6 +1,7 @@
 """Architectures of transformers, made small, and PEFT's ways of adapting a model."""
 
 import peft
+import torch
 import transformers as hf
 from oracle import Case, features, main, tokens
 from torch import nn
@@ -88,6 +89,41 @@ def last_position(build):
     return LastPosition
 
 
+def ended(count):
+    return tokens(count).index_fill(1, torch.tensor(5), 2)
+
+
+def growing_rope():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    return text("llama", num_key_value_heads=1, max_position_embeddings=4, rope_parameters=rope)()
+
+
+def wav2vec2():
+    front = {"conv_dim": [4], "conv_stride": [5], "conv_kernel": [10], "mask_time_prob": 0.0}
+    rest = {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2, "layerdrop": 0.0}
+    return text("wav2vec2", hf.AutoModelForAudioClassification, **front, **rest)()
+
+
+adalora = adapted(
+    plain, peft.AdaLoraConfig, target_modules=["0"], total_step=50, init_r=4, target_r=2
+)
+
+
+def reallocate(model):
+    if model.base_model.model[0].lora_E["default"].grad is not None:
+        model.base_model.update_and_allocate(10)
+
+
+def merge(model):
+    layer = model.base_model.model[0]
+    layer.base_layer.weight.data += layer.get_delta_weight("default").detach()
+
+
+def merge_and_part(model):
+    model.merge_adapter()
+    model.unmerge_adapter()
+
+
 CLASSIFIER = {"task_type": "SEQ_CLS"}
 VALUE = {"target_modules": ["value"], **CLASSIFIER}
 FIRST = {"target_modules": ["0"]}
@@ -141,6 +177,52 @@ ZOO = {
     "layer norm tuning": Case(adapted(llama, peft.LNTuningConfig, **CLASSIFIER), tokens),
     "prompt tuning": Case(virtual_tokens(peft.PromptTuningConfig), tokens),
     "prefix tuning": Case(last_position(virtual_tokens(peft.PrefixTuningConfig)), tokens),
+    "t5": Case(
+        text("t5", d_kv=4, d_ff=8, num_layers=1, eos_token_id=2, decoder_start_token_id=0), ended
+    ),
+    "mamba": Case(text("mamba", hf.AutoModelForCausalLM, state_size=2), tokens),
+    "distilbert, sinusoidal": Case(
+        text("distilbert", hidden_dim=8, sinusoidal_pos_embds=True), tokens
+    ),
+    "i-bert": Case(text("ibert", quant_mode=True), tokens, warns="update-rejected"),
+    "llama, growing rope": Case(growing_rope, tokens, warns="attribute-changed"),
+    "gemma": Case(text("gemma2", num_key_value_heads=1, head_dim=4), tokens),
+    "wav2vec2": Case(wav2vec2, features(200)),
+    "swin": Case(
+        vision(
+            "swin",
+            image_size=8,
+            patch_size=2,
+            embed_dim=4,
+            depths=[2],
+            num_heads=[1],
+            window_size=2,
+        ),
+        IMAGES,
+    ),
+    "convnext": Case(vision("convnext", num_stages=1, hidden_sizes=[4], depths=[1]), IMAGES),
+    "adalora, reallocated": Case(adalora, between=reallocate, warns="attribute-changed"),
+    "lora, merged as it goes": Case(lora(plain, **FIRST), between=merge, warns="frozen-changed"),
+    "lora, merged and parted": Case(
+        lora(plain, **FIRST), between=merge_and_part, warns="frozen-changed"
+    ),
+    "lora, adapters in turn": Case(
+        two_adapters, between=lambda model: model.set_adapter("other"), warns="frozen-changed"
+    ),
+    "trainable tokens": Case(
+        adapted(gpt2, peft.TrainableTokensConfig, token_indices=[3, 4, 5], target_modules=["wte"]),
+        tokens,
+    ),
+    "p-tuning": Case(virtual_tokens(peft.PromptEncoderConfig, encoder_hidden_size=4), tokens),
+    "fourierft": Case(adapted(plain, peft.FourierFTConfig, **FIRST, n_frequency=8)),
+    "hra": Case(adapted(plain, peft.HRAConfig, **FIRST, r=2)),
+    "vb-lora": Case(
+        adapted(plain, peft.VBLoRAConfig, **FIRST, r=2, num_vectors=4, vector_length=4)
+    ),
+    "randlora": Case(adapted(plain, peft.RandLoraConfig, **FIRST, r=2)),
+    "shira": Case(adapted(plain, peft.ShiraConfig, **FIRST, r=1, random_seed=0)),
+    "miss": Case(adapted(plain, peft.MissConfig, **FIRST, r=2)),
+    "c3a": Case(adapted(plain, peft.C3AConfig, **FIRST, block_size=2)),
 }
 
 if __name__ == "__main__":

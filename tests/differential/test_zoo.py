@@ -10,6 +10,7 @@ import pytest
 ON_WORKERS = {
     "torch_models": ["weight norm", "pruned", "quantization-aware by channel"],
     "own_models": ["extra state", "lambda over self", "decay by hook"],
+    "changed_models": ["wrapped for checkpointing"],
     "data_forms": ["loader of a stream, LocalSGD", "generator"],
     "pretrained_models": ["lora over batch norm"],
 }
