@@ -4,9 +4,12 @@ import re
 import subprocess
 import sys
 import types
+from functools import partial
 from pathlib import Path
 
 import pytest
+
+import fedcore
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -16,8 +19,10 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.filterwarnings("error::fedcore.FedcoreWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
-def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+def test_the_examples_of_a_page_run_in_order_and_strictly(page, tmp_path, monkeypatch):
+    monkeypatch.setattr(fedcore, "Federation", partial(fedcore.Federation, strict=True))
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
@@ -42,3 +47,11 @@ def test_the_asyncio_example(tmp_path):
     assert re.search(
         r"Reached 9\d\.\d% in \d+ rounds, while the application ticked [1-9]", done.stdout
     )
+
+
+def test_the_manual_lists_every_code_of_a_warning():
+    source = "".join(file.read_text() for file in ROOT.glob("fedcore/**/*.py"))
+    raised = set(re.findall(r'(?:[Nn]otice|self\.warn)\(\s*"([a-z-]+)"', source))
+    table = (ROOT / "docs" / "warnings.md").read_text().partition("## Codes")[2]
+    firsts = "".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
+    assert set(re.findall(r"`([a-z-]+)`", firsts)) == raised

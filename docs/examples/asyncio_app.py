@@ -58,6 +58,7 @@ async def main() -> None:
         test_data=digits.test,
         checkpointing=KeepLastN(1) | KeepBest("accuracy", "highest"),
         run_dir="runs/asyncio-app",
+        strict=True,
     )
 
     work = asyncio.create_task(own_work())

@@ -66,6 +66,7 @@ def compare(name, args, *, task, tester, model, sites, test_data, strategy, step
             executor=executor,
             seed=args.seed,
             **settings,
+            strict=True,
         ).run()
         report(row, result.metrics["test"])
         return result

@@ -10,10 +10,11 @@ import torch
 from torch import nn
 from torch.nn.functional import mse_loss
 
-from fedcore import Federation, FLTask, executors, get_platform
+from fedcore import FLTask, executors, get_platform
 from fedcore.checkpointing import KeepBest, KeepLastN
 from fedcore.checkpointing.strategy import DefaultRetention
 from fedcore.data import FederatedData
+from fedcore.engine import Federation
 from fedcore.engine.arguments import mirror
 from fedcore.errors import InvalidInput
 from fedcore.harness.arguments import as_list, call, located

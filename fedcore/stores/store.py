@@ -165,22 +165,15 @@ class Store:
         raise InvalidInput("The run has saved no weights yet. Let it start first.")
 
     def state_dict(self, stored: Weights, layout: Layout | None = None) -> Weights:
-        """A round's stored tensors, with all else that the run has of the model's `state_dict`:
-        the further names of tied tensors, constant buffers, and extra state unpacked."""
-        found: Weights = dict(dynamic.values(stored))
+        """A round's stored tensors, with all else that the run has of the model's `state_dict`."""
+        constants: Weights = {}
         query = "SELECT digest, body FROM assets WHERE name = ?"
         for digest, body in self._database.rows(query, CONSTANTS):
-            constants = codec.decode(
-                checked(f"The asset {CONSTANTS!r}", digest, body), max_bytes=None
-            )
-            found |= {name: each.clone() for name, each in constants.items() if name not in found}
+            whole = checked(f"The asset {CONSTANTS!r}", digest, body)
+            constants = {n: t.clone() for n, t in codec.decode(whole, max_bytes=None).items()}
         if layout is None and (started := self.last(RunStarted)) is not None:
             layout = started.layout
-        for alias, name in layout.aliases.items() if layout else ():
-            if name in found:
-                found[alias] = found[name].clone()
-        renamed = layout.renamed if layout else {}
-        return {renamed.get(name, name): value for name, value in found.items()}
+        return dynamic.state_dict(constants | stored, layout or Layout({}))
 
     def final_metrics(self) -> Metrics:
         """The last completed round's, with those of a test of its model at the run's end."""

@@ -157,11 +157,6 @@ def _base_layers(model: nn.Module) -> set[str]:
     }
 
 
-def _is_summable(tensor: Tensor) -> bool:
-    wide = tensor.detach().to(TensorSpec.of(tensor).widened().torch_dtype)
-    return bool(wide.abs().square().sum().isfinite())
-
-
 def _role(tensor: Tensor, *, asked: bool, of_base: bool) -> Role | None:
     if isinstance(tensor, nn.Parameter) and (tensor.requires_grad or not asked):
         return "parameter" if tensor.requires_grad else None
@@ -169,8 +164,7 @@ def _role(tensor: Tensor, *, asked: bool, of_base: bool) -> Role | None:
         return None
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return "counter"
-    # A difference from an infinity means nothing, and the lowest float, as masks have it, cannot
-    # be summed. Such a buffer travels as dynamic state.
-    if tensor.dtype.itemsize > 1 and not _is_summable(tensor):
+    # A difference from an infinity means nothing, so such a buffer travels as dynamic state.
+    if tensor.dtype.itemsize > 1 and not tensor.isfinite().all():
         return None
     return "parameter" if isinstance(tensor, nn.Parameter) else "buffer"

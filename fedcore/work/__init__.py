@@ -7,6 +7,7 @@ code either way, which is why the bytes are too.
 
 from fedcore.work.advice import before_starting
 from fedcore.work.client import Observer
+from fedcore.work.dynamic import state_dict
 from fedcore.work.examples import checked_count
 from fedcore.work.locks import ProcessLock
 from fedcore.work.logs import LogEntry
@@ -29,4 +30,5 @@ __all__ = [
     "notice",
     "require_data",
     "slow_matmuls",
+    "state_dict",
 ]

@@ -62,6 +62,13 @@ def values(dynamic: Mapping[str, Tensor]) -> Iterator[tuple[str, Any]]:
             yield name, tensor
 
 
+def state_dict(stored: Mapping[str, Tensor], layout: Layout) -> Weights:
+    """As the model loads them: with each name of a tied tensor, and extra state unpacked."""
+    found: Weights = dict(values(stored))
+    found |= {alias: found[name].clone() for alias, name in layout.aliases.items() if name in found}
+    return {layout.renamed.get(name, name): value for name, value in found.items()}
+
+
 def load(model: nn.Module, dynamic: Mapping[str, Tensor]) -> None:
     layers = dict(named_layers(model))
     for name, value in values({name: tensor.clone() for name, tensor in dynamic.items()}):

@@ -35,8 +35,9 @@ def test_json_is_one_object_and_depends_on_the_seed_alone(run):
     assert first["run_dir"] != again["run_dir"]
 
 
-def test_the_last_test_stands_when_testing_is_sparse(run):
-    assert run("--rounds", 3, "--set", "test_every=2", "--json").json["metrics"]["accuracy"] > 0
+def test_the_final_model_is_tested_when_testing_is_sparse(run):
+    sparse = run("--rounds", 3, "--set", "test_every=2", "--json").json
+    assert sparse["metrics"] == run("--rounds", 3, "--json").json["metrics"]
 
 
 def test_a_run_folder_remembers_its_settings_and_is_extended(fedcore, run):
@@ -238,3 +239,19 @@ def test_a_run_restored_from_storage_refuses_other_settings(run, tmp_path, chang
     resumed = run("--rounds", 2, "--run-dir", "newer", *storage, "--json")
     assert "Resuming after round 1" in resumed.err
     assert resumed.json["weights_sha256"] == run("--rounds", 2, "--json").json["weights_sha256"]
+
+
+def test_a_warning_is_shown_once_by_run_and_by_show_and_ends_a_strict_run(fedcore, run):
+    flags = (
+        "--rounds",
+        4,
+        "--set",
+        "stopping={name='EarlyStopping', metric='los', direction='lowest'}",
+    )
+    ended = run(*flags, "--run-dir", "lax", "--json")
+    (warning,) = ended.json["warnings"]
+    assert warning["code"] == "metric-missing"
+    assert ended.err.count(warning["message"]) == 1
+    assert warning["message"] in fedcore("show", "lax").out
+    strict = run(*flags, "--strict")
+    assert (strict.status, warning["message"] in strict.err) == (1, True)

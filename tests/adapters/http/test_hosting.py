@@ -82,6 +82,7 @@ def nginx(folder, upstream, keys, settings=""):
             process.kill()
 
 
+@pytest.mark.filterwarnings("error::fedcore.FedcoreWarning")
 @pytest.mark.parametrize("behind_nginx", [False, True])
 def test_the_example_service_answers_while_it_trains(rig, keys, tmp_path, behind_nginx):
     example = runpy.run_path(str(EXAMPLE))

@@ -5,7 +5,7 @@ import pytest
 import torch
 from msgspec import structs
 
-from fedcore import compression, events, executors, privacy, strategies
+from fedcore import ClientData, FedcoreWarning, compression, events, executors, privacy, strategies
 from fedcore.errors import InvalidInput, InvalidTask, RunFailed
 from fedcore.ports.stage import Stage
 from fedcore.weights import weights_sha256
@@ -198,3 +198,30 @@ def test_private_runs_work_at_sites(rig, mechanism):
     result, _ = run_at_sites(rig, privacy=protection, rounds=2)
     assert not result.store.events(events.ClientFailed, events.UpdateRejected)
     assert result.store.last(events.PrivacySpent).round == 2
+
+
+def test_dynamic_state_and_tied_names_cross_the_wire(rig):
+    def build():
+        model = net()
+        model[2].again = model[0].bias
+        model.register_buffer("lowest", torch.tensor(torch.inf))
+        model.register_forward_pre_hook(
+            lambda layer, inputs: setattr(layer, "lowest", layer.lowest.min(inputs[0].min()))
+        )
+        return model
+
+    result, parts = run_at_sites(rig, site={"model": build()}, model=build(), strict=True)
+    assert result.weights_sha256 == simulate(model=build()).weights_sha256
+    assert result.model.lowest.isfinite()
+    (model := build()).load_state_dict(parts[0].weights)
+    assert weights_sha256(model.state_dict()) == weights_sha256(result.model.state_dict())
+
+
+def test_trouble_at_a_site_is_told_there_and_at_the_coordinator(rig):
+    data = ClientData(train=iter([rows(0, 8).tensors] * 2))
+    with pytest.warns(FedcoreWarning) as issued:
+        result, _ = run_at_sites(rig, ["east"], site={"data": data}, rounds=1)
+    (warning,) = result.warnings
+    assert warning.code == "one-pass-data"
+    assert warning.message.startswith("At the site 'east': ")
+    assert [each.message.code for each in issued] == ["one-pass-data"] * 2

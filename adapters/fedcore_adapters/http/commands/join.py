@@ -11,6 +11,7 @@ from typing import Any
 import anyio
 from msgspec import structs
 from safetensors.torch import save_file
+from torch import Tensor
 
 from fedcore import executors
 from fedcore.cli.plugins import (
@@ -59,8 +60,9 @@ def main(argv: list[str]) -> int:
     if part is None:
         raise KeyboardInterrupt
     if arguments.save is not None and part.weights is not None:
-        save_file({name: tensor.clone() for name, tensor in part.weights.items()}, arguments.save)
-    digest = None if part.weights is None else weights_sha256(part.weights)
+        tensors = {name: t.clone() for name, t in part.weights.items() if isinstance(t, Tensor)}
+        save_file(tensors, arguments.save)
+    digest = None if part.stored is None else weights_sha256(part.stored)
     if arguments.json:
         summary = {"client": part.client, "rounds": part.rounds, "reason": part.reason}
         print(json_line({**summary, "weights_sha256": digest}))

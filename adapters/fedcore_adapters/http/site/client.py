@@ -51,6 +51,8 @@ class Participation(Struct, frozen=True, kw_only=True):
     reason: str
     weights: Weights | None
     """The run's final weights, if the site was there at its end."""
+    stored: Weights | None = None
+    """`weights` as the run stores them, with each tied tensor once."""
 
 
 class _AssignmentTask:
@@ -82,7 +84,7 @@ class SiteClient:
 
     async def take_part(self) -> Participation:
         try:
-            end, weights = await self._until_the_end()
+            end, stored = await self._until_the_end()
         except RequestRejected as rejection:
             raise InvalidInput(f"The coordinator refuses this site. {rejection}") from None
         finally:
@@ -91,7 +93,11 @@ class SiteClient:
         if end.reason == "failed":
             raise RunFailed("The run failed at the coordinator. Its log says why.")
         return Participation(
-            client=self._client, rounds=end.rounds, reason=end.reason, weights=weights
+            client=self._client,
+            rounds=end.rounds,
+            reason=end.reason,
+            stored=stored,
+            weights=stored and self._runner.state_dict(stored),
         )
 
     async def _until_the_end(self) -> tuple[RunEnded, Weights | None]:

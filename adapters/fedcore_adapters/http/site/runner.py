@@ -21,9 +21,9 @@ from fedcore.ports.jobs import Assignment, Broadcast, Finished, Job, Notice, Res
 from fedcore.ports.stage import Stage
 from fedcore.ports.task import Task
 from fedcore.settings import fill
-from fedcore.weights import Weights
+from fedcore.weights import Layout, Weights
 from fedcore.weights.modules import layout_of, named_tensors
-from fedcore.work import before_starting, uploads
+from fedcore.work import before_starting, state_dict, uploads
 from fedcore_adapters.http.limits import Limits
 from fedcore_adapters.http.payloads import name_of, split_announced
 from fedcore_adapters.http.protocol import (
@@ -83,6 +83,7 @@ class SiteRunner:
         self._stack = ExitStack()
         self._session: Session | None = None
         self._info: RunInfo | None = None
+        self._layout = Layout({})
         self._told: set[Notice] = set()
         self._advice: list[Notice] = []
         self._job_ids = itertools.count()
@@ -148,6 +149,9 @@ class SiteRunner:
         result = self._run(job, active)
         return None if result is None else self._local_result(result, broadcast)
 
+    def state_dict(self, stored: Weights) -> Weights:
+        return state_dict(stored, self._layout)
+
     def wake(self) -> None:
         if (session := self._session) is not None:
             session.wake()
@@ -167,6 +171,7 @@ class SiteRunner:
                 f"This site's model does not match the coordinator's: {difference}. "
                 "Build the same model on both ends."
             )
+        self._layout = own
         stages = tuple(rebuild(spec, site.stages) for spec in theirs.stages)
         halves = [stage for stage in stages if type(stage) is not Stage]
         if site.approve is not None and not site.approve(halves):
