@@ -118,6 +118,7 @@ def parametrize_again(module: nn.Module, attributes: dict[str, Any]) -> None:
     _found("torch.nn.utils.parametrize", "_inject_new_class")(module)
     for name in cast(nn.ModuleDict, module.parametrizations):
         _found("torch.nn.utils.parametrize", "_inject_property")(module, name)
+    module.__setstate__(attributes)
 
 
 def is_slow_on_this_cpu(dtype: torch.dtype) -> bool:

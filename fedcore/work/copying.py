@@ -16,8 +16,9 @@ Copies = dict[int, Any]
 
 
 def copy_of(model: nn.Module) -> nn.Module:
-    held = (value for layer in model.modules() for value in vars(layer).values())
-    # A pruned layer keeps a computed tensor, which `deepcopy` refuses.
+    held = [value for layer in model.modules() for value in vars(layer).values()]
+    held += [item for value in held if isinstance(value, list) for item in value]
+    # A pruned or parametrized layer may keep a computed tensor, which `deepcopy` refuses.
     computed = (value for value in held if isinstance(value, Tensor) and not value.is_leaf)
     copies: Copies = {id(tensor): tensor.detach().clone() for tensor in computed}
     copied = copy.deepcopy(model, copies)

@@ -7,7 +7,7 @@ import os
 import sys
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 from msgspec import structs
@@ -49,7 +49,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             )
         if isinstance(obj, nn.Module) and parametrize.is_parametrized(obj):
             kind = parametrize.type_before_parametrizations(obj)
-            return object.__new__, (kind,), vars(obj), None, None, torch_private.parametrize_again
+            state = cast(Any, kind).__getstate__(obj)
+            return object.__new__, (kind,), state, None, None, torch_private.parametrize_again
         if isinstance(obj, nn.Parameter) and (hooks := gradient_hooks.travelling(obj)):
             return *obj.__reduce_ex__(5)[:2], hooks, None, None, gradient_hooks.register
         return super().reducer_override(obj)

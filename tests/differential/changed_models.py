@@ -233,7 +233,7 @@ ZOO = {
     "autocast": Case(lambda: Autocast(*mlp())),
     "functional call": Case(Functional),
     "compiled in place": Case(compiled_in_place),
-    "exported": Case(exported),
+    "exported": Case(exported, unsendable=True),
     "renamed by hooks": Case(renamed_by_hooks),
     "wrapped for checkpointing": Case(wrapped_for_checkpointing),
     "mask of the lowest float": Case(masked),

@@ -250,7 +250,10 @@ DATA_SETS = {
 
 ZOO = {
     "generator": Case(
-        model, give=lambda x, y: (each for each in ready_batches(x, y)), warns="one-pass-data"
+        model,
+        give=lambda x, y: (each for each in ready_batches(x, y)),
+        warns="one-pass-data",
+        unsendable=True,
     )
 }
 for name, (give, used) in LOADERS.items():

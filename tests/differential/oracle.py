@@ -86,6 +86,8 @@ class Case:
     """The result cannot be right, and this is the code of the cause."""
     refused: str | None = None
     """It cannot be run at all, and the error has these words."""
+    unsendable: bool = False
+    """Python cannot pickle it, so on workers it must be refused, with the executor that works."""
     settings: dict = field(default_factory=dict)
 
 
@@ -217,8 +219,11 @@ def main(zoo):
             try:
                 problems = list(differences(zoo[name], clients, executor))
             except Exception as error:
-                foreseen = zoo[name].refused and zoo[name].refused in str(error)
-                problems = [] if foreseen else [f"{type(error).__name__}: {error}"]
+                unsent = given.workers and zoo[name].unsendable
+                words = "executors.InProcess()" if unsent else zoo[name].refused
+                problems = (
+                    [] if words and words in str(error) else [f"{type(error).__name__}: {error}"]
+                )
             for problem in problems:
                 print(f"{name}, {clients} clients: {problem}", flush=True)
             found += len(problems)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ON_WORKERS = {
-    "torch_models": ["weight norm", "pruned", "quantization-aware by channel"],
+    "torch_models": ["weight-normed lstm", "pruned", "quantization-aware by channel"],
     "own_models": ["extra state", "lambda over self", "decay by hook"],
     "changed_models": ["wrapped for checkpointing"],
     "data_forms": ["loader of a stream, LocalSGD", "generator"],
