@@ -1,11 +1,13 @@
 """Clients: their names and their data."""
 
 import bisect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from numbers import Integral
 from typing import Any, overload
 
 import numpy as np
+import xxhash
 from msgspec import Struct
 
 from fedcore.errors import InvalidInput
@@ -54,14 +56,12 @@ class Roster(Sequence[ClientId]):
         self._names: Any = range(len(clients)) if isinstance(clients, LazyClients) else None
         if self._names is None:
             self._names = _sorted_names(clients)
-        if not len(self._names):
-            raise InvalidInput("There are no clients. Pass clients={name: ClientData(train=...)}.")
 
     def __len__(self) -> int:
         return len(self._names)
 
     def __contains__(self, name: object) -> bool:
-        if not isinstance(name, type(self[0])):
+        if not len(self) or not isinstance(name, type(self[0])):
             return False
         place = bisect.bisect_left(self, name)
         return place < len(self) and self[place] == name
@@ -75,6 +75,28 @@ class Roster(Sequence[ClientId]):
             return [self[i] for i in range(len(self))[index]]
         name = self._names[index]
         return name if isinstance(name, str) else int(name)
+
+    @cached_property
+    def digest(self) -> str:
+        return xxhash.xxh3_64_hexdigest(repr(self._array().tolist()).encode())
+
+    def changed(self, added: Collection[ClientId], removed: Collection[ClientId]) -> "Roster":
+        new = {name for name in added if name not in self}
+        gone = [bisect.bisect_left(self, name) for name in removed if name in self]
+        if not (new or gone):
+            return self
+        more, roster = _sorted_names([*self[:1], *new]), Roster(())
+        more = more[more != self[0]] if len(self) else more
+        kept = np.delete(self._array(), gone) if len(self) else more[:0]
+        roster._names = np.sort(np.concatenate([kept, more]), kind="stable")
+        return roster
+
+    def difference(self, other: "Roster") -> list[ClientId]:
+        """The names that `other` lacks."""
+        return sorted(set(self._array().tolist()) - set(other._array().tolist()))
+
+    def _array(self) -> Any:
+        return np.arange(len(self)) if isinstance(self._names, range) else self._names
 
 
 def _sorted_names(clients: Iterable[Any]) -> Any:

@@ -15,7 +15,7 @@ class Context:
     """The client's name; None in the central test."""
     round: int
     rounds: int
-    """The run's last round."""
+    """The run's last round; 2**62 in a run without end."""
     seed: int
     """A 32-bit seed for this client and round. The global generators already have it."""
     device: torch.device

@@ -14,6 +14,8 @@ __all__ = [
     "CheckpointDeleted",
     "CheckpointSaved",
     "ClientFailed",
+    "ClientsAdded",
+    "ClientsRemoved",
     "Event",
     "EventsLost",
     "MetricRecorded",
@@ -22,7 +24,11 @@ __all__ = [
     "RoundCompleted",
     "RoundStarted",
     "RoundTimed",
+    "RunConfigured",
     "RunFinished",
+    "RunForked",
+    "RunPaused",
+    "RunResumed",
     "RunStarted",
     "SettingChanged",
     "StateDamaged",
@@ -56,7 +62,8 @@ class _OfAttempt(Event, frozen=True, kw_only=True):
 class RunStarted(Event, frozen=True):
     """A run began, or, if `round` is above 0, went on from that round."""
 
-    rounds: int
+    rounds: int | None
+    """None if it goes on until it is stopped."""
     clients: int
     seed: int
     layout: Layout
@@ -73,10 +80,14 @@ class RunStarted(Event, frozen=True):
 class RoundStarted(_OfAttempt, frozen=True):
     cohort: int
     """How many clients were asked to train."""
+    racing: bool = False
+    """Their order of arrival decides who counts."""
 
 
 @identifier("UpdateAccepted")
 class UpdateAccepted(_OfAttempt, frozen=True):
+    """A round's updates are logged in the order in which they are summed."""
+
     client: ClientId
     bytes: int
     """As sent; the raw size where nothing is encoded."""
@@ -84,6 +95,8 @@ class UpdateAccepted(_OfAttempt, frozen=True):
     started: float = 0.0
     seconds: float = 0.0
     worker: int = 0
+    staleness: int = 0
+    """How many rounds older than the newest its starting weights were."""
 
 
 @identifier("UpdateRejected")
@@ -123,11 +136,13 @@ class RoundCompleted(_OfAttempt, frozen=True):
     """Why the round kept the old model, if it did."""
     elapsed: float = 0.0
     """Seconds spent on the completed rounds so far, without the time between restarts."""
+    digest: str = ""
+    """Of the round's weights, in a run that has a folder."""
 
 
 @identifier("ModelTested")
 class ModelTested(_OfAttempt, frozen=True):
-    """The run ended after a round that had no test, so its model was tested then."""
+    """A test outside a round: the baseline, or the final model after a round that had none."""
 
     metrics: Metrics
 
@@ -160,6 +175,53 @@ class SettingChanged(_OfAttempt, frozen=True):
 
     name: str
     value: float
+
+
+@identifier("RunConfigured")
+class RunConfigured(Event, frozen=True):
+    """The host changed settings."""
+
+    first_round: int
+    settings: dict[str, Any]
+    """Any of "cohort", "server_lr" and "rounds"."""
+    config: dict[str, Any] = {}
+    replaces: dict[str, str] = {}
+    """A digest of what the program had passed for each. A start that passes another value wins."""
+
+
+@identifier("ClientsAdded")
+class ClientsAdded(Event, frozen=True):
+    first_round: int
+    clients: list[ClientId]
+
+
+@identifier("ClientsRemoved")
+class ClientsRemoved(Event, frozen=True):
+    first_round: int
+    clients: list[ClientId]
+
+
+@identifier("RunPaused")
+class RunPaused(Event, frozen=True):
+    """No round begins until the run is resumed, or is started again."""
+
+
+@identifier("RunResumed")
+class RunResumed(Event, frozen=True):
+    pass
+
+
+@identifier("RunForked")
+class RunForked(Event, frozen=True):
+    """The rounds up to `round`, and their events, are those of another run."""
+
+    parent: str
+    """Where its folder was."""
+    parent_id: str
+    without: list[ClientId] = []
+    """The clients that never answer from here on."""
+    salt: str = ""
+    """It makes the noise of a privacy key differ from the parent's."""
 
 
 @identifier("PrivacySpent")

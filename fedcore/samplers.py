@@ -4,7 +4,7 @@ One that sets `reads_store = False` lets a round begin while the last one is sti
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -68,6 +68,10 @@ class Weighted(Struct, frozen=True):
         # The largest log weights, after Gumbel noise, are such a draw.
         keys = np.log(weights[eligible]) + _generator(draw).gumbel(size=len(eligible))
         return _named(draw, eligible[np.argsort(-keys)[: draw.size]].tolist())
+
+    def check_clients(self, clients: Sequence[ClientId], cohort: int) -> None:
+        if not sum(map(self._weight, clients)):
+            raise InvalidInput("No client with a weight above 0 would be left.")
 
     def _weight(self, client: ClientId) -> float:
         weight = self.weights.get(client, self.weights.get(str(client)))  # A file's keys are text.

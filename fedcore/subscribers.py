@@ -1,14 +1,15 @@
 """Subscribers: any callable, sync or async, that takes an event."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from itertools import islice
+from typing import Any, TextIO
 
 from msgspec import Struct
 
 from fedcore import events
 from fedcore.events import Event
 
-__all__ = ["Structlog", "Subscription"]
+__all__ = ["ProgressBar", "Structlog", "Subscription"]
 
 
 class Subscription(Struct, frozen=True):
@@ -23,6 +24,41 @@ class Subscription(Struct, frozen=True):
 
     def __call__(self, event: Event) -> Any:
         return self.callback(event)
+
+
+class ProgressBar:
+    """One line with the rounds, the time left and the metrics, in a notebook or a terminal."""
+
+    def __init__(self, file: TextIO | None = None) -> None:
+        """The default is standard error."""
+        self._file = file
+        self._bar: Any = None
+
+    @property
+    def subscription(self) -> Subscription:
+        kinds = events.RunStarted, events.RunConfigured, events.RoundCompleted, events.RunFinished
+        return Subscription(self, kinds)
+
+    def __call__(self, event: Event) -> None:
+        from tqdm import tqdm
+
+        match event:
+            case events.RunStarted():
+                self._bar = tqdm(
+                    total=event.rounds, initial=event.round, unit="round", file=self._file
+                )
+            case events.RunConfigured():
+                self._bar.total = event.settings.get("rounds", self._bar.total)
+            case events.RoundCompleted():
+                splits = reversed(event.metrics.items())
+                shown = (
+                    f"{split} {n}={v:.4g}" for split, named in splits for n, v in named.items()
+                )
+                text = ", ".join(islice(shown, 3))
+                self._bar.set_postfix_str("".join(filter(str.isprintable, text)), refresh=False)
+                self._bar.update()
+            case events.RunFinished():
+                self._bar.close()
 
 
 class Structlog:

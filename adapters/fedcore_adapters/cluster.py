@@ -64,7 +64,7 @@ class StatusLine:
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, RunStarted):
-            self._goal = f" of {event.rounds}"
+            self._goal = f" of {event.rounds}" if event.rounds else ""
         state = event.reason if isinstance(event, RunFinished) else "running"
         line = f"{state}, {event.round}{self._goal} rounds done"
         if isinstance(event, RunFinished) and event.error:

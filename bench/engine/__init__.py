@@ -2,9 +2,11 @@
 
 import argparse
 import asyncio
+import gc
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from bench.machine import hardware
 from fedcore import (
     ClientData,
     Context,
+    FedcoreWarning,
     Federation,
     FLTask,
     LazyClients,
@@ -106,7 +109,7 @@ def store() -> str:
 
 
 def loop() -> str:
-    """The longest that a 1 ms timer is late in a durable run of 100 MB of weights."""
+    """The longest that a 1 ms timer is late, from before a run's start until after its end."""
 
     async def main(federation: Federation) -> float:
         worst = 0.0
@@ -124,9 +127,16 @@ def loop() -> str:
         watcher.cancel()
         return worst
 
-    with tempfile.TemporaryDirectory() as folder:
-        worst = asyncio.run(main(_idle(20, 20, 4, nn.Linear(5000, 5000), run_dir=folder)))
-    return f"the host's loop waits at most {worst * 1000:.1f} ms"
+    def longest(model: nn.Module) -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            return f"{asyncio.run(main(_idle(20, 20, 4, model, run_dir=folder))) * 1000:.1f} ms"
+
+    large, many = nn.Linear(5000, 5000), nn.Sequential(*(nn.Linear(4, 4) for _ in range(1000)))
+    waits = f"{longest(large)} with 100 MB of weights, and {longest(many)} with 2,000 tensors"
+    gc.freeze()
+    waits += f", or {longest(many)} after gc.freeze()"
+    gc.unfreeze()
+    return f"the host's loop waits at most {waits}"
 
 
 def cancel() -> str:
@@ -187,6 +197,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     chosen = parser.parse_args(argv).only
     print(hardware())
+    warnings.simplefilter("ignore", FedcoreWarning)  # These trainers do nothing, on purpose.
     for name in chosen:
         print(f"{name}: {PARTS[name]()}", flush=True)
     return 0

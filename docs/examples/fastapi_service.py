@@ -4,7 +4,10 @@
     python fastapi_service.py serve keys                  # then, once for each site:
     python fastapi_service.py join keys/sites/north.pem
 
-`GET /status` tells how training goes, and `POST /predict` uses the model once it is trained.
+`GET /status` tells how training goes, and `POST /predict` answers from the newest model meanwhile.
+`PUT /rate/0.1` changes the sites' learning rate. `PUT /sites/west` admits a site, once
+`fedcore credentials keys --sites west` has made its bundle. A real service would put those two
+behind its own login.
 """
 
 import argparse
@@ -15,10 +18,12 @@ import anyio
 import torch
 import uvicorn
 from fastapi import FastAPI
+from fastapi.responses import JSONResponse
 from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedcore import ClientData, Federation, events
+from fedcore.errors import InvalidInput
 from fedcore.training import LocalSGD
 from fedcore_adapters.http import Coordinator, Credentials, join
 
@@ -38,32 +43,36 @@ def site_data():
 
 def create_app(keys, rounds=20):
     coordinator = Coordinator(Credentials(keys).tokens, wait=None)
-    model = new_model()
     federation = Federation(
         task=TASK,
-        model=model,
+        model=new_model(),
         clients=coordinator.sites,
         rounds=rounds,
         executor=coordinator,
     )
     progress = {"round": 0, "metrics": {}, "finished": False}
 
-    async def train():
-        async with federation.start() as run:
-            async for event in run.events(events.RoundCompleted):
-                progress.update(round=event.round, metrics=event.metrics)
-            model.load_state_dict((await run.result()).weights)
-            progress["finished"] = True
+    async def follow(run):
+        async for event in run.events(events.RoundCompleted):
+            app.state.model = (await anyio.to_thread.run_sync(run.model)).eval()
+            progress.update(round=event.round, metrics=event.metrics)
+        await run.result()
+        progress["finished"] = True
 
     @asynccontextmanager
     async def lifespan(app):
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(train)
+        async with federation.start() as run, anyio.create_task_group() as tasks:
+            app.state.run, app.state.model = run, run.model().eval()
+            tasks.start_soon(follow, run)
             yield
             tasks.cancel_scope.cancel()
 
     app = FastAPI(lifespan=lifespan)
     app.mount("/federation", coordinator.app)
+
+    @app.exception_handler(InvalidInput)
+    async def refuse(request, error):
+        return JSONResponse({"detail": str(error)}, 422)
 
     @app.get("/status")
     async def status():
@@ -71,7 +80,16 @@ def create_app(keys, rounds=20):
 
     @app.post("/predict")
     async def predict(row: tuple[float, float]):
-        return {"first_is_larger": bool(model(torch.tensor(row)).argmax())}
+        with torch.no_grad():
+            return {"first_is_larger": bool(app.state.model(torch.tensor(row)).argmax())}
+
+    @app.put("/sites/{name}")
+    async def admit(name: str):
+        return {"from_round": await app.state.run.add_clients([name])}
+
+    @app.put("/rate/{lr}")
+    async def change_rate(lr: float):
+        return {"from_round": await app.state.run.configure(config={"lr": lr})}
 
     return app
 

@@ -14,7 +14,10 @@ from fedcore.settings.checks import did_you_mean
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
-_BUILT_IN = ("run", "bench", "show", "events", "export", "predict", "verify")
+_BUILT_IN = (
+    *("run", "bench", "show", "events", "export", "predict", "verify"),
+    *("evaluate", "fork", "replay"),
+)
 _SUMMARIES = {
     "run": "train on the embedded digits, on your data, or from an experiment file",
     "bench": "compare strategies, settings and seeds from an experiment file",
@@ -23,6 +26,9 @@ _SUMMARIES = {
     "export": "write a run's model as safetensors",
     "predict": "label new rows with an exported model",
     "verify": "check every digest in a run folder",
+    "evaluate": "test a run's model, on its own test data or on other",
+    "fork": "go on from a past round in a new run, with other settings",
+    "replay": "run a folder's rounds again, and name the first that differs",
     "dashboard": "watch a run in a browser",
     "serve": "coordinate real sites over HTTP",
     "join": "train as one site of a served run",

@@ -1,9 +1,11 @@
 """A run's progress: a live bar on a terminal, and plain lines anywhere else."""
 
 import math
+import sys
 import warnings
 from collections import Counter
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Self, TextIO
 
 from rich.console import Console, Group, RenderableType
@@ -47,7 +49,7 @@ class Lines:
     def __call__(self, event: events.Event) -> None:
         match event:
             case events.RunStarted():
-                self._rounds = event.rounds
+                self._rounds = event.rounds or 0
                 if event.round:
                     self.say(f"Resuming after round {event.round}.")
             case events.RoundCompleted():
@@ -171,6 +173,15 @@ class _Course:
         kept = list(self._kept)  # The screen is drawn from another thread.
         low, high = min(kept, default=0.0), max(kept, default=0.0)
         return "".join("▁▂▃▄▅▆▇█"[round((v - low) / (high - low or 1) * 7)] for v in kept)
+
+
+@contextmanager
+def warnings_on_stderr() -> Iterator[None]:
+    """For a command that has no display."""
+    with warnings.catch_warnings(record=True, action="always", category=FedcoreWarning) as raised:
+        yield
+    for each in raised:
+        print(printable(f"Warning: {each.message}"), file=sys.stderr)
 
 
 def warnings_left_to_the_display() -> AbstractContextManager[object]:

@@ -1,10 +1,8 @@
 """`fedcore export`: a run's model as safetensors."""
 
-import argparse
 from pathlib import Path
-from typing import Literal
 
-from fedcore.cli.options import parser_for
+from fedcore.cli.options import parser_for, round_named
 from fedcore.cli.text import json_line, printable
 from fedcore.harness import export
 
@@ -17,7 +15,10 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("-o", "--out", "--output", metavar="PATH", help="the same, as a flag")
     parser.add_argument(
-        "--round", type=_round, default="last", help="last (the default), best, or a kept round"
+        "--round",
+        type=round_named,
+        default="last",
+        help="last (the default), best, or a kept round",
     )
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
     arguments = parser.parse_intermixed_args(argv)  # So that PATH may follow a flag.
@@ -29,11 +30,3 @@ def main(argv: list[str]) -> int:
     if not done.complete:
         print("The model's frozen or local tensors are not in it, so load it with strict=False.")
     return 0
-
-
-def _round(text: str) -> int | Literal["last", "best"]:
-    if text.isdecimal():
-        return int(text)
-    if text in ("last", "best"):
-        return "last" if text == "last" else "best"
-    raise argparse.ArgumentTypeError(f"{text!r} is not last, best or a round's number")

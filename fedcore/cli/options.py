@@ -5,12 +5,13 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from fedcore.errors import InvalidInput
 from fedcore.harness.experiment import Experiment
 from fedcore.harness.provenance import remembered
 from fedcore.settings.checks import did_you_mean
+from fedcore.stores.store import checked_folder
 
 _MANY = {"nargs": "+", "action": "extend"}
 _FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {
@@ -143,6 +144,40 @@ def experiment_of(arguments: argparse.Namespace) -> Experiment:
         return with_flags(Experiment.read(arguments.experiment), arguments)
     run_dir = getattr(arguments, "run_dir", None)
     return with_flags((run_dir and remembered(run_dir)) or Experiment(), arguments)
+
+
+def add_past_run_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN_DIR")
+    parser.add_argument(
+        "experiment",
+        nargs="?",
+        type=Path,
+        metavar="EXPERIMENT.toml",
+        help="the run's settings, if they name code or hold a secret, which no folder keeps",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    add_experiment_flags(parser)
+
+
+def past_experiment(arguments: argparse.Namespace) -> Experiment:
+    """That of the run which the flags of `add_past_run_flags` name."""
+    checked_folder(arguments.run)
+    if arguments.experiment is not None:
+        return Experiment.read(arguments.experiment)
+    if (experiment := remembered(arguments.run)) is None:
+        raise InvalidInput(
+            f"{arguments.run} does not hold all its settings. Name its experiment file after it. "
+            "If a Python program made the run, call that federation's method of this name."
+        )
+    return experiment
+
+
+def round_named(text: str) -> int | Literal["last", "best"]:
+    if text.isdecimal():
+        return int(text)
+    if text in ("last", "best"):
+        return "last" if text == "last" else "best"
+    raise argparse.ArgumentTypeError(f"{text!r} is not last, best or a round's number")
 
 
 def with_flags(experiment: Experiment, arguments: argparse.Namespace) -> Experiment:

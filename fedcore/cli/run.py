@@ -3,14 +3,14 @@
 import argparse
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from itertools import count
 from pathlib import Path
 
 from msgspec import structs
 
-from fedcore import events, get_platform, open_run
+from fedcore import Federation, events, get_platform, open_run
 from fedcore.cli import text
 from fedcore.cli.display import display, warnings_left_to_the_display
 from fedcore.cli.options import add_run_flags, experiment_of, parser_for
@@ -23,9 +23,10 @@ from fedcore.errors import AllClientsFailed, InvalidInput, RunDamaged, RunFailed
 from fedcore.harness import Experiment, federation, write_trace
 from fedcore.harness.arguments import located
 from fedcore.harness.dataset import load_data
-from fedcore.harness.history import has_started, paged
+from fedcore.harness.history import has_started
 from fedcore.harness.registry import describe
 from fedcore.ports.executor import Executor
+from fedcore.stores.metric_table import paged
 
 
 def main(argv: list[str]) -> int:
@@ -35,7 +36,8 @@ def main(argv: list[str]) -> int:
     if get_platform().get_distributed_addresses()[0] == 0:
         return conduct(arguments, argv)
     with on_stop(lambda number: None):  # Every rank gets the signal, and rank 0 acts on it.
-        experiment = structs.replace(experiment_of(arguments), storage=None)  # Rank 0 alone writes.
+        # Rank 0 alone writes.
+        experiment = structs.replace(experiment_of(arguments), storage=None, snapshots=[])
         if federation(experiment).run().reason == "stopped":
             raise KeyboardInterrupt  # A scheduler would not start a rank again that had succeeded.
     return 0
@@ -48,9 +50,11 @@ def conduct(
     command: str = "run",
     executor: Executor | None = None,
     sites: Sequence[str] | None = None,
+    experiment: Experiment | None = None,
+    adapt: Callable[[Federation], Federation] = lambda built: built,
 ) -> int:
     """Train what the flags of `add_run_flags` describe, and show its progress and its outcome."""
-    experiment, place = experiment_of(arguments), str(arguments.experiment or "")
+    experiment, place = experiment or experiment_of(arguments), str(arguments.experiment or "")
     with output_to_stderr() if arguments.json else nullcontext():
         with located(place):
             data = load_data(experiment)
@@ -68,6 +72,7 @@ def conduct(
                     executor=executor,
                     sites=sites,
                 )
+            ready = adapt(ready)
             for line in (*data.notes, _introduction(experiment, data, clients)):
                 progress.say(line)
             with progress, warnings_left_to_the_display():

@@ -13,10 +13,11 @@ from fedcore.cli.outcome import Spent, Warned, best_line
 from fedcore.cli.text import duration, figure, json_line, last_line, printable, size
 from fedcore.data.wording import counted
 from fedcore.errors import InvalidInput
-from fedcore.harness.history import Best, best_checkpoint, ending, latest_metrics, paged
+from fedcore.harness.history import Best, best_checkpoint, ending, latest_metrics
 from fedcore.harness.registry import describe
 from fedcore.harness.timing import STRAGGLES_AT, Straggler, phases, stragglers
 from fedcore.metrics import Metrics
+from fedcore.stores.metric_table import paged
 
 _MAX_LISTED = 12
 
@@ -32,7 +33,8 @@ class Overview(Struct, frozen=True, kw_only=True):
     status: str
     error: str | None
     rounds: int
-    planned_rounds: int
+    planned_rounds: int | None
+    forked: events.RunForked | None
     clients: int
     seed: int
     strategy: dict[str, Any]
@@ -82,7 +84,8 @@ def _overview(run_dir: Path) -> Overview:
             status=finished.reason if finished else "running" if going else "killed",
             error=finished.error if finished else None,
             rounds=last.round if last else 0,
-            planned_rounds=started.rounds,
+            planned_rounds=store.planned_rounds(),
+            forked=store.last(events.RunForked),
             clients=started.clients,
             seed=started.seed,
             strategy=started.strategy,
@@ -114,7 +117,8 @@ def _cause(event: events.Event) -> str:
 
 
 def _lines(run: Overview, run_dir: Path) -> Iterator[str]:
-    yield f"{run_dir}: {run.status}, after round {run.rounds} of {run.planned_rounds}"
+    planned = f" of {run.planned_rounds}" if run.planned_rounds else ""
+    yield f"{run_dir}: {run.status}, after round {run.rounds}{planned}"
     kept = ", ".join(map(str, run.checkpoints[-_MAX_LISTED:])) or "none"
     facts = [
         ("clients", f"{run.clients:,}"),
@@ -123,6 +127,9 @@ def _lines(run: Overview, run_dir: Path) -> Iterator[str]:
         ("sent", f"{size(run.bytes)} in {counted(run.updates, 'update')}"),
         ("checkpoints", "..., " * (len(run.checkpoints) > _MAX_LISTED) + kept),
     ]
+    if fork := run.forked:
+        left_out = f", without {', '.join(map(str, fork.without))}" if fork.without else ""
+        facts.append(("forked", f"after round {fork.round} of {fork.parent}{left_out}"))
     if run.best:
         facts.append(("best", best_line(run.best)))
     if run.privacy:

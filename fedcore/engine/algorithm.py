@@ -2,17 +2,17 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, cast
 
 import torch
 
 from fedcore import seeds
-from fedcore.clients import ClientId
+from fedcore.clients import ClientId, Roster
 from fedcore.engine.run_config import RunConfig
 from fedcore.errors import InvalidInput, InvalidUpdate, RoundAborted
 from fedcore.events import Event
-from fedcore.ports.plan import Cohort
+from fedcore.ports.plan import ArrivalScheduler, Cohort, CohortScheduler
 from fedcore.ports.policy import SampleRequest
 from fedcore.ports.stage import (
     Capability,
@@ -25,7 +25,7 @@ from fedcore.ports.stage import (
 )
 from fedcore.ports.store import EventStore
 from fedcore.samplers import Uniform
-from fedcore.stores.committer import Snapshot
+from fedcore.stores.saved_states import Snapshot
 from fedcore.weights import Layout, Weights
 from fedcore.weights.modules import weights_of
 from fedcore.work import dynamic
@@ -33,7 +33,7 @@ from fedcore.work.validation import check_specs
 
 Ask = Callable[[int, Mapping[ClientId, bytes]], dict[ClientId, bytes]]
 
-_PACING, _AGGREGATOR = -1, -2
+PACING, AGGREGATOR = -1, -2
 """These two keep state as a stage does, at places that no stage has."""
 
 
@@ -46,6 +46,7 @@ class Algorithm:
         store: EventStore,
         record: Callable[[Event], None],
         round: int,
+        roster: Roster,
         snapshot: Snapshot,
     ) -> None:
         self._run_config = run_config
@@ -60,7 +61,7 @@ class Algorithm:
         self._layout = run_config.setup.terms.layout
         # A stage or an aggregator might hand back, as the delta, a tensor that it goes on using.
         self._owns_delta = not (self._stages or run_config.plan.strategy.aggregator)
-        self._round = round
+        self._round, self._roster = round, roster
         self._ask: Ask = lambda place, messages: {}
         saved = snapshot.server
         self._states: dict[int, dict[str, Any]] = saved.get("states", {})
@@ -77,20 +78,32 @@ class Algorithm:
         for place, stage in self._stages:
             stage.start(self._server(place))
 
-    def begin(self, round: int, ask: Ask) -> None:
+    def begin(self, round: int, roster: Roster, ask: Ask) -> None:
+        self._roster = roster
         self._round, self._ask, self.metrics, self._generators = round, ask, {}, {}
-        held = {place: state for place, state in self._states.items() if place != _PACING}
+        held = {place: state for place, state in self._states.items() if place != PACING}
         self._at_start = copy.deepcopy(held) if any(held.values()) else {}
 
     def abort(self) -> None:
         """Put the stages' states back as the round found them. The scheduler's clock goes on."""
-        self._states = {**self._at_start, _PACING: self._states.get(_PACING, {})}
+        self._states = {**self._at_start, PACING: self._states.get(PACING, {})}
 
     def choose_cohort(self, size: int) -> Cohort:
-        pacing = self._run_config.plan.strategy.pacing
+        pacing = cast(CohortScheduler | None, self._run_config.plan.strategy.pacing)
         if pacing is None:
             return Cohort(self._sample(size, 0))
-        return pacing.lineup(size, self._sample, self._server(_PACING))
+        return pacing.lineup(size, self._sample, self._server(PACING))
+
+    def idle_clients(self, count: int, busy: Set[ClientId]) -> Sequence[ClientId]:
+        pacing = cast(ArrivalScheduler, self._run_config.plan.strategy.pacing)
+        return pacing.idle_clients(count, busy, self._sample, self._server(PACING))
+
+    def discount(self, part: Total | Update, staleness: int, start: Weights) -> None:
+        """For one that arrives in real time, since no worker can know how stale it will be."""
+        if staleness and part.delta:
+            pacing = cast(ArrivalScheduler, self._run_config.plan.strategy.pacing)
+            weight = part.weight if isinstance(part, Total) else 1
+            pacing.discount(part.delta, weight, staleness, start, self._server(PACING))
 
     def starting_point(self, staleness: int) -> Weights:
         return self._older[self._round - 1 - staleness] if staleness else self.weights
@@ -123,7 +136,7 @@ class Algorithm:
             total = stage.combine(total, self._server(place))
         divisor = None
         if (aggregator := self._run_config.plan.strategy.aggregator) is not None and updates:
-            delta = aggregator.aggregate(updates, self._server(_AGGREGATOR))
+            delta = aggregator.aggregate(updates, self._server(AGGREGATOR))
         elif total.weight > 0 and self._owns_delta:  # Each tensor then passes the cache once.
             delta, divisor = total.delta, total.weight
         elif total.weight > 0:
@@ -182,7 +195,7 @@ class Algorithm:
         return moved
 
     def _sample(self, count: int, draw: int) -> Sequence[ClientId]:
-        roster, seed = self._run_config.roster, self._run_config.setup.terms.seed
+        roster, seed = self._roster, self._run_config.setup.terms.seed
         sampler = self._run_config.plan.sampler or Uniform()
         cohort = list(
             sampler.sample(
@@ -208,7 +221,7 @@ class Algorithm:
             seed=seed,
             layout=self._layout,
             weights=self.weights,
-            population=plan.population,
+            population=len(self._roster),
             extras=extras_of(
                 plan.stages, self._layout, but=plan.stages[place] if place >= 0 else None
             ),
@@ -218,7 +231,7 @@ class Algorithm:
             record=self._record,
             ask=lambda messages: self._ask(place, messages),
             generator=self._generators[place],
-            clients=self._run_config.roster,
+            clients=self._roster,
         )
 
 

@@ -14,7 +14,7 @@ from fedcore.compression import TopK
 from fedcore.compression.lossy import Lossy
 from fedcore.errors import InvalidInput, UnsoundMix
 from fedcore.ports.executor import WorkerConfig
-from fedcore.ports.plan import Plan
+from fedcore.ports.plan import ArrivalScheduler, Mechanism, Plan
 from fedcore.ports.platform import Mirror
 from fedcore.ports.stage import Capability, capabilities_of
 from fedcore.ports.task import Task
@@ -70,11 +70,21 @@ def checked_clients(clients: Any) -> Iterable[Any]:
         raise InvalidInput("clients must be a mapping of each client's name to its ClientData.")
     if isinstance(clients, dict):
         for name, data in clients.items():
-            if as_client_data(name, data).train is None:
-                raise InvalidInput(
-                    f"Client {name!r} has no training data. Pass ClientData(train=...)."
-                )
+            if (as_client_data(name, data).val is None) and data.test is None:
+                check_trainable(name, data)
     return clients if isinstance(clients, Collection) else list(clients)
+
+
+def check_trainable(name: ClientId, data: Any) -> None:
+    if as_client_data(name, data).train is None:
+        raise InvalidInput(f"Client {name!r} has no training data. Pass ClientData(train=...).")
+
+
+def with_privacy(plan: Plan, mechanisms: Iterable[Mechanism]) -> Plan:
+    for mechanism in mechanisms:
+        plan = mechanism.adapt(plan)
+    refuse_unsound(plan)
+    return plan
 
 
 def check_cohort(size: int, quorum: int, population: int) -> None:
@@ -87,8 +97,14 @@ def check_cohort(size: int, quorum: int, population: int) -> None:
 def refuse_unsound(plan: Plan) -> None:
     if plan.real_time and plan.strategy.pacing is not None:
         raise UnsoundMix(
-            "over_select and round_deadline act in real time, but this strategy runs on a "
-            "simulated clock. Remove them, or use a strategy without one."
+            "over_select and round_deadline decide whose updates count, and so does this strategy, "
+            "on a simulated clock or by arrival. Remove them, or use another strategy."
+        )
+    briefs = Capability.BRIEFS in capabilities_of(*plan.stages)
+    if briefs and isinstance(plan.strategy.pacing, ArrivalScheduler):
+        raise UnsoundMix(
+            "Secure aggregation and other interactive stages need a round's clients before it "
+            "begins, which real_time=True cannot know. Remove one of the two."
         )
     lossy = [stage for stage in plan.stages if isinstance(stage, Lossy)]
     if any(isinstance(stage, TopK) for stage in lossy[1:]):
@@ -149,17 +165,20 @@ def checked_device(device: str | torch.device | None, model: nn.Module) -> str:
 
 
 def clients_to_test(
-    named: Iterable[ClientId] | None, setup: WorkerConfig, roster: Roster
+    named: Iterable[ClientId] | None,
+    setup: WorkerConfig,
+    roster: Roster,
+    test_only: Collection[ClientId],
 ) -> Sequence[ClientId] | None:
     if not (setup.task.tests and setup.terms.client_metrics):
         return ()
     if named is not None:
         chosen = sorted(set(named), key=str)
-        if strangers := [name for name in chosen if name not in roster]:
+        if strangers := [name for name in chosen if name not in roster and name not in test_only]:
             raise InvalidInput(f"test_clients names {strangers[0]!r}, which is not a client.")
         return chosen
     if isinstance(setup.clients, dict):
-        splits = ((name, setup.clients[name]) for name in roster)
+        splits = ((name, setup.clients[name]) for name in sorted(setup.clients))
         return [name for name, data in splits if data.val is not None or data.test is not None]
     # Sites are asked. A lazy mapping is not, since that would load every client.
     return roster if setup.clients is None else None

@@ -6,7 +6,8 @@ from concurrent.futures import Future
 import anyio
 from msgspec import structs
 
-from fedcore.engine.run import RunResult, started
+from fedcore.engine.result import RunResult
+from fedcore.engine.run import started
 from fedcore.engine.run_config import RunConfig
 
 _GLANCE = 0.05
@@ -48,7 +49,7 @@ def run(run_config: RunConfig) -> RunResult:
         finally:
             over.set()
 
-    threading.Thread(target=host, name="fedcore-loop", daemon=True).start()
+    (thread := threading.Thread(target=host, name="fedcore-loop", daemon=True)).start()
     try:
         while not over.wait(_GLANCE):  # A signal's handler may not run during a wait without end.
             pass
@@ -56,4 +57,5 @@ def run(run_config: RunConfig) -> RunResult:
         interrupted.set()
         over.wait()
         raise
+    thread.join()
     return result.result()

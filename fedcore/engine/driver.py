@@ -13,15 +13,17 @@ from msgspec import Struct, structs
 from torch import nn
 
 from fedcore.engine.bus import Bus
+from fedcore.engine.controls import Controls, RoundGate
 from fedcore.engine.guarded_platform import GuardedPlatform
 from fedcore.engine.health import RunHealth
 from fedcore.engine.job_scheduler import JobScheduler
 from fedcore.engine.loop import RoundLoop
-from fedcore.engine.recovery import RunStorage, open_storage, recover, reopening_notices
+from fedcore.engine.recovery import RunStorage, inherit, open_storage, recover, reopening_notices
 from fedcore.engine.run_config import RunConfig
+from fedcore.engine.steering import Steering
 from fedcore.engine.warning_channel import WarningChannel
 from fedcore.errors import FedcoreError, RunFailed
-from fedcore.events import RunFinished
+from fedcore.events import RunFinished, RunPaused
 from fedcore.ports.executor import (
     ClusterInfo,
     Collective,
@@ -30,6 +32,7 @@ from fedcore.ports.executor import (
     Session,
     SupportsFinish,
 )
+from fedcore.ports.jobs import Notice
 from fedcore.subscribers import Subscription
 from fedcore.weights import Weights, privately_held, size_of, torch_private
 from fedcore.work import dynamic
@@ -43,6 +46,8 @@ class OpenedRun(Struct, frozen=True):
     first_seq: int
     """The events of this start are those above it."""
     subscriptions: tuple[Subscription, ...]
+    controls: Controls | None = None
+    """None on a rank that follows."""
 
 
 class Driver:
@@ -53,32 +58,49 @@ class Driver:
         self.rounds_over = False
         self.outcome: tuple[FinalState, nn.Module, Weights] | BaseException | None = None
         self.closed = False
-        self.warnings = WarningChannel(strict=run_config.settings.strict, origin=run_config.origin)
+        self.warnings = WarningChannel(
+            strict=run_config.settings.strict,
+            origin=run_config.origin,
+            muted=run_config.recording is not None,
+        )
         self.caught_up = threading.Event()
         """The host sets it once subscribers have caught up with the last round."""
-        self._run_config = run_config
+        self.run_config = run_config
         self._bus = bus
         self._loop: RoundLoop | None = None
         self._session: Session | None = None
         self._stop_now = threading.Event()
-        self._stop_after_round = threading.Event()
+        self._gate = RoundGate(paused=run_config.paused, notify=bus.notify)
         self._released = threading.Event()
-        threading.Thread(target=self._main, name="fedcore-run", daemon=True).start()
+        self._thread = threading.Thread(target=self._main, name="fedcore-run", daemon=True)
+        self._thread.start()
 
     @property
     def round(self) -> int:
-        return self._loop.current if self._loop else 0
+        return self._gate.current
 
     def stop(self, *, finish_round: bool = False) -> None:
-        self._stop_after_round.set()
         if not finish_round:
             self._stop_now.set()
-            if (session := self._session) is not None:
-                session.wake()
+        self._gate.stop()
+        if not finish_round and (session := self._session) is not None:
+            session.wake()
+
+    def model(self) -> nn.Module:
+        """With the newest committed weights."""
+        setup, opened = self.run_config.setup, self.opened
+        assert opened is not None
+        weights = (loop := self._loop) and loop.weights
+        weights = weights or opened.storage.store.latest(as_stored=True)[1]
+        return dynamic.with_weights(setup.model, weights, setup.terms.layout)
 
     def release(self) -> None:
         """Nothing more will be published, so the log can be closed and the folder unlocked."""
         self._released.set()
+
+    def join(self) -> None:
+        """Once it is `closed`. A thread that freed tensors as Python exits would abort that."""
+        self._thread.join()
 
     def _main(self) -> None:
         try:
@@ -98,7 +120,7 @@ class Driver:
             self._bus.end()
 
     def _run(self, stack: ExitStack) -> tuple[FinalState, nn.Module, Weights]:
-        run_config = self._run_config
+        run_config = self.run_config
         guarded = GuardedPlatform(run_config)
         executor = guarded.executor()
         cluster = ClusterInfo(
@@ -111,7 +133,7 @@ class Driver:
         if isinstance(executor, Collective) and not executor.leads(cluster):
             in_memory = structs.replace(run_config, folder=None, mirror=None)
             storage = stack.enter_context(open_storage(in_memory, guarded, self._bus.deliver))
-            self._open(storage, 0, ())
+            self._open(OpenedRun(storage, 0, ()))
             final = executor.follow(run_config.setup, cluster)
         else:
             storage = stack.enter_context(open_storage(run_config, guarded, self._bus.deliver))
@@ -129,26 +151,33 @@ class Driver:
         executor: Executor,
         cluster: ClusterInfo,
     ) -> FinalState:
-        run_config, first_seq = self._run_config, storage.log.head
-        round, snapshot = recover(run_config, guarded, storage)
+        run_config, gate = self.run_config, self._gate
+        inherited = self._inherit(storage, guarded)
+        first_seq, steering = storage.log.head, Steering(run_config, storage.store)
+        round, snapshot = recover(run_config, guarded, storage, steering)
+        gate.begun = gate.current = round
+        cluster = structs.replace(cluster, roster=steering.clients_from(round + 1, check=False))
         self.warnings.open(storage.log.append, storage.store.warnings(), round)
         health = RunHealth(self.warnings, storage.store, run_config.followed, run_config.merge)
-        self._loop = loop = RoundLoop(run_config, storage, health, round, snapshot)
+        self._loop = loop = RoundLoop(run_config, storage, health, steering, gate, snapshot)
+        controls = None
         del snapshot
         try:
             for failure in guarded.failures:
                 self.warnings.subscriber_failed(failure)
             reopening = reopening_notices(run_config, storage.store, round)
-            for notice in (*run_config.notices, *guarded.notices, *reopening):
+            for notice in (*run_config.notices, *guarded.notices, *inherited, *reopening):
                 self.warnings.warn(notice)
             self.warnings.raise_if_strict()
             with executor.open(run_config.setup, cluster) as session:
                 self._session = session
-                self._open(storage, first_seq, run_config.subscriptions + guarded.subscriptions())
+                controls = Controls(run_config, steering, gate, storage.log, session)
+                if run_config.paused:
+                    storage.log.commit(RunPaused(round=round))
+                subscriptions = run_config.subscriptions + guarded.subscriptions()
+                self._open(OpenedRun(storage, first_seq, subscriptions, controls))
                 size = size_of(loop.weights.values())
-                reason = loop.run(
-                    JobScheduler(session, storage.log, self._stop_now, size), self._stop_after_round
-                )
+                reason = loop.run(JobScheduler(session, storage.log, self._stop_now, size))
                 final = FinalState(loop.weights, loop.completed, reason)
                 if isinstance(session, SupportsFinish):
                     session.conclude(final)
@@ -161,6 +190,8 @@ class Driver:
             raise
         finally:
             self._session = None
+            if controls is not None:
+                controls.close()
             loop.close()
         self._finish(storage, RunFinished(reason, round=loop.completed))
         loop.mirror(wait=reason != "stopped")
@@ -170,10 +201,14 @@ class Driver:
             return structs.replace(final, weights=copies)
         return structs.replace(final, weights=privately_held(final.weights))
 
-    def _open(
-        self, storage: RunStorage, first_seq: int, subscriptions: tuple[Subscription, ...]
-    ) -> None:
-        self.opened = OpenedRun(storage, first_seq, subscriptions)
+    def _inherit(self, storage: RunStorage, guarded: GuardedPlatform) -> tuple[Notice, ...]:
+        if self.run_config.past is None or storage.committer.saved_rounds():
+            return ()
+        inherit(self.run_config, guarded, storage, past := self.run_config.past(self._stop_now))
+        return past.notices
+
+    def _open(self, opened: OpenedRun) -> None:
+        self.opened = opened
         self._bus.notify()
 
     def _finish(self, storage: RunStorage, event: RunFinished) -> None:
@@ -185,7 +220,7 @@ class Driver:
         storage.log.commit(event)
 
     def _explained(self, error: BaseException) -> BaseException:
-        folder = self._run_config.folder
+        folder = self.run_config.folder
         storage = (
             isinstance(error, sqlite3.OperationalError) or getattr(error, "errno", None) in _DISK
         )

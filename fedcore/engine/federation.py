@@ -1,7 +1,8 @@
 """`Federation`: everything about a run, checked before any of it starts."""
 
+import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -11,20 +12,23 @@ import torch
 from msgspec import structs
 from torch import nn
 
-from fedcore.checkpointing import ComposedCheckpointingStrategy, KeepLastN
+from fedcore.checkpointing import ComposedCheckpointingStrategy, KeepBest, KeepLastN
 from fedcore.checkpointing.strategy import DefaultRetention
 from fedcore.clients import ClientData, ClientId, Roster
-from fedcore.engine import arguments, blocking, stage_checks
+from fedcore.engine import arguments, blocking, evaluation, replay, stage_checks
 from fedcore.engine.arguments import one, several
+from fedcore.engine.forking import Fork
 from fedcore.engine.health import followed_metrics
-from fedcore.engine.run import Run, RunResult, started
+from fedcore.engine.replay import Replay
+from fedcore.engine.result import RunResult
+from fedcore.engine.run import Run, started
 from fedcore.engine.run_config import RunConfig
 from fedcore.engine.warning_channel import origin
 from fedcore.errors import InvalidInput
-from fedcore.metrics import Merge, merge_rule
+from fedcore.metrics import Merge, Metrics, merge_rule
 from fedcore.platform import checked_platform, get_platform
 from fedcore.ports.executor import Executor, ProtocolConfig, WorkerConfig
-from fedcore.ports.plan import Mechanism, Plan, StrategyLike
+from fedcore.ports.plan import ENDLESS, Mechanism, Plan, StrategyLike
 from fedcore.ports.platform import Mirror, Platform
 from fedcore.ports.policy import Checkpointing, Sampler, Schedule, Stopping
 from fedcore.ports.stage import Stage
@@ -47,7 +51,7 @@ class Federation(RunSettings):
     task: Task
     model: nn.Module
     clients: Mapping[Any, ClientData] | Iterable[ClientId]
-    rounds: int
+    rounds: int | None
     _: KW_ONLY
     strategy: StrategyLike | Stage | None = None
     sampler: Sampler | None = None
@@ -62,6 +66,7 @@ class Federation(RunSettings):
     executor: Executor | None = None
     device: str | torch.device | None = None
     checkpointing: Checkpointing | Sequence[Checkpointing] | None = None
+    snapshots: Checkpointing | Sequence[Checkpointing] | None = None
     subscribers: Sequence[Callable[[Any], Any]] | None = None
     platform: Platform | None = None
     run_dir: str | os.PathLike[str] | None = None
@@ -71,25 +76,114 @@ class Federation(RunSettings):
     def __post_init__(self) -> None:
         self._run_config = _checked(self)
 
-    def start(self) -> AbstractAsyncContextManager[Run]:
-        """Run in the background of an `async with` block. Leaving it stops the run, resumably."""
-        return started(structs.replace(self._run_config, embedded=True))
+    def start(self, *, paused: bool = False) -> AbstractAsyncContextManager[Run]:
+        """Run in the background of an `async with` block. Leaving it stops the run, resumably.
+
+        A run that starts `paused` takes commands for its first round.
+        """
+        return started(structs.replace(self._trainable(), embedded=True, paused=paused))
 
     def run(self) -> RunResult:
         """Run to the end. It works in any thread, even one with an event loop, as in a notebook."""
-        return blocking.run(self._run_config)
+        try:
+            return blocking.run(self._trainable())
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(
+                "The run is stopped, and nothing is kept. With run_dir=, run() would resume it."
+                if self.run_dir is None
+                else f"The completed rounds are in {self.run_dir}. Call run() again to go on."
+            )
+            raise
+
+    def evaluate(self, weights: evaluation.Tested = None) -> Metrics:
+        """Test, without training: a `state_dict`, a model or a result. The default is the newest
+        weights in `run_dir`, or else the model's own."""
+        return evaluation.evaluate(self._run_config, weights)
+
+    def cross_evaluate(
+        self, weights: evaluation.Tested = None
+    ) -> dict[ClientId, dict[ClientId, Metrics]]:
+        """Every client's own model on every client's data: `[model's][data's][split][name]`."""
+        return evaluation.cross_evaluate(self._run_config, weights)
+
+    def fork(
+        self,
+        at: int,
+        *,
+        run_dir: str | os.PathLike[str] | None = None,
+        without: Iterable[ClientId] = (),
+        server_lr: float | None = None,
+        **settings: Any,
+    ) -> "Federation":
+        """A federation whose run begins after round `at` of this one's, with any other `settings`.
+
+        A `config` changes the keys that it has. The clients `without` never answer. It has no
+        subscribers and no storage but those that it is given.
+        """
+        known = [each.name for each in dataclasses.fields(self)]
+        for name in settings.keys() - known:
+            raise InvalidInput(f"There is no setting {name!r}.{checks.did_you_mean(name, known)}")
+        parent, changed = self._run_config, {*settings, *["server_lr"] * (server_lr is not None)}
+        if isinstance(config := settings.get("config"), Mapping):
+            changed = changed - {"config"} | {f"config.{key}" for key in config}
+            base, config = self.config or {}, dict(config)
+            settings["config"] = (
+                (lambda round: {**base(round), **config}) if callable(base) else {**base, **config}
+            )
+        own: dict[str, Any] = {"run_dir": run_dir, "storage": None, "subscribers": None}
+        own |= {"snapshots": None} if run_dir is None else {}
+        names: dict[str, Any] = (
+            {} if isinstance(self.clients, Collection) else {"clients": parent.roster}
+        )
+        fork = dataclasses.replace(self, **own | names | settings)
+        child = structs.replace(
+            fork._run_config, added={} if "clients" in settings else dict(parent.added)
+        )
+        past = Fork(parent, child, at=at, without=without, server_lr=server_lr, changed=changed)
+        fork._run_config = structs.replace(child, past=past)
+        return fork
+
+    def replay(self) -> Replay:
+        """Run the rounds in `run_dir` again, in memory, and compare each with the log."""
+        return replay.replay(self._run_config)
+
+    def __repr__(self) -> str:
+        run_config = self._run_config
+        facts = {
+            "model": type(self.model).__name__,
+            "clients": len(run_config.roster) + len(run_config.test_only),
+            "rounds": self.rounds,
+            "cohort": self.cohort or "all",
+            "strategy": type(run_config.plan.strategy).__name__,
+            "run_dir": self.run_dir and repr(str(self.run_dir)),
+        }
+        return f"Federation({', '.join(f'{key}={value}' for key, value in facts.items())})"
+
+    def _trainable(self) -> RunConfig:
+        if not self._run_config.roster:
+            arguments.check_trainable(min(self._run_config.test_only), ClientData())
+        return self._run_config
 
 
 def _checked(given: Federation) -> RunConfig:
     task = one("task", given.task, "train", "FLTask.from_trainer_and_tester(train, test)")
     model = modules.without_parallelism(one("model", given.model, "state_dict", "Net()"))
     configure = arguments.config_by_round(given.config, task, model)
-    roster = Roster(arguments.checked_clients(given.clients))
+    roster = Roster(clients := arguments.checked_clients(given.clients))
+    if not roster:
+        raise InvalidInput("There are no clients. Pass clients={name: ClientData(train=...)}.")
+    held = clients.items() if isinstance(clients, dict) else ()
+    test_only = frozenset(name for name, data in held if data.train is None)
+    roster = roster.changed((), test_only)
     if given.test_data is not None and not task.tests:
         raise InvalidInput("test_data needs a tester. Pass one to the task, or drop test_data.")
     settings = checked_settings(given)
     schedules = several("schedules", given.schedules, "adjust", 'schedules.Plateau("lr")')
-    plan = _plan(given, settings, len(roster), schedules)
+    bare_plan = _plan(given, settings, max(len(roster), 1), schedules)
+    privacy = several("privacy", given.privacy, "adapt", "privacy.CentralDP(...)")
+    plan = arguments.with_privacy(bare_plan, privacy)
+    for stage in plan.stages:
+        stage_checks.refuse_undeclared(stage)
     names = [name for name, _ in modules.named_tensors(model)]
     local = {n for stage in plan.stages for n in stage.local_tensors(names, modules.unwrap(model))}
     layout = modules.layout_of(model, local.__contains__, settings.also_federate)
@@ -117,16 +211,13 @@ def _checked(given: Federation) -> RunConfig:
         device=arguments.checked_device(given.device, model),
     )
     keeping = several("checkpointing", given.checkpointing, "checkpointing", "KeepLastN(1)")
-    tested = arguments.clients_to_test(given.test_clients, setup, roster)
-    followed = tuple(
-        followed_metrics(
-            [
-                *keeping,
-                *plan.stopping,
-                *schedules,
-            ]
-        )
-    )
+    tested = arguments.clients_to_test(given.test_clients, setup, roster, test_only)
+    snapshots = several("snapshots", given.snapshots, "checkpointing", "KeepEvery(10)")
+    if snapshots and given.run_dir is None:
+        raise InvalidInput("snapshots= keeps states in a run's folder. Pass run_dir= too.")
+    if settings.baseline and setup.test_data is None and not tested:
+        raise InvalidInput("baseline=True needs a tester, and test_data= or clients to test.")
+    followed = tuple(followed_metrics([*keeping, *snapshots, *plan.stopping, *schedules]))
     arguments.refuse_untested(followed, setup, tested)
     followed += tuple(followed_metrics([plan.sampler]))
     keeping = keeping or (DefaultRetention("last", KeepLastN(1)),)
@@ -159,6 +250,13 @@ def _checked(given: Federation) -> RunConfig:
             *advice.before_starting(setup, device_given=given.device is not None),
         ),
         origin=origin(),
+        bare_plan=bare_plan,
+        privacy=privacy,
+        snapshots=ComposedCheckpointingStrategy(*snapshots) if snapshots else None,
+        best_by=next(((each.name, each.direction, each.split) for each in _best(keeping)), None),
+        test_only=test_only,
+        tests_all=given.test_clients is None and task.tests and plan.client_metrics,
+        added={},
     )
 
 
@@ -167,10 +265,12 @@ def _plan(
 ) -> Plan:
     arguments.check_cohort(settings.cohort or population, settings.quorum, population)
     strategy = Strategy(given.strategy) if isinstance(given.strategy, Stage) else given.strategy
-    plan = fill(
+    return fill(
         Plan,
         vars(settings),
-        rounds=checks.whole_number("rounds", given.rounds, at_least=1),
+        rounds=ENDLESS
+        if given.rounds is None
+        else checks.whole_number("rounds", given.rounds, at_least=1),
         population=population,
         strategy=one("strategy", strategy or FedAvg(), "stages", "strategies.FedAvg()"),
         sampler=given.sampler and one("sampler", given.sampler, "sample", "samplers.Uniform()"),
@@ -181,9 +281,11 @@ def _plan(
         real_time=bool(settings.over_select) or settings.round_deadline is not None,
         cohort_varies=any(getattr(each, "setting", "cohort") == "cohort" for each in schedules),
     )
-    for mechanism in several("privacy", given.privacy, "adapt", "privacy.CentralDP(...)"):
-        plan = mechanism.adapt(plan)
-    arguments.refuse_unsound(plan)
-    for stage in plan.stages:
-        stage_checks.refuse_undeclared(stage)
-    return plan
+
+
+def _best(policies: Iterable[Checkpointing]) -> Iterator[KeepBest]:
+    for policy in policies:
+        if isinstance(policy, ComposedCheckpointingStrategy):
+            yield from _best(policy.children)
+        elif isinstance(policy, KeepBest):
+            yield policy

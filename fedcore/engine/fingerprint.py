@@ -63,6 +63,10 @@ def fingerprint(config: RunConfig) -> dict[str, str]:
     return found
 
 
+def of_value(value: Any) -> str:
+    return _digest(value if isinstance(value, str) else _shown(value))
+
+
 def differences(before: Mapping[str, str], now: Mapping[str, str]) -> Iterator[str]:
     for key, value in now.items():
         if (earlier := before.get(key, value)) != value:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fedcore.clients import ClientId
-from fedcore.engine.job_scheduler import LATE, SURPLUS
+from fedcore.engine.job_scheduler import BY_DESIGN, EXCLUDED, REMOVED, SURPLUS
 from fedcore.engine.warning_channel import WarningChannel
 from fedcore.events import RoundCompleted, UpdateAccepted
 from fedcore.metrics import Metrics
@@ -71,7 +71,7 @@ class RunHealth:
             if why is None:
                 self._counted.add(client)
                 self._never.pop(client, None)
-            elif client not in self._counted and why != SURPLUS:
+            elif client not in self._counted and why not in (SURPLUS, REMOVED, EXCLUDED):
                 self._never[client] = why
         self.heard(outcome)
 
@@ -91,7 +91,7 @@ class RunHealth:
                 "cause; the ClientFailed events have each traceback.",
                 _cause(last.partition(":")[0]),
             )
-        elif outcome.status == "rejected" and outcome.problem not in (LATE, SURPLUS):
+        elif outcome.status == "rejected" and outcome.problem not in BY_DESIGN:
             fix = "Lower the learning rate, and check the data for NaN"
             self.warn(
                 "update-rejected",

@@ -14,7 +14,7 @@ from fedcore.engine.run_config import RunConfig
 from fedcore.errors import RunMismatch
 from fedcore.events import RunStarted
 from fedcore.formats import identifier_of
-from fedcore.ports.plan import Plan
+from fedcore.ports.plan import ENDLESS, Plan
 from fedcore.ports.stage import Stage
 from fedcore.weights import weights_sha256
 from fedcore.weights.modules import layout_of
@@ -38,6 +38,22 @@ def describe(plan: Plan, *, defaults: bool = True) -> dict[str, Any]:
     }
     return dict(
         entry for name, part in parts.items() for entry in _entries(name, part, 6, defaults)
+    )
+
+
+def describe_part(name: str, part: object) -> dict[str, Any]:
+    return dict(_entries(name, part, 6, True))
+
+
+def opening(run_config: RunConfig) -> RunStarted:
+    terms = run_config.setup.terms
+    return RunStarted(
+        rounds=None if terms.rounds == ENDLESS else terms.rounds,
+        clients=len(run_config.roster),
+        seed=terms.seed,
+        layout=terms.layout,
+        strategy=describe(run_config.plan),
+        framework=run_config.setup.task.framework,
     )
 
 

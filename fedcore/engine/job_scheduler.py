@@ -15,7 +15,10 @@ from fedcore.stores.log import EventLog
 from fedcore.weights import Weights
 
 LATE, SURPLUS = "it missed the round's deadline", "the round had its updates already"
-"""Why an update is left out of a race."""
+STALE, UNFINISHED = "it was more than max_staleness rounds old", "the run ended before it arrived"
+REMOVED, EXCLUDED = "its client was removed meanwhile", "this fork leaves its client out"
+BY_DESIGN = (LATE, SURPLUS, STALE, UNFINISHED, REMOVED, EXCLUDED)
+"""Why an update is left out, though nothing is wrong with it."""
 
 _WAITING_BYTES = 256 << 20
 """Results that wait for a slower job ahead of them may hold about this much memory."""
@@ -39,6 +42,8 @@ class JobGroup:
     first: int
     progress: list[Progress] = field(default_factory=list)
     """Held back until the group's turn, so that the log stays in the order of the rounds."""
+    arrived: float = math.inf
+    """The place of its last result among all that have come."""
 
 
 class JobScheduler:
@@ -51,7 +56,7 @@ class JobScheduler:
         self._log = log
         self._stop_now = stop_now
         self._room = _WAITING_BYTES // max(model_bytes, 1)
-        self._next_id = 0
+        self._next_id = self._arrivals = 0
         self._open: list[JobGroup] = []
 
     def start(
@@ -74,6 +79,9 @@ class JobScheduler:
         if specs:
             self._poll(0)
         return group
+
+    def start_one(self, broadcast: Broadcast, turn: Assignment) -> JobGroup:
+        return self.start("train", [(broadcast, [turn.client])], lambda client: turn)
 
     def results(self, group: JobGroup, deadline: float | None = None) -> Iterator[Result]:
         """Each job's result, valid until the next. Those left out of a race are rejected."""
@@ -102,6 +110,21 @@ class JobScheduler:
             outcomes = (Outcome(client=client, status="rejected", problem=why) for client in late)
             yield Result(outcomes=tuple(outcomes))
 
+    def first(self, groups: Sequence[JobGroup]) -> tuple[int, Result]:
+        """Of groups with one job each, the place and the result of the one that ended first."""
+        while min(arrivals := [group.arrived for group in groups]) == math.inf:
+            if self._stop_now.is_set():
+                raise StopRequested
+            self._poll(None)
+            for group in groups:
+                self._report(group)
+        (result,) = self.results(groups[place := arrivals.index(min(arrivals))])
+        return place, result
+
+    def abandon(self) -> None:
+        self._session.abandon()
+        self._open.clear()
+
     def keep_delta(self) -> Weights | None:
         """The summed delta of the last result, if the executor can spare a copy of it."""
         return None if self._zero_copy is None else self._zero_copy.hand_over()
@@ -127,6 +150,7 @@ class JobScheduler:
                         group.progress.append(news)
                     else:
                         group.collector.arrive(index)
+                        group.arrived = self._arrivals = self._arrivals + 1
 
     def _report(self, group: JobGroup) -> None:
         for each in group.progress:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from itertools import islice
 from pathlib import Path
 
 from msgspec import Struct, structs
@@ -10,21 +11,33 @@ from torch.nn import Parameter
 from fedcore import codec
 from fedcore.engine import fingerprint, identity
 from fedcore.engine.guarded_platform import GuardedPlatform
-from fedcore.engine.run_config import RunConfig
+from fedcore.engine.run_config import Past, RunConfig
+from fedcore.engine.steering import Steering
 from fedcore.errors import RunDamaged
-from fedcore.events import Event, RoundCompleted, RunStarted, StateDamaged
+from fedcore.events import (
+    ClientsAdded,
+    ClientsRemoved,
+    Event,
+    RoundCompleted,
+    RunStarted,
+    StateDamaged,
+)
 from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Notice
+from fedcore.ports.plan import ENDLESS
 from fedcore.stores import Store, folder
-from fedcore.stores.committer import RoundCommitter, Snapshot
+from fedcore.stores.committer import RoundCommitter, metric_rows
 from fedcore.stores.database import Database
 from fedcore.stores.files import TensorFiles
 from fedcore.stores.folder_watch import FolderWatch
 from fedcore.stores.log import EventLog
+from fedcore.stores.saved_states import Snapshot
 from fedcore.stores.store import CONSTANTS
 from fedcore.weights import is_plain, modules
 from fedcore.work import dynamic
 from fedcore.work.frameworks import framework_named
+
+_PAGE = 10_000
 
 
 class RunStorage(Struct, frozen=True):
@@ -55,7 +68,7 @@ def open_storage(
         stack.callback(database.close)
         store = Store(database, path, files := TensorFiles(database, path))
         if (before := store.last(RunStarted)) is not None:
-            identity.check_same(path, before, _opening(run_config, guarded), run_config)
+            identity.check_same(path, before, identity.opening(run_config), run_config)
         log = EventLog(database, announce)
         stack.callback(log.close)
         checkpoints = path and guarded.checkpoint_folder(path, run_id)
@@ -64,14 +77,29 @@ def open_storage(
         yield RunStorage(store, files, log, committer, run_id, watch)
 
 
+def inherit(
+    run_config: RunConfig, guarded: GuardedPlatform, storage: RunStorage, past: Past
+) -> None:
+    """Begin an empty run after another's rounds. It counts as empty until the last commit."""
+    log, committer = storage.log, storage.committer
+    committer.forget_unfinished_start()
+    _log_first_start(run_config, storage, _opening(run_config, guarded))
+    history = iter(past.history)
+    while page := list(islice(history, _PAGE)):
+        done = (each for each in page if isinstance(each, RoundCompleted))
+        log.commit(*page, also=[row for each in done for row in metric_rows(each)])
+    for client, state in past.clients:
+        committer.clients.put(client, past.round, state)
+    committer.clients.settle(past.round, counts=True)
+    committer.begin(past.round, past.snapshot, past.lasting)
+
+
 def recover(
-    run_config: RunConfig, guarded: GuardedPlatform, storage: RunStorage
+    run_config: RunConfig, guarded: GuardedPlatform, storage: RunStorage, steering: Steering
 ) -> tuple[int, Snapshot]:
     """Log the start, void what was unfinished, and return the newest round that is whole."""
-    log, committer, setup = storage.log, storage.committer, run_config.setup
+    log, committer = storage.log, storage.committer
     opening = _opening(run_config, guarded)
-    if run_config.folder is not None:
-        opening = structs.replace(opening, fingerprint=fingerprint.fingerprint(run_config))
     damage: list[StateDamaged] = []
     for round in committer.saved_rounds():
         try:
@@ -79,7 +107,9 @@ def recover(
         except RunDamaged as error:
             damage.append(StateDamaged(str(error), round=round))
             continue
-        log.commit(structs.replace(opening, round=round), *damage)
+        if run_config.recording is None:
+            steering.clients_from(round + 1)
+        log.commit(_steered(opening, steering, round), *damage)
         log.abandon_after(round)
         if not damage:
             committer.sweep()
@@ -88,18 +118,38 @@ def recover(
         problems = " ".join(each.problem for each in damage)
         raise RunDamaged(f"No saved state in {run_config.folder} is whole. {problems}")
 
-    library = framework_named(setup.task.framework).assets(setup.model, setup.terms.layout)
-    log.commit(
-        opening, also=committer.keep_assets({**library, **_constants(setup), **run_config.assets})
-    )
-    committer.sweep()
+    committer.forget_unfinished_start()
+    _log_first_start(run_config, storage, opening)
     # The starting weights are saved too: the script that resumes may build another random model.
+    committer.begin(0, snapshot := first_snapshot(run_config.setup))
+    return 0, snapshot
+
+
+def first_snapshot(setup: WorkerConfig) -> Snapshot:
     weights, layout = modules.weights_of(setup.model, setup.terms.layout), setup.terms.layout
     local = {name: weights[name] for name in layout.having("local")}
     extra = dynamic.extra_state(dynamic.with_extra_state(setup.model))
-    snapshot = Snapshot(layout.shared(weights) | extra, {"weights": local} if local else {})
-    committer.complete(0, snapshot, None)
-    return 0, snapshot
+    return Snapshot(layout.shared(weights) | extra, {"weights": local} if local else {})
+
+
+def _opening(run_config: RunConfig, guarded: GuardedPlatform) -> RunStarted:
+    marks = {} if run_config.folder is None else fingerprint.fingerprint(run_config)
+    return structs.replace(identity.opening(run_config), context=guarded.context, fingerprint=marks)
+
+
+def _steered(opening: RunStarted, steering: Steering, round: int) -> RunStarted:
+    setup = steering.at(round + 1)
+    rounds = None if setup.rounds == ENDLESS else setup.rounds
+    return structs.replace(opening, round=round, rounds=rounds, clients=len(setup.roster))
+
+
+def _log_first_start(run_config: RunConfig, storage: RunStorage, opening: RunStarted) -> None:
+    setup, assets = run_config.setup, dict[str, bytes]()
+    if run_config.recording is None:
+        library = framework_named(setup.task.framework).assets(setup.model, setup.terms.layout)
+        assets = {**library, **_constants(setup), **run_config.assets}
+    storage.log.commit(opening, also=storage.committer.keep_assets(assets))
+    storage.committer.sweep()
 
 
 def reopening_notices(run_config: RunConfig, store: Store, round: int) -> Iterator[Notice]:
@@ -108,8 +158,12 @@ def reopening_notices(run_config: RunConfig, store: Store, round: int) -> Iterat
         return
     *earlier, now = store.events(RunStarted)
     before = [each for each in earlier if each.seq < done.seq][-1]
-    where, finished = run_config.folder, round >= run_config.plan.rounds
-    if found := "; ".join(fingerprint.differences(before.fingerprint, now.fingerprint)):
+    rounds = now.rounds or ENDLESS
+    where, finished = run_config.folder, round >= rounds
+    marks = now.fingerprint
+    if store.events(ClientsAdded, ClientsRemoved, after=before.seq, limit=1):
+        marks = {key: value for key, value in marks.items() if "clients" not in key}
+    if found := "; ".join(fingerprint.differences(before.fingerprint, marks)):
         outcome = (
             "It has all its rounds, so nothing is trained, and its model and metrics are of then."
             if finished
@@ -121,13 +175,13 @@ def reopening_notices(run_config: RunConfig, store: Store, round: int) -> Iterat
             "To train afresh, name a new run_dir.",
             found[:200],
         )
-    if round > run_config.plan.rounds:
+    if round > rounds:
         yield Notice(
             "fewer-rounds",
-            f"rounds={run_config.plan.rounds}, but the run in {where} has completed {round}, and "
+            f"rounds={rounds}, but the run in {where} has completed {round}, and "
             "the result is that round's. For an earlier one, use result.store.load(round) if it "
             "was kept, or name a new run_dir.",
-            str(run_config.plan.rounds),
+            str(rounds),
         )
 
 
@@ -138,19 +192,6 @@ def _constants(setup: WorkerConfig) -> dict[str, bytes]:
     staying = {n: t for n, t in modules.named_tensors(setup.model) if n not in known}
     buffers = all(is_plain(t) and not isinstance(t, Parameter) for t in staying.values())
     return {CONSTANTS: codec.encode(staying)} if staying and buffers else {}
-
-
-def _opening(run_config: RunConfig, guarded: GuardedPlatform) -> RunStarted:
-    terms = run_config.setup.terms
-    return RunStarted(
-        rounds=terms.rounds,
-        clients=len(run_config.roster),
-        seed=terms.seed,
-        layout=terms.layout,
-        strategy=identity.describe(run_config.plan),
-        context=guarded.context,
-        framework=run_config.setup.task.framework,
-    )
 
 
 def _refuse_lost_log(path: Path) -> None:

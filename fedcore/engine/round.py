@@ -3,16 +3,20 @@
 import itertools
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec import Struct, structs
 
 from fedcore.clients import ClientId
-from fedcore.engine import scheduling
+from fedcore.engine import round_tests, scheduling
 from fedcore.engine.algorithm import Algorithm
 from fedcore.engine.health import RunHealth
-from fedcore.engine.job_scheduler import JobGroup, JobScheduler, JobSpec
+from fedcore.engine.job_scheduler import EXCLUDED, JobGroup, JobScheduler, JobSpec
+from fedcore.engine.recording import RoundRecord
 from fedcore.engine.round_metrics import RoundMetrics
 from fedcore.engine.run_config import RunConfig
-from fedcore.errors import AllClientsFailed, RoundAborted, RunFailed
+from fedcore.engine.steering import RoundSetup
+from fedcore.errors import AllClientsFailed, RoundAborted
 from fedcore.events import RoundStarted
 from fedcore.ports.jobs import Assignment, Broadcast, Outcome, blocks
 from fedcore.ports.policy import Settings
@@ -36,94 +40,79 @@ class Stopwatch:
         self.phases[phase] = self.phases.get(phase, 0.0) + self._mark - before
 
 
+class OpenTurn(Struct, frozen=True):
+    broadcast: Broadcast
+    group: JobGroup
+
+
+class RunParts(Struct, frozen=True, kw_only=True):
+    """What all rounds of one start share."""
+
+    run_config: RunConfig
+    algorithm: Algorithm
+    scheduler: JobScheduler
+    states: ClientStates
+    log: EventLog
+    health: RunHealth
+    detector: scheduling.FailureDetector
+    without: frozenset[ClientId]
+    turns: dict[ClientId, OpenTurn]
+    """Those that span commits, in real time."""
+
+
 class Round:
     def __init__(
         self,
         number: int,
+        setup: RoundSetup,
         settings: Settings,
-        run_config: RunConfig,
-        algorithm: Algorithm,
-        scheduler: JobScheduler,
-        states: ClientStates,
-        log: EventLog,
-        health: RunHealth,
+        parts: RunParts,
+        record: RoundRecord | None = None,
         *,
-        early: bool,
+        early: bool = False,
     ) -> None:
-        """An `early` round is prepared before the last one is committed, and logs nothing yet."""
-        self.metrics_log = RoundMetrics(number, log, run_config.merge)
+        """With a `record`, it is a replay, in which those count that counted then. An `early` round
+        is prepared before the last one is committed, and logs nothing yet."""
+        self.metrics_log = RoundMetrics(number, parts.log, parts.run_config.merge)
         self.skipped: str | None = None
         self.number = number
-        self._settings = settings
-        self._run_config = run_config
-        self._algorithm = algorithm
-        self._scheduler = scheduler
-        self._states = states
-        self._log = log
-        self._health = health
-        self._early = early
-        self._dynamic = DynamicMean(run_config.setup.model)
+        self.rounds = record.rounds if record else setup.rounds
         self.cohort = 0
-        self._training: JobGroup | None = None
-        self._memories: dict[ClientId | None, bytes] = {}
         self.testable: list[ClientId] = []
+        self._setup = setup
+        self._settings = settings
+        self._parts = parts
+        self.record = record
+        self._run_config = parts.run_config
+        self._algorithm = parts.algorithm
+        self._early = early
+        self._racing = record.raced if record else parts.run_config.plan.real_time
+        self._dynamic = DynamicMean(parts.run_config.setup.model)
+        self._training: JobGroup | None = None
+        self._staleness: Mapping[ClientId, int] = {}
+        self._excluded = 0
+        self._memories: dict[ClientId | None, bytes] = {}
 
     def prepare(self) -> None:
         """Choose the cohort and set it training."""
-        run_config, algorithm = self._run_config, self._algorithm
-        algorithm.begin(self.number, self._ask)
-        chosen = algorithm.choose_cohort(self._settings.cohort + run_config.settings.over_select)
-        self.cohort = len(chosen.clients)
-        if not self._early:
-            self._log.append(RoundStarted(self.cohort, round=self.number))
-        starts = {age: algorithm.starting_point(age) for age in {0, *chosen.staleness.values()}}
-        algorithm.retain(chosen.retain)
+        self._algorithm.begin(self.number, self._setup.roster, self._ask)
         try:
-            announced = algorithm.announce() | self._dynamic_state()
-            notes = algorithm.brief(chosen.clients)
+            self._start_training()
         except RoundAborted as reason:
             self.skipped = str(reason)
-            return
-        config = self._settings.config
-        broadcasts = {
-            age: Broadcast(
-                round=self.number,
-                weights=weights,
-                staleness=age,
-                announced=announced,
-                config=config,
-            )
-            for age, weights in starts.items()
-        }
-        specs: list[JobSpec] = []
-        for age, run in itertools.groupby(notes, lambda each: chosen.staleness.get(each, 0)):
-            specs += self._specs(broadcasts[age], list(run), run_config.settings.block_size)
 
-        def assign(client: ClientId | None) -> Assignment:
-            assert client is not None
-            state = self._states.get(client, self.number - 1)
-            return Assignment(client, state, self._memories.get(client), notes[client])
-
-        goal = self._settings.cohort if run_config.settings.over_select else None
-        racing = run_config.plan.real_time
-        self._training = self._scheduler.start("train", specs, assign, racing=racing, goal=goal)
-
-    def train(self, detector: scheduling.FailureDetector, stopwatch: Stopwatch) -> None:
+    def train(self, stopwatch: Stopwatch) -> None:
         """Gather the updates, and move the weights by them."""
         algorithm, plan = self._algorithm, self._run_config.plan
         if self._early:
-            self._log.append(RoundStarted(self.cohort, round=self.number))
-        if self._training is not None:
-            total, updates = self._gather(self._training)
-            self._training = None  # It holds the old weights.
+            self._parts.log.append(RoundStarted(self.cohort, round=self.number))
+        if self.skipped is None:
+            total, updates = self._gather()
             stopwatch.lap("train")
-            if detector.is_broken(
-                self.cohort, self.metrics_log.failed, last_round=self.number == plan.rounds
-            ):
-                raise AllClientsFailed(
-                    f"Every client failed in round {self.number}. {self.metrics_log.first_error}"
-                )
+            self._check_trainer()
             try:
+                if self.record and self.record.done.skipped is not None:
+                    raise RoundAborted(self.record.done.skipped)
                 if (count := len(total.clients) if total else 0) < plan.quorum:
                     raise RoundAborted(
                         f"{count} updates counted, below the quorum of {plan.quorum}"
@@ -131,7 +120,7 @@ class Round:
                 algorithm.advance(total, updates, self._settings.server_lr)
             except RoundAborted as reason:
                 self.skipped = str(reason)
-        self._states.settle(self.number, counts=self.skipped is None)
+        self._parts.states.settle(self.number, counts=self.skipped is None)
         if self.skipped is None:
             self._merge_dynamic_state()
             algorithm.publish()
@@ -140,38 +129,93 @@ class Round:
         for name, value in algorithm.metrics.items():
             self.metrics_log.record("train", name, value)
 
-    def start_test(self, *, due: bool) -> JobGroup:
-        def assign(client: ClientId | None) -> Assignment:
-            state = None if client is None else self._states.get(client, self.number)
-            return Assignment(client, state)
+    def drop_turns(self) -> None:
+        """Call off the turns that outlast their round, since the run ends."""
 
-        run_config, weights = self._run_config, self._algorithm.published
-        specs: list[JobSpec] = []
-        if due:
-            broadcast = Broadcast(
-                round=self.number,
-                weights=weights,
-                announced=self._dynamic_state(),
-                config=self._settings.config,
-            )
-            specs = [] if run_config.setup.test_data is None else [(broadcast, [None])]
-            clients = self.testable if run_config.test_clients is None else run_config.test_clients
-            specs += self._specs(broadcast, clients)
-        return self._scheduler.start("test", specs, assign)
+    def start_test(self, *, due: bool) -> JobGroup:
+        """A client that is still training is not waited for."""
+        parts, named = self._parts, self._setup.test_clients
+        absent = (
+            parts.without | parts.turns.keys() | (self.record.untested if self.record else set())
+        )
+        clients = (
+            [c for c in (self.testable if named is None else named) if c not in absent]
+            if due
+            else []
+        )
+        return round_tests.start_tests(
+            parts.scheduler,
+            self._broadcast(self._algorithm.published, clients, self._dynamic_state()),
+            clients,
+            lambda client: parts.states.get(client, self.number),
+            central=due and self._run_config.setup.test_data is not None,
+        )
 
     def finish_test(self, group: JobGroup) -> None:
-        for result in self._scheduler.results(group):
-            for outcome in result.outcomes:
-                if outcome.client is not None or outcome.status == "done":
-                    self._health.heard(outcome)
-                if outcome.status == "done":
-                    self.metrics_log.measured(outcome)
-                elif outcome.client is None:
-                    raise RunFailed(
-                        f"The central test failed in round {self.number}: {outcome.problem}"
-                    )
-                else:
-                    self.metrics_log.failure(outcome, "test")
+        round_tests.finish_tests(self._parts.scheduler, group, self.metrics_log, self._parts.health)
+
+    def _start_training(self) -> None:
+        settings, algorithm, record = self._run_config.settings, self._algorithm, self.record
+        chosen = algorithm.choose_cohort(self._settings.cohort + settings.over_select)
+        self._started(len(chosen.clients))
+        self._staleness = chosen.staleness
+        starts = {age: algorithm.starting_point(age) for age in {0, *chosen.staleness.values()}}
+        algorithm.retain(chosen.retain)
+        announced = algorithm.announce() | self._dynamic_state()
+        notes = algorithm.brief(chosen.clients)
+        order = list(notes)
+        if record and self._racing:
+            order = list(dict.fromkeys([*filter(notes.__contains__, record.accepted), *notes]))
+        broadcasts = {
+            age: self._broadcast(weights, order, announced, age) for age, weights in starts.items()
+        }
+        specs: list[JobSpec] = []
+        for age, run in itertools.groupby(order, lambda each: chosen.staleness.get(each, 0)):
+            specs += self._specs(broadcasts[age], list(run), settings.block_size)
+
+        def assign(client: ClientId | None) -> Assignment:
+            assert client is not None
+            if client in self._parts.without or (record and client not in record.accepted):
+                return Assignment(client, excuse=EXCLUDED)
+            state = self._parts.states.get(client, self.number - 1)
+            return Assignment(client, state, self._memories.get(client), notes[client])
+
+        racing = self._racing and not record
+        goal = self._settings.cohort if racing and settings.over_select else None
+        self._training = self._parts.scheduler.start(
+            "train", specs, assign, racing=racing, goal=goal
+        )
+
+    def _started(self, cohort: int) -> None:
+        self.cohort = cohort
+        if not self._early:
+            self._parts.log.append(RoundStarted(cohort, self._racing, round=self.number))
+
+    def _broadcast(
+        self,
+        weights: Weights,
+        clients: Iterable[ClientId],
+        announced: dict[int, Weights],
+        staleness: int = 0,
+    ) -> Broadcast:
+        return Broadcast(
+            round=self.number,
+            rounds=0 if self.rounds == self._run_config.plan.rounds else self.rounds,
+            weights=weights,
+            staleness=staleness,
+            announced=announced,
+            config=self._settings.config,
+            clients=self._setup.data_of(clients),
+        )
+
+    def _check_trainer(self) -> None:
+        asked, failed = self.cohort - self._excluded, self.metrics_log.failed
+        self._parts.detector.population = len(self._setup.roster) - len(self._parts.without)
+        last = self.number == self.rounds
+        if not self.record and self._parts.detector.is_broken(asked, failed, last_round=last):
+            raise AllClientsFailed(
+                f"Every client failed in round {self.number}. {self.metrics_log.first_error}"
+            )
 
     def _dynamic_state(self) -> dict[int, Weights]:
         return {dynamic.PLACE: self._algorithm.dynamic} if self._algorithm.dynamic else {}
@@ -180,7 +224,7 @@ class Round:
         algorithm, layout = self._algorithm, self._run_config.setup.terms.layout
         algorithm.dynamic, disputed = self._dynamic.result(algorithm.dynamic, layout)
         if disputed:
-            self._health.warn(
+            self._parts.health.warn(
                 "state-not-federated",
                 f"The clients' values of the model's {disputed[0]!r:.200} cannot be averaged: they "
                 "differ in shape or kind, or only some clients changed it. It keeps its old value. "
@@ -188,24 +232,30 @@ class Round:
                 "disputed",
             )
 
-    def _gather(self, group: JobGroup) -> tuple[Total | None, list[Update]]:
-        total, updates = Sum(), list[Update]()
-        for result in self._scheduler.results(group, self._run_config.settings.round_deadline):
+    def _gather(self) -> tuple[Total | None, list[Update]]:
+        total, updates, scheduler = Sum(), list[Update](), self._parts.scheduler
+        group, self._training = self._training, None  # It holds the old weights.
+        assert group is not None
+        deadline = None if self.record else self._run_config.settings.round_deadline
+        for result in scheduler.results(group, deadline):
             if result.total is not None:
-                total.add(result.total, own=self._scheduler.keep_delta() if total.empty else None)
+                total.add(result.total, own=scheduler.keep_delta() if total.empty else None)
             updates += result.updates
             for outcome in result.outcomes:
-                self._trained(outcome)
+                self._trained(outcome, self._staleness.get(outcome.client, 0))  # type: ignore[arg-type]
         return total.total(), updates
 
-    def _trained(self, outcome: Outcome) -> None:
-        self.metrics_log.trained(outcome)
-        self._health.trained(outcome)
+    def _trained(self, outcome: Outcome, staleness: int) -> None:
+        if outcome.problem == EXCLUDED:
+            self._excluded += 1
+            outcome = structs.replace(outcome, status="rejected")
+        self.metrics_log.trained(outcome, staleness)
+        self._parts.health.trained(outcome)
         if outcome.status == "done" and outcome.client is not None:
             if self._run_config.setup.terms.dynamic_state and outcome.examples.get("train"):
                 self._dynamic.add(outcome.dynamic, outcome.examples["train"])
             if outcome.state is not None:
-                self._states.put(outcome.client, self.number, outcome.state)
+                self._parts.states.put(outcome.client, self.number, outcome.state)
             if outcome.memory is not None:
                 self._memories[outcome.client] = outcome.memory
             if outcome.testable:
@@ -216,13 +266,13 @@ class Round:
             assert client is not None
             return Assignment(client, None, self._memories.get(client), {place: messages[client]})
 
-        replies = {}
+        replies, scheduler = {}, self._parts.scheduler
         specs = self._specs(Broadcast(round=self.number, weights={}), list(messages))
-        for result in self._scheduler.results(self._scheduler.start("ask", specs, assign)):
+        for result in scheduler.results(scheduler.start("ask", specs, assign)):
             for outcome in result.outcomes:
                 if outcome.status != "done" or outcome.client is None:
                     self.metrics_log.failure(outcome, "train")
-                    self._health.heard(outcome)
+                    self._parts.health.heard(outcome)
                     continue
                 replies[outcome.client] = outcome.reply
                 if outcome.memory is not None:
@@ -232,9 +282,6 @@ class Round:
     def _specs(
         self, broadcast: Broadcast, clients: Sequence[ClientId], size: int | None = None
     ) -> list[JobSpec]:
-        count = size and math.ceil(len(clients) / size)
-        if (
-            self._run_config.plan.real_time
-        ):  # A straggler must not take the rest of its block with it.
-            count = len(clients)
+        # In a race, a straggler must not take the rest of its block with it.
+        count = len(clients) if self._racing else size and math.ceil(len(clients) / size)
         return [(broadcast, block) for block in blocks(clients, count)]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from fedcore.clients import ClientId
+from fedcore.engine.job_scheduler import EXCLUDED
 from fedcore.events import ClientFailed, MetricRecorded, UpdateAccepted, UpdateRejected
 from fedcore.metrics import Merge, Metrics, Split, merge, merge_rule
 from fedcore.ports.jobs import Outcome
@@ -15,25 +16,27 @@ class RoundMetrics:
         self.accepted = 0
         self.failed: list[ClientId] = []
         self.first_error = ""
-        self._round = round
+        self.round = round
         self._log = log
         self._rules = rules
         self._points: dict[tuple[Split, str], list[tuple[float, float]]] = defaultdict(list)
         self._own: dict[tuple[Split, str], float] = {}
 
-    def trained(self, outcome: Outcome) -> None:
+    def trained(self, outcome: Outcome, staleness: int) -> None:
         client = outcome.client
         assert client is not None
         if outcome.status == "done":
             self.accepted += 1
             examples = outcome.examples.get("train", 0)
-            timing = (outcome.started, outcome.seconds, outcome.worker)
+            timing = (outcome.started, outcome.seconds, outcome.worker, staleness)
             self._log.append(
-                UpdateAccepted(client, outcome.size, examples, *timing, round=self._round)
+                UpdateAccepted(client, outcome.size, examples, *timing, round=self.round)
             )
             self.measured(outcome)
         elif outcome.status == "rejected":
-            self._log.append(UpdateRejected(client, outcome.problem, round=self._round))
+            if outcome.problem != EXCLUDED:
+                self.first_error = self.first_error or f"Client {client!r}: {outcome.problem}"
+            self._log.append(UpdateRejected(client, outcome.problem, round=self.round))
         else:
             self.failed.append(client)
             self.first_error = self.first_error or f"Client {client!r}: {outcome.problem}"
@@ -41,7 +44,7 @@ class RoundMetrics:
 
     def failure(self, outcome: Outcome, split: Split) -> None:
         assert outcome.client is not None
-        self._log.append(ClientFailed(outcome.client, outcome.problem, split, round=self._round))
+        self._log.append(ClientFailed(outcome.client, outcome.problem, split, round=self.round))
 
     def measured(self, outcome: Outcome) -> None:
         for split, weight in outcome.examples.items():
@@ -56,7 +59,7 @@ class RoundMetrics:
         weight: float = 1.0,
         client: ClientId | None = None,
     ) -> None:
-        self._log.append(MetricRecorded(name, value, weight, split, client, round=self._round))
+        self._log.append(MetricRecorded(name, value, weight, split, client, round=self.round))
         if client is None:
             self._own[split, name] = value
         elif weight:

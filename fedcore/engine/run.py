@@ -1,59 +1,35 @@
 """A run as the host sees it: a handle in its event loop, and at the end a result."""
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, closing
+from functools import partial
+from types import EllipsisType
+from typing import Any
 
 import anyio
+from anyio import to_thread
 from anyio.abc import TaskGroup
-from msgspec import Struct, structs
+from msgspec import structs
 from torch import nn
 
+from fedcore.clients import ClientData, ClientId
 from fedcore.engine.bus import Bus, Stream
+from fedcore.engine.controls import Controls
 from fedcore.engine.driver import Driver, OpenedRun
+from fedcore.engine.result import RunResult
 from fedcore.engine.run_config import RunConfig
 from fedcore.engine.subscriber_runner import SubscriberRunner
 from fedcore.errors import InvalidInput
 from fedcore.events import Event, WarningRaised
-from fedcore.metrics import Metrics
 from fedcore.ports.jobs import Notice
 from fedcore.ports.store import E
-from fedcore.stores import Store, event_codec
-from fedcore.weights import Weights, weights_sha256
+from fedcore.stores import event_codec
 
 _GRACE = 0.25
 """Seconds to wait for subscribers where a slow one must not hold the host up."""
 _STUCK_ON_LEAVING, _STUCK_AT_THE_END = 3.0, 15.0
 """Seconds in one call after which a subscriber is given up."""
-
-
-class RunResult(Struct, frozen=True, kw_only=True, eq=False):
-    model: nn.Module
-    """A whole copy of the model, with the final weights."""
-    weights: Weights
-    """The model's `state_dict` on the CPU, without its frozen and local tensors."""
-    rounds: int
-    """How many are completed, those of earlier starts included."""
-    reason: str
-    store: Store
-    warnings: tuple[WarningRaised, ...] = ()
-    """One for each cause, those of earlier starts included."""
-    stored: Weights | None = None
-    """`weights` as the run stores them, with each tied tensor once."""
-
-    @property
-    def metrics(self) -> Metrics:
-        """The last round's."""
-        return self.store.final_metrics()
-
-    @property
-    def weights_sha256(self) -> str:
-        return weights_sha256(self.stored or self.weights)
-
-    def __repr__(self) -> str:
-        codes = list(dict.fromkeys(each.code for each in self.warnings))
-        facts = f"rounds={self.rounds}, reason={self.reason!r}, metrics={self.metrics}"
-        return f"RunResult({facts}, warnings={codes})" if codes else f"RunResult({facts})"
 
 
 class _ShieldedTasks:
@@ -109,6 +85,55 @@ class Run:
             raise InvalidInput("The run is closed. Publish inside its 'async with' block.")
         self._append(event)
 
+    @property
+    def controls(self) -> Controls:
+        """The commands below as blocking calls, for a thread without an event loop."""
+        if self._opened.controls is None:
+            raise InvalidInput("This rank follows rank 0, which alone takes commands.")
+        return self._opened.controls
+
+    async def pause(self) -> None:
+        """Return once the round under way is completed. No other begins, and workers stay."""
+        await to_thread.run_sync(partial(self.controls.pause, wait=False))
+        await self._bus.until(lambda: self.controls.is_still)
+
+    async def resume(self) -> None:
+        await to_thread.run_sync(self.controls.resume)
+
+    async def configure(
+        self,
+        *,
+        config: Mapping[str, Any] | None = None,
+        cohort: int | EllipsisType | None = ...,
+        server_lr: float | None = None,
+        rounds: int | EllipsisType | None = ...,
+    ) -> int:
+        """Change these settings, and return the first round that has them.
+
+        `config` changes the keys that it has. `cohort=None` is all clients, and `rounds=None` goes
+        on until the run is stopped.
+        """
+        changes = partial(self.controls.configure, config=config, cohort=cohort)
+        return await to_thread.run_sync(partial(changes, server_lr=server_lr, rounds=rounds))
+
+    async def add_clients(self, clients: Mapping[Any, ClientData] | Iterable[ClientId]) -> int:
+        """Return the first round that may draw them. Real sites are given by name alone, and so
+        may be a client that was removed."""
+        return await to_thread.run_sync(self.controls.add_clients, clients)
+
+    async def remove_clients(self, clients: Iterable[ClientId]) -> int:
+        """Return the first round without them. Their states are kept, in case they come back."""
+        return await to_thread.run_sync(self.controls.remove_clients, clients)
+
+    def model(self) -> nn.Module:
+        """A copy of the model with the newest committed weights."""
+        return self._driver.model()
+
+    def __repr__(self) -> str:
+        paused = self._opened.controls is not None and self._opened.controls.is_paused
+        state = "ended" if self._driver.outcome is not None else "paused" if paused else "running"
+        return f"Run({state}, round={self._driver.round})"
+
     async def stop(self, *, finish_round: bool = False) -> None:
         """End the run now, or after the round under way. It can be resumed."""
         self._driver.stop(finish_round=finish_round)
@@ -132,6 +157,7 @@ class Run:
             reason=final.reason,
             store=self.store,
             warnings=self.warnings,
+            best_by=self._driver.run_config.best_by,
         )
         return self._result
 
@@ -226,5 +252,6 @@ async def _shut_down(driver: Driver, bus: Bus, run: Run | None) -> None:
         except BaseException:
             driver.release()
             raise
+    driver.join()
     if cancelled is not None:
         raise cancelled

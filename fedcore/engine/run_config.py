@@ -1,20 +1,25 @@
 """A federation's settings, checked and with their defaults filled in."""
 
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from fedcore.clients import ClientId, Roster
+from fedcore.clients import ClientData, ClientId, Roster
+from fedcore.engine.recording import Recording
 from fedcore.engine.warning_channel import Origin
-from fedcore.metrics import Merge
-from fedcore.ports.executor import Executor, WorkerConfig
+from fedcore.events import Event
+from fedcore.metrics import Direction, Merge, Split
+from fedcore.platform import GenericPlatform
+from fedcore.ports.executor import Collective, Executor, WorkerConfig
 from fedcore.ports.jobs import Notice
-from fedcore.ports.plan import Plan
+from fedcore.ports.plan import Mechanism, Plan
 from fedcore.ports.platform import Mirror, Platform
 from fedcore.ports.policy import Checkpointing, Schedule
 from fedcore.settings.run import RunSettings
+from fedcore.stores.saved_states import Snapshot
 from fedcore.subscribers import Subscription
 
 
@@ -42,5 +47,49 @@ class RunConfig(Struct, frozen=True, kw_only=True):
     notices: tuple[Notice, ...]
     """To warn of as the run starts."""
     origin: Origin
+    bare_plan: Plan
+    """Before `privacy` adapted it."""
+    privacy: tuple[Mechanism, ...]
+    snapshots: Checkpointing | None
+    best_by: tuple[str, Direction | None, Split] | None
+    test_only: frozenset[ClientId]
+    """The clients without training data, which are not in the roster."""
+    tests_all: bool
+    """A client that is added is tested if it has data for that."""
+    added: dict[ClientId, ClientData]
+    """What hosts have added to this federation's runs, so that its next start has that data too."""
     embedded: bool = False
     """It runs beside the host's own work."""
+    paused: bool = False
+    past: Callable[[threading.Event], "Past"] | None = None
+    """What a new run begins after. Making it may take long, so it is given the flag to stop."""
+    recording: Recording | None = None
+
+
+class Past(Struct, frozen=True, kw_only=True):
+    """Another run's rounds, up to one of them."""
+
+    round: int
+    snapshot: Snapshot
+    clients: Iterable[tuple[ClientId, bytes]]
+    history: Iterable[Event]
+    """The events of those rounds."""
+    lasting: Sequence[Event]
+    """Those that no recovery voids, such as commands and privacy charges."""
+    notices: tuple[Notice, ...] = ()
+
+
+def on_this_machine(run_config: RunConfig) -> RunConfig:
+    """For work beside a run, which no folder, subscriber or other rank is to hear of."""
+    executor = run_config.executor
+    return structs.replace(
+        run_config,
+        executor=None if isinstance(executor, Collective) else executor,
+        platform=GenericPlatform(),
+        subscriptions=(),
+        folder=None,
+        mirror=None,
+        snapshots=None,
+        notices=(),
+        past=None,
+    )

@@ -85,7 +85,7 @@ class FailureDetector:
     """
 
     def __init__(self, population: int, *, proven: bool) -> None:
-        self._population = population
+        self.population = population
         self._proven = proven
         self._failing: set[ClientId] = set()
 
@@ -97,4 +97,4 @@ class FailureDetector:
             return False
         self._failing.update(failed)
         enough = _SUSPECTS if self._proven else 1 if last_round else 2
-        return len(self._failing) >= min(enough, self._population)
+        return len(self._failing) >= min(enough, self.population)

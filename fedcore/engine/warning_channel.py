@@ -32,7 +32,8 @@ def origin() -> Origin:
 class WarningChannel:
     """Any thread may warn. Each cause is told once."""
 
-    def __init__(self, *, strict: bool, origin: Origin) -> None:
+    def __init__(self, *, strict: bool, origin: Origin, muted: bool = False) -> None:
+        self._muted = muted
         self._strict = strict
         self._origin = origin
         self._lock = threading.Lock()
@@ -58,7 +59,7 @@ class WarningChannel:
         key = notice.code, notice.subject
         with self._lock:
             full = self._counts[notice.code] >= _MOST_OF_A_CODE or len(self._told) >= _MOST
-            if key in self._told or full:
+            if key in self._told or full or self._muted:
                 return
             # A site's text may be in it, and Python prints it to a terminal.
             text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in notice.message)

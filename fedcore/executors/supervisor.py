@@ -6,15 +6,16 @@ There is no I/O here. A subclass says how a job travels, and none of these choic
 import time
 from abc import ABC, abstractmethod
 from bisect import insort
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedcore.clients import ClientId
+from fedcore.clients import ClientData, ClientId
 from fedcore.errors import RunFailed
 from fedcore.executors.broadcasts import BroadcastCache, Encoded
 from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Finished, Job, Progress, Result
+from fedcore.work import pickling
 from fedcore.work.examples import length_of
 from fedcore.work.failures import timed_out
 
@@ -202,6 +203,9 @@ class Supervisor(ABC):
             for pending in worker.jobs.values():
                 pending.drop_at = pending.drop_at or time.monotonic() + _GRACE
 
+    def add_clients(self, names: Sequence[ClientId], data: Mapping[Any, ClientData]) -> None:
+        pickling.dumps("The data", data)
+
     def close(self) -> None:
         """Let go of every job and broadcast. A subclass ends its workers first."""
         for worker in self.workers:
@@ -217,7 +221,8 @@ class Supervisor(ABC):
             return len(job.assignments)
         for each in job.assignments:
             if each.client not in self._lengths:
-                self._lengths[each.client] = length_of(clients[each.client].train) or 1
+                data = job.broadcast.clients.get(each.client) or clients.get(each.client)
+                self._lengths[each.client] = (data and length_of(data.train)) or 1
         return sum(self._lengths[each.client] for each in job.assignments)
 
     def _dispatch(self) -> None:

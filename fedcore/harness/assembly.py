@@ -70,6 +70,8 @@ def federation(
     platform = part("platform") or get_platform()
     with located("checkpointing"):
         checkpointing = parts("checkpointing") or _retention(task, data)
+    with located("snapshots"):
+        snapshots = [build("checkpointing", each, folder) for each in as_list(experiment.snapshots)]
     return Federation(
         task=task,
         model=seeded_model(
@@ -85,6 +87,7 @@ def federation(
         compression=parts("compression"),
         privacy=parts("privacy"),
         checkpointing=checkpointing,
+        snapshots=snapshots,
         executor=executor
         or _named_executor(experiment, folder)
         or _executor(experiment.workers, platform),

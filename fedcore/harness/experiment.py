@@ -72,6 +72,7 @@ class Experiment(_RunSettings, Struct, frozen=True, kw_only=True, omit_defaults=
     compression: PartSpecs = []
     privacy: PartSpecs = []
     checkpointing: PartSpecs = []
+    snapshots: PartSpecs = []
     merge: dict[str, str] = {}
     storage: str | None = None
     workers: int | None = None

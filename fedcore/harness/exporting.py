@@ -41,7 +41,7 @@ def export(
         started = store.last(events.RunStarted)
         if started is None or store.last(events.RoundCompleted) is None:
             raise InvalidInput(f"{run_dir} has no completed round, so there is nothing to export.")
-        number, weights = _chosen(store, round)
+        number, weights = chosen_round(store, round)
         assets, whole = store.assets(), store.state_dict(weights)
     framework, layout = framework_named(started.framework), started.layout
     path = Path(os.path.expanduser(destination or run_dir))  # noqa: PTH111 - `Path` would raise
@@ -72,10 +72,10 @@ def _metadata(round: int, weights: Weights, assets: Mapping[str, bytes]) -> dict
     return {key: text.encode() for key, text in texts.items()} | carried
 
 
-def _chosen(store: Store, round: int | str) -> tuple[int, Weights]:
+def chosen_round(store: Store, round: int | str) -> tuple[int, Weights]:
     if round == "best":
         if (best := best_checkpoint(store, Path())) is None:
-            raise InvalidInput('No kept round was tested, so none is best. Export "last".')
+            raise InvalidInput('No kept round was tested, so none is best. Choose "last".')
         round = best.round
     if isinstance(round, int) and round in store.checkpoints():
         return round, store.load(round, as_stored=True)

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec import Struct, structs
@@ -10,8 +9,9 @@ from msgspec import Struct, structs
 from fedcore import events, open_run
 from fedcore.errors import InvalidInput
 from fedcore.metrics import Direction, Metrics, Split
-from fedcore.ports.store import E, EventStore
+from fedcore.ports.store import EventStore
 from fedcore.stores import Store
+from fedcore.stores.metric_table import paged
 
 _PAGE = 10_000
 
@@ -62,13 +62,6 @@ def has_started(run_dir: Path) -> bool:
             return store.last(events.RunStarted) is not None
     except InvalidInput:  # The engine says what is wrong, if a run cannot start there.
         return False
-
-
-def paged(store: EventStore, kind: type[E], after: int = 0) -> Iterator[E]:
-    """Events of one kind, without holding a long log in memory."""
-    while page := store.events(kind, after=after, limit=_PAGE):
-        yield from page
-        after = page[-1].seq
 
 
 def history(store: Store) -> list[RoundSummary]:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
-from fedcore import events, open_run
+from fedcore import open_run
 from fedcore.data import FederatedData
 from fedcore.errors import RunDamaged, RunMismatch
 from fedcore.formats import decode_versioned
@@ -25,7 +25,7 @@ PREPROCESSING = "preprocessing.json"
 
 _FREE = (
     *("name", "folder", "data", "sweep", "rounds", "stopping", "checkpointing", "workers"),
-    *("executor", "device", "platform", "subscribers", "storage", *MAY_CHANGE),
+    *("executor", "device", "platform", "subscribers", "storage", "snapshots", *MAY_CHANGE),
 )
 """The keys that may change when a run goes on. The data's fingerprint stands in for `data`."""
 
@@ -114,5 +114,5 @@ def remembered(run_dir: Path) -> Experiment | None:
     if earlier is None or names_code(earlier.experiment) or HIDDEN in str(earlier.experiment):
         return None
     with open_run(run_dir) as store:
-        rounds = store.events(events.RunStarted)[-1].rounds  # It may have been extended since.
-    return Experiment.of({**earlier.experiment, "rounds": rounds})
+        rounds = store.planned_rounds()  # It may have been extended since.
+    return Experiment.of(earlier.experiment | ({"rounds": rounds} if rounds else {}))

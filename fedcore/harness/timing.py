@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from fedcore import events
 from fedcore.clients import ClientId
-from fedcore.harness.history import paged
 from fedcore.ports.store import EventStore
+from fedcore.stores.metric_table import paged
 
 STRAGGLES_AT = 1.5
 """Times the median client's seconds."""

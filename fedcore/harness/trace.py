@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from fedcore import events
-from fedcore.harness.history import paged
 from fedcore.ports.store import EventStore
+from fedcore.stores.metric_table import paged
 
 _SERVER, _WORKERS = 1, 2
 _ROUNDS, _PHASES = 1, 2

@@ -139,6 +139,14 @@ class SupportsZeroCopy(Protocol):
 
 
 @runtime_checkable
+class SupportsNewClients(Protocol):
+    """A session that must hear of clients that a host adds. Their data comes in broadcasts."""
+
+    def add_clients(self, names: Sequence[ClientId], data: Mapping[Any, ClientData]) -> None:
+        """Get ready for them, or raise `InvalidInput`. Any thread may call it."""
+
+
+@runtime_checkable
 class SupportsFinish(Protocol):
     """A session that wants to know how the run ended, just before it is left."""
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 
 from msgspec import Struct, structs
 
-from fedcore.clients import ClientId
+from fedcore.clients import ClientData, ClientId
 from fedcore.metrics import Metrics, Split
 from fedcore.ports.stage import Total, Update
 from fedcore.weights import Weights
@@ -29,6 +29,10 @@ class Broadcast(Struct, frozen=True, kw_only=True, eq=False):
     announced: dict[int, Weights] = {}
     """By the stage's place in the plan, as are notes."""
     config: Mapping[str, Any] = {}
+    rounds: int = 0
+    """The run's last round, where that is not the one that the workers started with."""
+    clients: Mapping[Any, ClientData] = {}
+    """The data of those that were added after the workers started."""
 
 
 class Assignment(Struct, frozen=True, omit_defaults=True):

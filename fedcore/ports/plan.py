@@ -1,7 +1,7 @@
 """A plan is a federation's whole algorithm: the strategy, with compression and privacy added."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence, Set
+from typing import Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -9,6 +9,9 @@ from fedcore.clients import ClientId
 from fedcore.ports.policy import Sampler, Stopping
 from fedcore.ports.stage import ServerContext, Stage, Update
 from fedcore.weights import Weights
+
+ENDLESS = 2**62
+"""The `rounds` of a run that goes on until it is stopped."""
 
 
 class Aggregator(Protocol):
@@ -39,13 +42,46 @@ class CohortScheduler(Protocol):
         `count` clients; each `n` gives another draw, and 0 gives the round's usual one."""
 
 
+@runtime_checkable
+class ArrivalScheduler(Protocol):
+    """In real time: a round closes on the first updates to arrive, and the other turns go on."""
+
+    @property
+    def max_staleness(self) -> int | None: ...
+
+    def goal(self, size: int) -> int:
+        """How many updates make a round, while `size` clients train."""
+
+    def idle_clients(
+        self,
+        count: int,
+        busy: Set[ClientId],
+        sample: Callable[[int, int], Sequence[ClientId]],
+        server: ServerContext,
+    ) -> Sequence[ClientId]:
+        """Up to `count` clients to set out now."""
+
+    def discount(
+        self, delta: Weights, weight: float, staleness: int, start: Weights, server: ServerContext
+    ) -> None:
+        """Change in place an update from the weights `start`, which is multiplied by `weight`."""
+
+
+@runtime_checkable
+class ChecksClients(Protocol):
+    """A stage, a sampler or a scheduler that cannot work with just any clients."""
+
+    def check_clients(self, clients: Sequence[ClientId], cohort: int) -> None:
+        """Raise `InvalidInput` to refuse a host's change of the clients or of the cohort."""
+
+
 class StrategyLike(Protocol):
     @property
     def stages(self) -> tuple[Stage, ...]: ...
     @property
     def aggregator(self) -> Aggregator | None: ...
     @property
-    def pacing(self) -> CohortScheduler | None: ...
+    def pacing(self) -> CohortScheduler | ArrivalScheduler | None: ...
     @property
     def server_lr(self) -> float: ...
 
@@ -70,6 +106,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     """Over-selection or a deadline lets timing decide whose updates count."""
     cohort_varies: bool = False
     """A schedule may change the cohort's size."""
+    secret: str = ""
+    """The name of a mechanism whose random numbers cannot be drawn again."""
 
     @property
     def stages(self) -> tuple[Stage, ...]:

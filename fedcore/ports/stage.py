@@ -10,7 +10,7 @@ Server optimizers, FedProx, compression, clipping and masking are all stages. A 
 `receive` and `combine` undo what `send` did, so they run last stage first.
 """
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import Flag, auto
@@ -20,7 +20,7 @@ import torch
 from msgspec import Struct
 from torch import nn
 
-from fedcore.clients import ClientId
+from fedcore.clients import ClientId, Roster
 from fedcore.context import Context
 from fedcore.events import Event
 from fedcore.ports.store import EventStore
@@ -113,8 +113,8 @@ class ServerContext:
     """Send each client a message for this stage's `answer`. Those that fail give no reply."""
     generator: torch.Generator = field(default_factory=torch.Generator)
     """Seeded for this stage and round. Draw from it, and never from the host's global ones."""
-    clients: Container[ClientId] = ()
-    """The names of all clients."""
+    clients: Roster = field(default_factory=lambda: Roster(()))
+    """The names of this round's clients, which a host may change."""
 
 
 class Capability(Flag):

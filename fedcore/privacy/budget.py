@@ -58,7 +58,7 @@ class Budget(Struct, frozen=True, kw_only=True):
         )
 
     def stopping(self, round: int, store: EventStore) -> str | None:
-        if self.epsilon is None or round >= self.rounds:
+        if self.epsilon is None:
             return None
         after = self._epsilon(self.simulated or self.exposure, _releases(store) + 1, store)
         if after <= self.epsilon:

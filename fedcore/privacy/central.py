@@ -18,7 +18,7 @@ from fedcore.privacy.clipping import REACH, VOTE, AdaptiveClipping, Clip, norm_o
 from fedcore.privacy.compatibility import refuse, require_plain_sum
 from fedcore.privacy.gaussian import GaussianMechanism
 from fedcore.privacy.primitives import Keystream
-from fedcore.privacy.randomness import KeyDeriver, coin_flips, with_noise
+from fedcore.privacy.randomness import KeyDeriver, coin_flips, salt_of, with_noise
 from fedcore.settings.checks import whole_number
 from fedcore.weights import Weights, as_real
 
@@ -108,7 +108,7 @@ class SecretPoisson(Struct, frozen=True):
     def sample(self, draw: SampleRequest) -> list[ClientId]:
         if self.rate == 1:
             return list(draw.clients)
-        stream = Keystream(self.deriver.key("cohort", draw.round))
+        stream = Keystream(self.deriver.key("cohort", draw.round, *salt_of(draw.store)))
         return [draw.clients[i] for i in coin_flips(stream, len(draw.clients), self.rate)]
 
 
@@ -134,7 +134,7 @@ class CentralNoise(Stage, frozen=True, kw_only=True):
         multiplier = self.budget.multiplier(server.store) / self.budget.exposure.sensitivity
         deviation, vote_deviation = (multiplier * total.extras[REACH]).tolist()
         exact = total.delta | {VOTE: total.extras[VOTE]}
-        context = (server.round, deviation, vote_deviation)
+        context = (server.round, deviation, vote_deviation, *salt_of(server.store))
         key = self.deriver.key_for(exact, "noise", *context)
         self._charge(server, key)
         stream = Keystream(key)
@@ -154,20 +154,20 @@ class CentralNoise(Stage, frozen=True, kw_only=True):
                 "An abandoned attempt at this round had the same key and another sum, "
                 "so this one is not released."
             )
-        draw = self._mark(server.round)
+        draw = self._mark(server.round, *salt_of(server.store))
         self.budget.charge(server, repeat=earlier is not None, draw=draw, release=release)
 
     def _released(self, round: int, store: EventStore) -> str | None:
         """The mark of what an earlier attempt at this round released under this key."""
         if self.deriver.repeatable:
             for charge in store.events(PrivacySpent, round=round):
-                if charge.details.get("draw") == self._mark(round):
+                if charge.details.get("draw") == self._mark(round, *salt_of(store)):
                     return str(charge.details["release"])
         return None
 
-    def _mark(self, of: int | str) -> str:
+    def _mark(self, *of: int | str) -> str:
         """A name for the log, which says nothing to one who lacks the key."""
-        return self.deriver.key("mark", of)[:16].hex()
+        return self.deriver.key("mark", *of)[:16].hex()
 
 
 def _signal_to_noise(noised: Weights, deviation: float) -> float:

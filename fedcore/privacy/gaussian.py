@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 from torch import nn
 
 from fedcore.errors import InvalidInput
-from fedcore.ports.plan import Plan
+from fedcore.ports.plan import ENDLESS, Plan
 from fedcore.ports.stage import Capability, ServerContext, Stage, Total, capabilities_of
 from fedcore.privacy.accountant import SMALLEST_DELTA
 from fedcore.privacy.budget import Budget, Exposure
@@ -74,7 +74,14 @@ class GaussianMechanism(Struct, frozen=True, kw_only=True, forbid_unknown_fields
                     "as in Scaffold and FedNova, clients would send more than their update, "
                     "without clipping or noise. Use FedAvg, FedProx or a server optimizer",
                 )
-        return structs.replace(plan, client_metrics=plan.client_metrics and self.client_metrics)
+        if plan.rounds == ENDLESS and self.noise_multiplier is None:
+            raise refuse(
+                name,
+                "rounds=None",
+                "it spreads epsilon over the rounds. Give their number, or a noise_multiplier too",
+            )
+        metrics = plan.client_metrics and self.client_metrics
+        return structs.replace(plan, client_metrics=metrics, secret=name * (self.key is None))
 
     def _budget(self, plan: Plan, exposure: Exposure, simulated: Exposure | None = None) -> Budget:
         epsilon, multiplier = self.epsilon, self.noise_multiplier

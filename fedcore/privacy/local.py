@@ -12,7 +12,7 @@ from fedcore.privacy.budget import Budget, Exposure
 from fedcore.privacy.clipping import clip_to
 from fedcore.privacy.gaussian import ClippingStage, GaussianMechanism
 from fedcore.privacy.primitives import Keystream
-from fedcore.privacy.randomness import KeyDeriver, with_noise
+from fedcore.privacy.randomness import KeyDeriver, salt_of, with_noise
 from fedcore.weights import Weights
 
 
@@ -48,12 +48,15 @@ class LocalNoise(ClippingStage, frozen=True, kw_only=True):
     def announce(self, server: ServerContext) -> Weights:
         self.budget.charge(server)  # Here the release is the clients' own, so pay before it.
         multiplier = self.budget.multiplier(server.store)
-        return {"noise_multiplier": torch.tensor(multiplier, dtype=torch.float64)}
+        salt = list("".join(salt_of(server.store)).encode())
+        salted = {"salt": torch.tensor(salt)} if salt else {}
+        return {"noise_multiplier": torch.tensor(multiplier, dtype=torch.float64), **salted}
 
     def send(self, update: Update, visit: ClientContext) -> Update:
         clip_to(update.delta, self.clip)
         deviation = float(visit.announced["noise_multiplier"]) * self.clip
-        context = (visit.round, update.client, deviation)
+        salt = [str(visit.announced["salt"].tolist())] if "salt" in visit.announced else []
+        context = (visit.round, update.client, deviation, *salt)
         stream = Keystream((self.deriver or KeyDeriver()).key_for(update.delta, "noise", *context))
         for tensor in update.delta.values():
             tensor.copy_(with_noise(tensor, deviation, stream))

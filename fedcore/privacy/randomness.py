@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedcore.errors import InvalidInput
+from fedcore.events import RunForked
+from fedcore.ports.store import EventStore
 from fedcore.privacy.primitives import CHUNK, Keystream, new_key
 from fedcore.weights import Weights, as_real, weights_sha256
 
@@ -40,6 +42,11 @@ class KeyDeriver:
     def key_for(self, values: Weights, purpose: str, *context: float | str) -> bytes:
         """A key that differs if the values do: one noise on two values shows their difference."""
         return self.key(purpose, *context, weights_sha256(values) if self.repeatable else "")
+
+
+def salt_of(store: EventStore) -> tuple[str, ...]:
+    """Context that sets a fork's keys apart from its parent's. Other runs have none."""
+    return (fork.salt,) if (fork := store.last(RunForked)) else ()
 
 
 def normal(stream: Keystream, count: int) -> NDArray[np.float64]:

@@ -56,6 +56,7 @@ class RunSettings:
     threads: int = _setting(1, _count)
     also_federate: Sequence[str] = _setting((), _patterns, may_change=True)
     strict: bool = _setting(False, _switch, may_change=True)
+    baseline: bool = _setting(False, _switch, may_change=True)
 
 
 MAY_CHANGE = tuple(each.name for each in fields(RunSettings) if each.metadata["may_change"])

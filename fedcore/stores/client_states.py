@@ -5,7 +5,7 @@ import xxhash
 from fedcore.clients import ClientId
 from fedcore.stores.database import Database, Statement
 from fedcore.stores.log import EventLog
-from fedcore.stores.store import checked
+from fedcore.stores.saved_states import SavedStates
 
 _PART = 64 << 20  # SQLite refuses a value above 1 GB.
 _BUFFERED = 16 << 20
@@ -14,8 +14,8 @@ _BUFFERED = 16 << 20
 class ClientStates:
     """A row counts once its round completes. Recovery deletes those of an abandoned one."""
 
-    def __init__(self, database: Database, log: EventLog) -> None:
-        self._database = database
+    def __init__(self, database: Database, log: EventLog, saved: SavedStates) -> None:
+        self._saved = saved
         self._log = log
         self._any = bool(database.rows("SELECT 1 FROM client_states LIMIT 1"))
         self._unwritten: list[Statement] = []
@@ -23,15 +23,7 @@ class ClientStates:
 
     def get(self, client: ClientId, round: int) -> bytes | None:
         """The client's state as of the end of `round`."""
-        if not self._any:
-            return None
-        rows = self._database.rows(
-            "SELECT digest, body FROM client_states WHERE client = ? AND round = "
-            "(SELECT MAX(round) FROM client_states WHERE client = ? AND round <= ?) ORDER BY part",
-            *(client, client, round),
-        )
-        parts = [checked(f"The state of client {client!r}", *row) for row in rows]
-        return b"".join(parts) if parts else None
+        return self._saved.client(client, round) if self._any else None
 
     def put(self, client: ClientId, round: int, state: bytes) -> None:
         for part, start in enumerate(range(0, len(state) or 1, _PART)):
@@ -50,12 +42,23 @@ class ClientStates:
         self._write()
 
     def pruning(self, oldest: int) -> list[Statement]:
-        """Delete what no recovery needs, now that none goes back beyond the round `oldest`."""
+        """Delete what no snapshot needs, and no recovery, which goes back to `oldest` at most."""
         superseded = (
-            "DELETE FROM client_states WHERE +round < ? "
-            "AND client IN (SELECT client FROM client_states WHERE round = ?)"
+            "DELETE FROM client_states WHERE +round < ?1 "
+            "AND client IN (SELECT client FROM client_states WHERE round = ?1) AND +round > "
+            "(SELECT IFNULL(MAX(round), -1) FROM files WHERE role = 'snapshot' AND round < ?1)"
         )
-        return [(superseded, (oldest, oldest))] if self._any else []
+        return [(superseded, (oldest,))] if self._any else []
+
+    def pruning_after_snapshots(self) -> list[Statement]:
+        """Delete the states that only snapshots needed which are now gone."""
+        unneeded = (
+            "DELETE FROM client_states AS old WHERE NOT EXISTS (SELECT 1 FROM files "
+            "WHERE role IN ('snapshot', 'weights') AND files.round >= old.round AND NOT EXISTS ("
+            "SELECT 1 FROM client_states AS new WHERE new.client = old.client "
+            "AND new.round > old.round AND new.round <= files.round))"
+        )
+        return [(unneeded, ())] if self._any else []
 
     def _write(self) -> None:
         if self._unwritten:

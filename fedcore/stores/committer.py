@@ -6,31 +6,20 @@ log names is ever overwritten, and a file that it does not name is a leftover.
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import xxhash
-from msgspec import Struct
 
 from fedcore.codec import states
-from fedcore.errors import RunDamaged
 from fedcore.events import CheckpointDeleted, CheckpointSaved, Event, RoundCompleted
 from fedcore.stores import disk
 from fedcore.stores.client_states import ClientStates
-from fedcore.stores.database import Database, Statement
+from fedcore.stores.database import Database, Statement, checked
 from fedcore.stores.files import FILE_NAME, TensorFiles
 from fedcore.stores.log import EventLog
-from fedcore.stores.store import checked
+from fedcore.stores.saved_states import SERVER_ROLE, SavedStates, Snapshot
 from fedcore.weights import Weights
 
 _STATE_ROLES = "role IN ('weights', 'server')"
-
-
-class Snapshot(Struct, frozen=True):
-    """All that the next round starts from, but for the clients' states."""
-
-    weights: Weights
-    """As tested, checkpointed and returned. Never changed afterwards."""
-    server: dict[str, Any]
 
 
 class RoundCommitter:
@@ -38,7 +27,8 @@ class RoundCommitter:
         self, database: Database, files: TensorFiles, log: EventLog, checkpoints: Path | None
     ) -> None:
         """`checkpoints` is their folder; None in a run without one."""
-        self.clients = ClientStates(database, log)
+        self._saved = SavedStates(database, files)
+        self.clients = ClientStates(database, log, self._saved)
         self._database = database
         self._files = files
         self._log = log
@@ -57,29 +47,64 @@ class RoundCommitter:
         for (row,) in self._database.rows("SELECT rowid FROM client_states WHERE round = ?", round):
             ((client, digest, body),) = self._database.rows(query, row)
             checked(f"The state of client {client!r}", digest, body)
-        weights, server = self._files.read("weights", round), self._files.read("server", round)
-        if weights is None:
-            raise RunDamaged(f"The log names no weights for round {round}.")
-        return Snapshot(weights, {} if server is None else states.unflatten(server))
+        return self._saved.read(round)
 
     def keep_assets(self, assets: Mapping[str, bytes]) -> list[Statement]:
         statement = "INSERT OR REPLACE INTO assets VALUES (?, ?, ?)"
         return [(statement, (n, xxhash.xxh3_128_hexdigest(b), b)) for n, b in assets.items()]
 
-    def complete(self, round: int, snapshot: Snapshot, event: RoundCompleted | None) -> None:
-        """Make the round durable. Round 0, which has no event, is the starting model."""
-        changes = [self._write("weights", round, f"{self._stem(round)}.fct", snapshot.weights)]
+    def forget_unfinished_start(self) -> None:
+        """A fork may have been cut short while it copied its past."""
+        self._log.abandon_after(0)
+        if self._database.rows("SELECT 1 FROM client_states LIMIT 1"):
+            self._log.commit(also=[("DELETE FROM client_states", ())])
+
+    def begin(self, round: int, snapshot: Snapshot, events: Sequence[Event] = ()) -> None:
+        """Make the state that the run starts from durable. It stays, for replays and forks."""
+        changes = self._write_state(round, snapshot)
         if self._root is not None:
-            if snapshot.server:
-                name = f"{self._stem(round)}.server.fct"
-                changes.append(self._write("server", round, name, states.flatten(snapshot.server)))
-            disk.sync_folder(self._root / "state")
-        changes += metric_rows(event) if event else []
+            changes += [self._link(round, row[1], row[0], *row[3:]) for _, row in changes]
+        self._commit(events, changes, [])
+
+    def complete(self, round: int, snapshot: Snapshot, event: RoundCompleted) -> None:
+        if self._root is None:  # Such a run is never resumed.
+            snapshot = Snapshot(snapshot.weights, {})
+        changes = self._write_state(round, snapshot) + metric_rows(event)
         # The state before this one stays, to fall back on if this one is damaged.
         oldest = round if self._root is None else round - 1
         query = f"SELECT path FROM files WHERE {_STATE_ROLES} AND round < ?"
         outdated = [path for (path,) in self._database.rows(query, oldest)]
-        self._commit([event] if event else [], changes + self.clients.pruning(oldest), outdated)
+        self._commit([event], changes + self.clients.pruning(oldest), outdated)
+
+    def snapshot(self, round: int, *, save: bool, delete: Iterable[int]) -> None:
+        """Keep the whole state of `round`, which just completed, and let other rounds' go."""
+        query = "SELECT role, path, bytes, digest FROM files WHERE role IN (?, ?) AND round = ?"
+        changes: list[Statement] = []
+        if save and self._files.find("snapshot", round) is None:
+            rows = self._database.rows(query, "weights", SERVER_ROLE["weights"], round)
+            changes = [self._link(round, *row) for row in rows]
+        roles = ("snapshot", SERVER_ROLE["snapshot"])
+        doomed = [row[1] for each in delete for row in self._database.rows(query, *roles, each)]
+        if changes or doomed:
+            self._commit([], changes, doomed)
+        if doomed:
+            self._log.commit(also=self.clients.pruning_after_snapshots())
+
+    def _link(self, round: int, role: str, source: str, size: int, digest: str) -> Statement:
+        server = role != "weights"
+        path = f"state/{self._stem(round)}.snapshot{'.server' * server}.fct"
+        self._files.duplicate(source, path)
+        role = SERVER_ROLE["snapshot"] if server else "snapshot"
+        return _naming(path, role, round, disk.Written(size, digest))
+
+    def _write_state(self, round: int, snapshot: Snapshot) -> list[Statement]:
+        changes = [self._write("weights", round, f"{self._stem(round)}.fct", snapshot.weights)]
+        if snapshot.server:
+            name = f"{self._stem(round)}.server.fct"
+            changes.append(self._write("server", round, name, states.flatten(snapshot.server)))
+        if self._root is not None:
+            disk.sync_folder(self._root / "state")
+        return changes
 
     def checkpoint(
         self, round: int, *, save: bool, delete: Iterable[int], default: str = ""

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from fedcore.errors import RunDamaged
 
 # `events` is only ever appended to. The other tables say what follows from it, and change in the
@@ -127,3 +129,10 @@ class Database:
             raise RunDamaged(
                 f"{self._path} is damaged ({error}). Restore it from a copy."
             ) from None
+
+
+def checked(what: str, digest: str, body: bytes) -> bytes:
+    """The body of a row that has a digest."""
+    if xxhash.xxh3_128_hexdigest(body) != digest:
+        raise RunDamaged(f"{what} does not match its digest. Restore the run folder from a copy.")
+    return body

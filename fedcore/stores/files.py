@@ -12,7 +12,7 @@ from fedcore.stores import disk
 from fedcore.stores.database import Database
 from fedcore.weights import Weights, privately_held, size_of
 
-FILE_NAME = re.compile(r"round-\d+-\d+(\.server)?\.fct")
+FILE_NAME = re.compile(r"round-\d+-\d+(\.snapshot)?(\.server)?\.fct")
 
 
 class TensorFiles:

@@ -6,25 +6,28 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, Self, cast
 
-import xxhash
-
 from fedcore import codec
-from fedcore.errors import InvalidInput, RunDamaged
+from fedcore.clients import ClientId
+from fedcore.codec import states
+from fedcore.errors import InvalidInput
 from fedcore.events import (
     AttemptAbandoned,
-    CheckpointSaved,
     Event,
     ModelTested,
     RoundCompleted,
+    RunConfigured,
     RunStarted,
+    UpdateAccepted,
     WarningRaised,
 )
 from fedcore.formats import identifier_of
 from fedcore.metrics import Direction, Metrics, Split, check_split, direction_of
 from fedcore.ports.store import E, S
 from fedcore.stores import event_codec, folder
-from fedcore.stores.database import Database
+from fedcore.stores.database import Database, checked
 from fedcore.stores.files import TensorFiles
+from fedcore.stores.metric_table import metric_table, paged
+from fedcore.stores.saved_states import KEY_BYTES, SavedStates
 from fedcore.weights import Layout, Weights
 from fedcore.work import dynamic
 
@@ -39,12 +42,18 @@ class Store:
     """The `EventStore` of one run. Any thread may query it, during the run and after."""
 
     def __init__(
-        self, database: Database, path: Path | None, files: TensorFiles | None = None
+        self,
+        database: Database,
+        path: Path | None,
+        files: TensorFiles | None = None,
+        role: str = "checkpoint",
     ) -> None:
         self.path = path
         """The run folder, or None for a run in memory."""
         self._database = database
+        self._role = role
         self._files = files or TensorFiles(database, path)
+        self.states = SavedStates(database, self._files)
         self._folds: dict[Hashable, tuple[int, Any]] = {}
         self._between: dict[int, tuple[int, set[int]]] = {}
         self._folds_since: int | None = None
@@ -126,20 +135,19 @@ class Store:
         return state
 
     def checkpoints(self) -> list[int]:
-        return self._files.rounds("checkpoint")
+        return self._files.rounds(self._role)
 
     def checkpoints_up_to(self, round: int) -> list[int]:
-        return self._files.rounds("checkpoint", round)
+        return self._files.rounds(self._role, round)
 
     def checkpoints_between_multiples(self, n: int) -> list[int]:
         with self._database.lock:
-            head = self._database.value("SELECT MAX(seq) FROM events") or 0
-            seq, found = self._between.get(n) or (head, set(self.checkpoints()))
-            query = "SELECT round FROM events WHERE kind = ? AND seq > ?"
-            saved = self._database.rows(query, identifier_of(CheckpointSaved), seq)
-            found = {round for round in found.union(*saved) if round % n}
-            found = {round for round in found if self._files.find("checkpoint", round)}
-            self._between[n] = head, found
+            newest, found = self._between.get(n, (-1, set()))
+            query = "SELECT round FROM files WHERE role = ? AND round > ?"
+            saved = [round for (round,) in self._database.rows(query, self._role, newest)]
+            found = {round for round in found.union(saved) if round % n}
+            found = {round for round in found if self._files.find(self._role, round)}
+            self._between[n] = max([newest, *saved]), found
         return sorted(found)
 
     def checkpoint_path(self, round: int) -> Path | None:
@@ -163,6 +171,47 @@ class Store:
             if (weights := self._files.read("weights", round)) is not None:
                 return round, weights if as_stored else self.state_dict(weights)
         raise InvalidInput("The run has saved no weights yet. Let it start first.")
+
+    def snapshots(self) -> list[int]:
+        """The rounds whose whole state is kept, to fork from."""
+        return self._files.rounds("snapshot")
+
+    def of_snapshots(self) -> "Store":
+        """This store, in which a policy finds the snapshots as its checkpoints."""
+        return Store(self._database, self.path, self._files, "snapshot")
+
+    def kept_weights(self, round: int) -> Weights | None:
+        """As stored, from a checkpoint, a snapshot or a last state."""
+        found = (self._files.read(role, round) for role in ("checkpoint", "snapshot", "weights"))
+        return next(filter(None, found), None)
+
+    def client_state(self, client: ClientId) -> dict[str, Any]:
+        """The client's `Context.state` after the last completed round."""
+        return dict(self.state_parts(client).get("user", {}))
+
+    def state_parts(self, client: ClientId, *, readable: bool = True) -> dict[Any, Any]:
+        """All of a client's state: the trainer's under "user", and each stage's by its place.
+        One that a real site keeps is an error, if it must be `readable`."""
+        done = self.last(RoundCompleted)
+        packed = self.states.client(client, done.round if done else 0)
+        if packed is None and not any(e.client == client for e in paged(self, UpdateAccepted)):
+            raise InvalidInput(f"No update of a client {client!r} has counted. Check the name.")
+        if packed is not None and len(packed) > KEY_BYTES:
+            return dict(states.unpack(packed))
+        if packed is not None and readable:
+            raise InvalidInput(f"The state of {client!r} never leaves its site. See its state_dir.")
+        return {}
+
+    def table(self) -> dict[str, list[Any]]:
+        """The metrics as columns, for `pandas.DataFrame`. A round's own values have no client."""
+        return metric_table(self)
+
+    def planned_rounds(self) -> int | None:
+        """As the last start or a later command has them. None if the run has no end."""
+        started = self.last(RunStarted)
+        later = self.events(RunConfigured, after=started.seq) if started else []
+        lengths = [each.settings["rounds"] for each in later if "rounds" in each.settings]
+        return lengths[-1] if lengths else started.rounds if started else None
 
     def state_dict(self, stored: Weights, layout: Layout | None = None) -> Weights:
         """A round's stored tensors, with all else that the run has of the model's `state_dict`."""
@@ -206,6 +255,12 @@ class Store:
         """Let go of the log's file until the next query."""
         self._database.close()
 
+    def __repr__(self) -> str:
+        done = self.last(RoundCompleted)
+        where = "in memory" if self.path is None else repr(str(self.path))
+        kept = self.checkpoints()[-10:]
+        return f"Store({where}, rounds={done.round if done else 0}, checkpoints={kept})"
+
     def __enter__(self) -> Self:
         return self
 
@@ -225,12 +280,6 @@ def checked_folder(path: str | os.PathLike[str]) -> Path:
         why = f"it has no {folder.MARKER}" if place.exists() else "it does not exist"
         raise InvalidInput(f"{path} is not a run folder: {why}. Name a federation's run_dir.")
     return place
-
-
-def checked(what: str, digest: str, body: bytes) -> bytes:
-    if xxhash.xxh3_128_hexdigest(body) != digest:
-        raise RunDamaged(f"{what} does not match its digest. Restore the run folder from a copy.")
-    return body
 
 
 def _of_kinds(column: str, classes: dict[str, type[Event]]) -> tuple[str, list[Any]]:

@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from fedcore.errors import RunDamaged
 from fedcore.stores import disk, folder
-from fedcore.stores.database import Database
-from fedcore.stores.store import Store, checked, checked_folder
+from fedcore.stores.database import Database, checked
+from fedcore.stores.store import Store, checked_folder
 
 
 class Verification(Struct, frozen=True):

@@ -45,6 +45,10 @@ class SimulatedClock(Struct, frozen=True):
             raise InvalidInput(f"speeds lacks the client {client!r}. Give every client a speed.")
         return 1 / self.speeds[str(client)]
 
+    def check_clients(self, clients: Sequence[ClientId]) -> None:
+        for client in () if self.speeds is None else clients:
+            self.duration(client, 0)
+
     def read(self, server: ServerContext) -> float:
         return float(server.state.get("time", 0.0))
 
@@ -72,6 +76,9 @@ class Synchronous(Strategy):
 @identifier("Lockstep")
 class SynchronousScheduler(Struct, frozen=True):
     clock: SimulatedClock
+
+    def check_clients(self, clients: Sequence[ClientId], cohort: int) -> None:
+        self.clock.check_clients(clients)
 
     def lineup(self, size: int, sample: Sample, server: ServerContext) -> Cohort:
         cohort = sample(size, 0)

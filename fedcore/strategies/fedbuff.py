@@ -1,11 +1,12 @@
 """FedBuff (Nguyen et al., 2022): the server steps once a few updates are in, however old.
 
-Who finishes when follows from the simulated clock alone. So a client is really trained only in
+By default, who finishes when follows from a simulated clock. So a client is really trained only in
 the round in which its update arrives, from the weights that were the newest when it set out.
 """
 
 import heapq
 import math
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -19,7 +20,7 @@ from fedcore.seeds import numpy_generator
 from fedcore.settings.checks import number, whole_number
 from fedcore.strategies.clock import Sample, SimulatedClock, Speeds
 from fedcore.strategies.strategy import Strategy
-from fedcore.weights import Weights
+from fedcore.weights import Layout, Weights
 
 
 @identifier("FedBuff")
@@ -29,6 +30,8 @@ class FedBuff(Strategy):
     `buffer` defaults to half the cohort, and at most 10. An update that is `s` rounds stale is
     scaled by (1 + s) ** -`discount`, and a turn is called off once it would be more than
     `max_staleness` rounds stale. `spread` and `speeds` are as in `Synchronous`.
+
+    With `real_time`, clients take the time that they take, and updates count as they arrive.
     """
 
     def __init__(
@@ -40,13 +43,23 @@ class FedBuff(Strategy):
         spread: float = 1.0,
         speeds: Speeds | None = None,
         server_lr: float = 1.0,
+        real_time: bool = False,
     ) -> None:
         if buffer is not None:
             buffer = whole_number("buffer", buffer, at_least=1)
         if max_staleness is not None:
             max_staleness = whole_number("max_staleness", max_staleness, at_least=0)
+        discount = number("discount", discount, at_least=0)
+        if real_time:
+            if spread != 1 or speeds is not None:
+                raise InvalidInput(
+                    "spread and speeds set a simulated clock. Drop them, or real_time."
+                )
+            pacing = RealTimeScheduler(buffer, max_staleness, discount)
+            super().__init__(pacing=pacing, server_lr=server_lr)
+            return
         super().__init__(
-            StalenessDiscount(exponent=number("discount", discount, at_least=0)),
+            StalenessDiscount(exponent=discount),
             pacing=BufferedScheduler(SimulatedClock.of(spread, speeds), buffer, max_staleness),
             server_lr=server_lr,
         )
@@ -63,14 +76,45 @@ class StalenessDiscount(Stage, frozen=True, kw_only=True):
 
     def receive(self, update: Update, receipt: ReceiveContext) -> Update:
         if receipt.staleness:
-            for name in receipt.layout.having("parameter"):
-                update.delta[name].mul_((1 + receipt.staleness) ** -self.exponent)
-            # A buffer is a measurement and not a step. An old fall of a BatchNorm variance, made
-            # again from its newer value, could end below zero; so aim at what the client measured.
-            for name, newest in receipt.announced.items():
-                delta = update.delta[name]
-                delta.add_(receipt.weights[name].to(delta) - newest.to(delta))
+            scale = (1 + receipt.staleness) ** -self.exponent
+            _discount(update.delta, 1, scale, receipt.layout, receipt.weights, receipt.announced)
         return update
+
+
+def _discount(
+    delta: Weights, weight: float, scale: float, layout: Layout, start: Weights, newest: Weights
+) -> None:
+    for name in layout.having("parameter"):
+        delta[name].mul_(scale)
+    # A buffer is a measurement and not a step. An old fall of a BatchNorm variance, made again
+    # from its newer value, could end below zero; so aim at what the client measured.
+    for name in layout.having("buffer"):
+        delta[name].add_(start[name].to(delta[name]) - newest[name].to(delta[name]), alpha=weight)
+
+
+@identifier("RealTimeBuffer")
+class RealTimeScheduler(Struct, frozen=True):
+    buffer: int | None
+    max_staleness: int | None
+    exponent: float
+
+    def goal(self, size: int) -> int:
+        return self.buffer or _usual_buffer(size)
+
+    def check_clients(self, clients: Sequence[ClientId], cohort: int) -> None:
+        _check_buffer(self.goal(cohort), len(clients))
+
+    def idle_clients(
+        self, count: int, busy: Set[ClientId], sample: Sample, server: ServerContext
+    ) -> list[ClientId]:
+        _check_buffer(self.buffer or 1, server.population)
+        return _idle_clients(count, set(busy), sample, server)[::-1]
+
+    def discount(
+        self, delta: Weights, weight: float, staleness: int, start: Weights, server: ServerContext
+    ) -> None:
+        scale = (1 + staleness) ** -self.exponent
+        _discount(delta, weight, scale, server.layout, start, server.weights)
 
 
 class _RunningClient(NamedTuple):
@@ -86,18 +130,18 @@ class BufferedScheduler(Struct, frozen=True):
     buffer: int | None
     max_staleness: int | None
 
+    def check_clients(self, clients: Sequence[ClientId], cohort: int) -> None:
+        _check_buffer(self.buffer or _usual_buffer(cohort), len(clients))
+        self.clock.check_clients(clients)
+
     def lineup(self, size: int, sample: Sample, server: ServerContext) -> Cohort:
-        goal = self.buffer or min(math.ceil(size / 2), 10)
-        if goal > server.population:
-            raise InvalidInput(
-                f"FedBuff's buffer is {goal}, but there are only {server.population} clients, "
-                "and each sends one update to a round. Lower buffer."
-            )
+        _check_buffer(goal := self.buffer or _usual_buffer(size), server.population)
         now, newest = self.clock.read(server), server.round - 1
         running = sorted(_RunningClient(*turn) for turn in server.state.get("running", ()))
         running = [turn for turn in running if turn.client in server.clients]
         # The last to arrive is replaced in the next round, by a client with the next weights.
-        waiting = _idle_clients(size - len(running) + goal - 1, running, sample, server)
+        busy = {turn.client for turn in running}
+        waiting = _idle_clients(size - len(running) + goal - 1, busy, sample, server)
         arrived: list[_RunningClient] = []
         while len(arrived) < goal:
             while waiting and len(running) < size:
@@ -121,12 +165,23 @@ class BufferedScheduler(Struct, frozen=True):
         )
 
 
+def _usual_buffer(cohort: int) -> int:
+    return min(math.ceil(cohort / 2), 10)
+
+
+def _check_buffer(buffer: int, population: int) -> None:
+    if buffer > population:
+        raise InvalidInput(
+            f"FedBuff's buffer is {buffer}, but there are only {population} clients, "
+            "and each sends one update to a round. Lower buffer."
+        )
+
+
 def _idle_clients(
-    count: int, running: list[_RunningClient], sample: Sample, server: ServerContext
+    count: int, busy: set[ClientId], sample: Sample, server: ServerContext
 ) -> list[ClientId]:
     """Up to `count` of the sampler's clients that are not training, with the first to go last."""
     generator = numpy_generator(server.seed, "refill", server.round)
-    busy = {turn.client for turn in running}
     idle: list[ClientId] = []
     # The sampler does not know who is busy. If its usual draw falls short, a wider one cannot.
     for attempt, wanted in enumerate((count, count + len(busy))):
@@ -134,4 +189,4 @@ def _idle_clients(
             drawn = sample(min(wanted, server.population), attempt)
             idle += [drawn[i] for i in generator.permutation(len(drawn)) if drawn[i] not in busy]
             busy.update(idle)
-    return idle[:count][::-1]
+    return idle[: max(count, 0)][::-1]

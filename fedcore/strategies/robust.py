@@ -11,6 +11,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
+from fedcore.clients import ClientId
 from fedcore.errors import InvalidInput, RoundAborted
 from fedcore.formats import identifier
 from fedcore.ports.stage import ServerContext, Stage, Update
@@ -119,10 +120,13 @@ class KrumQuorum(Stage, frozen=True, kw_only=True):
     clients: int
 
     def start(self, server: ServerContext) -> None:
-        if server.population < self.clients:
+        self.check_clients(range(server.population), server.population)
+
+    def check_clients(self, clients: Sequence[ClientId], cohort: int) -> None:
+        if cohort < self.clients:
             raise InvalidInput(
                 f"Krum needs at least {self.clients} clients, so that most of them are sound, and "
-                f"there are {server.population}. Add clients, lower faulty, or use Median."
+                f"there are {cohort}. Add clients, lower faulty, or use Median."
             )
 
 

@@ -4,6 +4,9 @@ A client's control c_i estimates its own gradient, the server's c is their mean,
 adds c - c_i to every gradient. Option II's c_i - c + (x - y) / (K * lr) is, under plain SGD, the
 mean of the client's gradients. That mean is taken directly here, so that it stays a gradient
 under momentum or Adam, where the distance moved is many times larger.
+
+When the clients change, c is no longer the mean of theirs, and a control that has left with its
+site cannot be subtracted. So all controls then begin again from zero, as a new generation.
 """
 
 from contextlib import AbstractContextManager
@@ -21,6 +24,7 @@ from fedcore.strategies.strategy import Strategy
 from fedcore.weights import Layout, Specs, Weights
 
 _PREFIX = "control/"
+_CLIENTS, _GENERATION, _RENEWED = ":clients", ":generation", "renewed/"
 
 
 @identifier("Scaffold")
@@ -41,13 +45,22 @@ class ControlVariates(Stage, frozen=True, kw_only=True):
         return {_PREFIX + name: spec for name, spec in _controls(layout).items()}
 
     def announce(self, server: ServerContext) -> Weights:
-        specs = _controls(server.layout)
         state = server.state
-        return {
-            name: state[name] if name in state else spec.zeros() for name, spec in specs.items()
-        }
+        if state.setdefault(_CLIENTS, server.clients.digest) != server.clients.digest:
+            state.clear()
+            state |= {_CLIENTS: server.clients.digest, _GENERATION: server.round}
+        controls = _server_controls(server)
+        if _GENERATION not in state:
+            return controls
+        # Under new names, a site of release 0.1.0 fails rather than go on with its old control.
+        renamed = {_RENEWED + name: control for name, control in controls.items()}
+        return renamed | {_GENERATION: torch.tensor(state[_GENERATION])}
 
     def training(self, visit: ClientContext) -> AbstractContextManager[None]:
+        if _GENERATION in visit.announced:
+            if visit.state.get(_GENERATION) != (generation := int(visit.announced[_GENERATION])):
+                visit.state.clear()
+            visit.state[_GENERATION] = generation
         return _Correction(visit).watching()
 
     def send(self, update: Update, visit: ClientContext) -> Update:
@@ -59,7 +72,7 @@ class ControlVariates(Stage, frozen=True, kw_only=True):
 
     def step(self, delta: Weights, total: Total, server: ServerContext) -> Weights:
         # New tensors, because the announced ones may still be in use.
-        for name, control in self.announce(server).items():
+        for name, control in _server_controls(server).items():
             server.state[name] = control + total.extras[_PREFIX + name] / server.population
         return delta
 
@@ -70,8 +83,9 @@ class _Correction(OptimizerStepHook):
         self._rates = dict.fromkeys(self.parameters, 0.0)
         self._sums: Weights = {}  # Of the gradients, each times its step's rate.
         self._corrections: Weights = {}
+        prefix = _RENEWED * (_GENERATION in visit.announced)
         for name, parameter in self.parameters.items():
-            correction = visit.announced[name].cpu() - visit.state.get(name, 0)
+            correction = visit.announced[prefix + name].cpu() - visit.state.get(name, 0)
             self._sums[name] = torch.zeros_like(parameter, dtype=correction.dtype)
             self._corrections[name] = torch.empty_like(self._sums[name]).copy_(correction)
 
@@ -112,6 +126,11 @@ def _dense_gradient(parameter: Tensor, correction: Tensor) -> Tensor | None:
     elif parameter.grad is not None and parameter.grad.is_sparse:
         parameter.grad = parameter.grad.to_dense()
     return parameter.grad
+
+
+def _server_controls(server: ServerContext) -> Weights:
+    specs, state = _controls(server.layout), server.state
+    return {name: state[name] if name in state else spec.zeros() for name, spec in specs.items()}
 
 
 def _controls(layout: Layout) -> Specs:

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from fedcore.errors import InvalidInput, UnsoundMix
 from fedcore.formats import identifier
-from fedcore.ports.plan import Aggregator, CohortScheduler
+from fedcore.ports.plan import Aggregator, ArrivalScheduler, CohortScheduler
 from fedcore.ports.stage import Capability, Stage, capabilities_of
 from fedcore.settings.checks import number
 
@@ -19,7 +19,7 @@ class Strategy:
         self,
         *stages: Stage,
         aggregator: Aggregator | None = None,
-        pacing: CohortScheduler | None = None,
+        pacing: CohortScheduler | ArrivalScheduler | None = None,
         server_lr: float = 1.0,
     ) -> None:
         for stage in stages:

@@ -3,9 +3,10 @@
 import hashlib
 import math
 from collections.abc import Iterable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import torch
+import xxhash
 from msgspec import Struct
 from torch import Tensor
 
@@ -150,10 +151,18 @@ def size_of(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
+def weights_digest(weights: Mapping[str, Tensor]) -> str:
+    """Like `weights_sha256`, but quick enough for every round, and no proof against a forger."""
+    return _digest(xxhash.xxh3_128(), weights)
+
+
 def weights_sha256(weights: Mapping[str, Tensor]) -> str:
     """A digest of the names, dtypes, shapes and bytes, in the order of the names."""
-    digest = hashlib.sha256()
+    return _digest(hashlib.sha256(), weights)
+
+
+def _digest(digest: Any, weights: Mapping[str, Tensor]) -> str:
     for name in sorted(weights):
         digest.update(f"{name}\0{TensorSpec.of(weights[name])}\0".encode())
         digest.update(raw_bytes(weights[name]))
-    return digest.hexdigest()
+    return str(digest.hexdigest())

@@ -55,7 +55,7 @@ class ClientCall:
         self.context = Context(
             client=client,
             round=broadcast.round,
-            rounds=terms.rounds,
+            rounds=broadcast.rounds or terms.rounds,
             seed=seed_of(terms, split, broadcast.round, client),
             device=device,
             state=self._state.setdefault("user", {}),

@@ -100,7 +100,7 @@ class ClientRunner:
         terms, task, started = self._terms, cast(BlockTask, self._setup.task), time.time()
         names = [each.client for each in assignments if each.client is not None]
         try:
-            data = [self._data(name) for name in names]
+            data = [self._data(name, broadcast) for name in names]
             seeds = [seed_of(terms, "train", broadcast.round, name) for name in names]
             self._replica.reset(broadcast.weights, {}, training=True)
             trained = task.train_together(self._replica.model, data, seeds, broadcast.config)
@@ -146,7 +146,7 @@ class ClientRunner:
     ) -> tuple[Outcome, Update]:
         terms, client = self._terms, assignment.client
         assert client is not None
-        data = self._data(client)
+        data = self._data(client, broadcast)
         call = self._begin("train", data, assignment, broadcast, loaded)
         result = self._call(call, self._setup.task.train, data, broadcast.config)
         examples = count_examples(result.examples, data.train, terms.max_examples)
@@ -205,7 +205,7 @@ class ClientRunner:
 
     def _test(self, assignment: Assignment, broadcast: Broadcast) -> Outcome:
         client, task = assignment.client, self._setup.task
-        data = self._data(client)
+        data = self._data(client, broadcast)
         metrics: Metrics = {}
         examples: dict[Split, int] = {}
         for split in ("val", "test"):
@@ -220,10 +220,12 @@ class ClientRunner:
             examples[split] = 1 if unsized else count_examples(result.examples, rows, limit)
         return Outcome(client=client, metrics=metrics, examples=examples)
 
-    def _data(self, client: ClientId | None) -> ClientData:
+    def _data(self, client: ClientId | None, broadcast: Broadcast) -> ClientData:
         clients, central = self._setup.clients, self._setup.test_data
         if client is None:
             return central if isinstance(central, ClientData) else ClientData(test=central)
+        if client in broadcast.clients:
+            return broadcast.clients[client]
         assert clients is not None
         if type(clients) is not dict:  # A lazy mapping that draws its data gets the same each time.
             seed_globals(seed_of(self._terms, "data", 0, client), self._device)

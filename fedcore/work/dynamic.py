@@ -16,6 +16,7 @@ from fedcore.codec import states
 from fedcore.errors import InvalidInput
 from fedcore.weights import Layout, TensorSpec, Weights, raw_bytes
 from fedcore.weights.modules import named_layers, named_tensors
+from fedcore.work.attributes import same_values
 from fedcore.work.copying import copy_of
 from fedcore.work.notices import notice
 
@@ -67,6 +68,31 @@ def state_dict(stored: Mapping[str, Tensor], layout: Layout) -> Weights:
     found: Weights = dict(values(stored))
     found |= {alias: found[name].clone() for alias, name in layout.aliases.items() if name in found}
     return {layout.renamed.get(name, name): value for name, value in found.items()}
+
+
+def stored_form(given: Mapping[str, Any], model: nn.Module, layout: Layout) -> Weights:
+    """The inverse of `state_dict`, for weights that a user hands in."""
+    own, layers = dict(named_tensors(model)), dict(named_layers(model))
+    names = {saved: name for name, saved in layout.renamed.items()} | layout.aliases
+    stored: Weights = {}
+    for key, value in given.items():
+        name = names.get(name := names.get(key, key).replace("_orig_mod.", ""), name)
+        spec = layout.tensors.get(name)
+        if spec and isinstance(value, Tensor) and value.shape == spec.shape:
+            stored[name] = value.detach().to("cpu", spec.torch_dtype).contiguous()
+        elif name in own and isinstance(value, Tensor) and same_values(own[name], value):
+            continue
+        elif _can_hold(layers, name, value):
+            stored |= _as_tensors(name, value)
+        else:
+            why = "has another shape" if spec else "is frozen" if name in own else "is unknown"
+            raise InvalidInput(
+                f"The weights do not fit the federation's model, where {key!r} {why}. "
+                "Build the federation with the model that they are of."
+            )
+    if lacking := [n for n, s in layout.tensors.items() if n not in stored and s.role != "local"]:
+        raise InvalidInput(f"The weights lack {lacking[0]!r}. Pass the model's whole state_dict.")
+    return stored
 
 
 def load(model: nn.Module, dynamic: Mapping[str, Tensor]) -> None:

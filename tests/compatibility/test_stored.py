@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from fedcore import events, open_run
+from fedcore.errors import RunMismatch
 from fedcore.harness import Experiment, Predictor, export, federation
 from fedcore.stores import verify
 from fedcore_adapters.http import Credentials
@@ -39,6 +40,25 @@ def test_a_half_finished_run_goes_on(name, stored):
         torch.testing.assert_close(noisy, expected, atol=0.5, rtol=0)
         expected = noisy
     assert_resumed(result, expected)
+
+
+@pytest.mark.parametrize("name", [name for name in programs.RUNS if not name.endswith("-dp")])
+def test_a_half_finished_run_is_forked(name, stored):
+    parent = programs.federation(run_dir=stored(f"runs/{name}"), **programs.RUNS[name]())
+    expected = load_file(RELEASED / "runs" / f"{name}.safetensors")
+    for at in (0, programs.HALFWAY):
+        result = parent.fork(at).run()
+        assert (result.reason, result.warnings) == ("completed", ())
+        torch.testing.assert_close(result.weights, expected, atol=1e-4, rtol=1e-3)
+
+
+def test_a_fork_refuses_other_starting_weights_than_those_that_were_not_kept(stored):
+    model = programs.net()
+    next(model.parameters()).data += 0.1
+    parent = programs.federation(run_dir=stored("runs/fedavg"), model=model, cohort=3)
+    assert parent.replay().first_difference == 1
+    with pytest.raises(RunMismatch, match="round 1 comes out differently"):
+        parent.fork(0).run()
 
 
 def test_a_remote_copy_is_restored(stored, tmp_path):

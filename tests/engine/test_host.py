@@ -44,14 +44,14 @@ def test_a_finished_run_is_freed_without_a_collection(how, kept, tmp_path):
     federation = small.federation(
         small.doing(note), strategy=strategy, run_dir=tmp_path if kept else None
     )
+    before = set(threading.enumerate())
     gc.disable()
     try:
         result = federation.run() if how == "run" else asyncio.run(embedded(federation))
         WATCHED.extend(map(weakref.ref, (result.model, result.store, *result.weights.values())))
         del result
-        for thread in threading.enumerate():
-            if thread.name in ("fedcore-run", "fedcore-loop"):
-                thread.join(10)
+        for thread in set(threading.enumerate()) - before:  # anyio's end just after their loop.
+            thread.join(10)
         assert len(WATCHED) > 20
         assert [each() for each in WATCHED if each() is not None] == []
     finally:

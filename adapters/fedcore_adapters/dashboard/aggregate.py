@@ -28,6 +28,9 @@ _KINDS = (
     events.RunFinished,
     events.WarningRaised,
     events.ModelTested,
+    events.RunConfigured,
+    events.ClientsAdded,
+    events.ClientsRemoved,
 )
 _PAGE = 5000
 _INCIDENTS = 50
@@ -58,6 +61,8 @@ class RunAggregate:
         """The round under way, or else the last one completed."""
         self.completed = 0
         self.elapsed = 0.0
+        self.planned: int | None = None
+        self.population = 0
         self.metrics: dict[str, dict[str, Series]] = defaultdict(lambda: defaultdict(Series))
         """By name, then split."""
         self.settings: dict[str, Series] = defaultdict(Series)
@@ -116,7 +121,14 @@ class RunAggregate:
                 self._measure(event.round, event.metrics)
             case events.WarningRaised():
                 self.warnings = self.store.warnings()
+            case events.RunConfigured():
+                self.planned = event.settings.get("rounds", self.planned)
+            case events.ClientsAdded():
+                self.population += len(event.clients)
+            case events.ClientsRemoved():
+                self.population -= len(event.clients)
             case events.RunStarted():
+                self.planned, self.population = event.rounds, event.clients
                 self.warnings = self.store.warnings()
                 self.started, self.finished, self.starts = event, None, self.starts + 1
             case events.RunFinished():

@@ -34,8 +34,8 @@ def summarize(aggregate: RunAggregate, view: View) -> dict[str, Any]:
     others = [name for name in names[_LEADING:] if view.match.lower() in name.lower()]
     return {
         "name": aggregate.store.path.name if aggregate.store.path else "run in memory",
-        "rounds": started.rounds,
-        "population": started.clients,
+        "rounds": aggregate.planned,
+        "population": aggregate.population,
         "seed": started.seed,
         "settings": {
             key: str(value) for key, value in (started.strategy | started.context).items()

@@ -1,13 +1,16 @@
 """Rank 0's session: it hands jobs to its own workers and to the followers'."""
 
 import queue
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from msgspec import structs
 from torch import Tensor
 
-from fedcore.errors import RunFailed, RunMismatch
+from fedcore.clients import ClientData, ClientId
+from fedcore.errors import InvalidInput, RunFailed, RunMismatch
 from fedcore.executors import BroadcastCache, Encoded, PendingJob, Supervisor, WorkerSlot
 from fedcore.ports.executor import ClusterInfo, FinalState, Session, WorkerConfig, overlaps
 from fedcore.ports.jobs import Broadcast, Finished, Result
@@ -36,6 +39,13 @@ class Leader(Supervisor):
     def starting(self) -> bool:
         """The followers' workers start when the leader's do."""
         return self._local.starting
+
+    def add_clients(self, names: Sequence[ClientId], data: Mapping[Any, ClientData]) -> None:
+        if data:
+            raise InvalidInput(
+                "Data cannot be sent to other ranks, since nothing is unpickled there. Build every "
+                "rank's federation with the client, remove it, and add it again by name."
+            )
 
     def admit(self, link: RankLink) -> None:
         self._links[link.peer] = link

@@ -106,14 +106,21 @@ def pack_broadcast(broadcast: Broadcast) -> Tensor:
             "config cannot be sent to other ranks, since nothing is unpickled there. Make code "
             f"a default of the trainer instead. {str(error).replace('state', 'config', 1)}"
         ) from None
-    return messages.as_tensor((broadcast.round, broadcast.staleness, broadcast.announced, config))
+    return messages.as_tensor(
+        (broadcast.round, broadcast.rounds, broadcast.staleness, broadcast.announced, config)
+    )
 
 
 def unpack_broadcast(data: Tensor) -> Broadcast:
-    round, staleness, announced, flat = messages.decode(
-        data, tuple[int, int, dict[int, Weights], Weights]
+    round, rounds, staleness, announced, flat = messages.decode(
+        data, tuple[int, int, int, dict[int, Weights], Weights]
     )
     config: Mapping[str, Any] = states.unflatten(flat)
     return Broadcast(
-        round=round, weights={}, staleness=staleness, announced=announced, config=config
+        round=round,
+        rounds=rounds,
+        weights={},
+        staleness=staleness,
+        announced=announced,
+        config=config,
     )

@@ -128,6 +128,8 @@ class SiteAssignment(Struct, frozen=True, kw_only=True, tag="Order"):
     """Which of the states that the site keeps to start from."""
     remembers: bool = False
     """The stages' memory from earlier in this round is needed."""
+    rounds: int = 0
+    """The run's last round, if a host has changed it."""
 
 
 class Wait(Struct, frozen=True, tag="Stay"):

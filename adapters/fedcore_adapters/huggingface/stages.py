@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from fedcore.errors import InvalidInput, InvalidTask
 from fedcore.formats import identifier
+from fedcore.ports.plan import ENDLESS
 from fedcore.ports.stage import Capability, ClientContext, Stage, Update
 from fedcore.strategies.steps import OptimizerStepHook, ParameterGroup
 from fedcore_adapters.huggingface.patching import Method, patched
@@ -84,6 +85,8 @@ class LearningRateScope(Stage, frozen=True):
             return
         from transformers import Trainer
 
+        if visit.context.rounds == ENDLESS:
+            raise InvalidTask('LearningRateScope("run") needs a run with an end. Give it rounds=.')
         context, stretched = visit.context, list[LambdaLR]()
 
         def stretch(

@@ -1,5 +1,6 @@
 """A run's newest values for Prometheus to scrape."""
 
+import math
 import re
 from collections.abc import Iterator
 from os import PathLike
@@ -86,7 +87,7 @@ class Prometheus(Tracker):
         self._values = {}
 
     def _started(self, event: RunStarted) -> None:
-        self._show({}, running=1, rounds_planned=event.rounds, round=event.round)
+        self._show({}, running=1, rounds_planned=event.rounds or math.inf, round=event.round)
 
     def _write(self, point: TrackedRound) -> None:
         labelled = {_series_of(name): value for name, value in point.values.items()}

@@ -89,10 +89,11 @@ def test_the_example_service_answers_while_it_trains(rig, keys, tmp_path, behind
     url = service = rig.enter_context(hosted(example["create_app"](keys.folder, rounds=5)))
     if behind_nginx:
         url = rig.enter_context(nginx(tmp_path, service, keys))
-    training, released = threading.Event(), threading.Event()
+    training, released, rates = threading.Event(), threading.Event(), {}
 
     class Held(type(example["TASK"])):
         def train(self, model, data, config, context):
+            rates[context.round] = config.get("lr")
             if context.round == 3:
                 training.set()
                 released.wait(120)
@@ -107,8 +108,16 @@ def test_the_example_service_answers_while_it_trains(rig, keys, tmp_path, behind
         assert training.wait(120)
         until(lambda: http.get("/status").json()["round"] == 2)
         assert http.get("/status").json()["sites"] == ["east", "north"]
+        assert http.post("/predict", json=[2, -2]).json() == {"first_is_larger": True}
+        assert http.post("/predict", json=[-2, 2]).json() == {"first_is_larger": False}
+        assert http.put("/sites/west").status_code == http.put("/rate/-1").status_code == 422
+        keys.issue(sites=["west"])
+        assert http.put("/sites/west").json() == http.put("/rate/0.2").json() == {"from_round": 4}
+        late = {"task": Held(), "bundle": keys.bundle("west"), **own["a"]}
+        sites.append(rig.join(f"{url}/federation", "west", **late))
         released.set()
-        assert [site.result().rounds for site in sites] == [5, 5]
+        assert [site.result().rounds for site in sites] == [5, 5, 5]
+        assert rates == {1: None, 2: None, 3: None, 4: 0.2, 5: 0.2}
         until(lambda: http.get("/status").json()["finished"])
         assert http.get("/status").json()["metrics"]["test"]["accuracy"] > 0.85
         assert http.post("/predict", json=[2, -2]).json() == {"first_is_larger": True}

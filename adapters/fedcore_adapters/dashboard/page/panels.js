@@ -38,7 +38,7 @@ function tiles({ completed, rounds, elapsed, total, headline, privacy }) {
   const each = (sum, parts) => (parts ? sum / parts : 0);
   const epsilon = privacy?.epsilon === null ? "∞" : privacy && number(privacy.epsilon);
   return [
-    tile("Rounds", `${count(completed)} / ${count(rounds)}`, `in ${seconds(elapsed)}`),
+    tile("Rounds", `${count(completed)} / ${rounds === null ? "∞" : count(rounds)}`, `in ${seconds(elapsed)}`),
     headline && tile(headline.name, number(headline.value), `in round ${count(headline.round)}`),
     tile("Updates accepted", count(total.accepted), `${count(total.straggled)} from stragglers`),
     tile(

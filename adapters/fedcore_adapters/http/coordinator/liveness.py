@@ -21,6 +21,8 @@ class SiteStatus:
     process: str | None = None
     """The process that joined last, if any has."""
     heard: float = -math.inf
+    expected: float = -math.inf
+    """When it was added to a run under way. It gets its full time from then on."""
     left: bool = False
     objection: str | None = None
 
@@ -88,7 +90,7 @@ class Liveness:
             return None
         if site.left:
             return "the site left"
-        silent = self._last_heard - max(site.heard, self._resumed)
+        silent = self._last_heard - max(site.heard, site.expected, self._resumed)
         if site.process is not None:
             gone = silent > self._silence
             return f"timed out: the site was silent for {silent:.0f} seconds" if gone else None

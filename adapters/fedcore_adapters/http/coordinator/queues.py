@@ -94,6 +94,15 @@ class AssignmentQueues:
             if job.id not in self._unsettled:
                 self._news.append(Finished(job.id))
 
+    def expect(self, clients: Sequence[ClientId]) -> int:
+        """Let these sites join too. Returns how many are new."""
+        with self._lock:
+            new = [client for client in clients if client not in self._queues]
+            for client in new:
+                self._liveness.sites[client] = SiteStatus(expected=time.monotonic())
+                self._queues[client] = _SiteQueue()
+            return len(new)
+
     def take(self, job: int) -> list[PendingAssignment]:
         """A finished job's assignments. They are settled, so they change no more."""
         with self._lock:

@@ -3,13 +3,15 @@
 import queue
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct, structs
 
 from fedcore import codec
+from fedcore.clients import ClientData, ClientId
 from fedcore.codec import states
 from fedcore.errors import CodecError, InvalidInput, InvalidUpdate, NewerFormat
 from fedcore.executors import BroadcastCache
@@ -125,6 +127,13 @@ class SiteSession:
         else:
             self._wakeups.put(None)
 
+    def add_clients(self, names: Sequence[ClientId], data: Mapping[Any, ClientData]) -> None:
+        self.config.token_store.refresh(now=True)
+        for name in names:
+            if not self.config.token_store.admits(name):
+                raise InvalidInput(f"The site {name!r} has no token. Grant it one first.")
+        self.capacity += self.queues.expect(names)
+
     def conclude(self, ending: FinalState) -> None:
         """A run that was stopped may be resumed, so its sites are left waiting."""
         if ending.reason != "stopped":
@@ -199,7 +208,13 @@ def _config_for_sites(setup: WorkerConfig) -> SiteProtocolConfig:
 
 
 def _blank_assignment(broadcast: Broadcast) -> SiteAssignment:
-    return SiteAssignment(id="", kind="ask", round=broadcast.round, staleness=broadcast.staleness)
+    return SiteAssignment(
+        id="",
+        kind="ask",
+        round=broadcast.round,
+        staleness=broadcast.staleness,
+        rounds=broadcast.rounds,
+    )
 
 
 def _packed_config(broadcast: Broadcast) -> bytes:

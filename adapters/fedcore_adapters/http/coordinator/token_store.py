@@ -77,8 +77,8 @@ class TokenStore:
         caller = self._callers.get(digest)
         return caller if caller and hmac.compare_digest(caller.digest, digest) else None
 
-    def refresh(self) -> None:
-        if self._path is not None and time.monotonic() - self._read_at > _RELOAD_SECONDS:
+    def refresh(self, *, now: bool = False) -> None:
+        if self._path is not None and (now or time.monotonic() - self._read_at > _RELOAD_SECONDS):
             self._read_at = time.monotonic()
             try:
                 with self._lock:

@@ -136,6 +136,7 @@ class SiteRunner:
             return LocalResult(SiteReport(status="failed", problem=str(error)))
         broadcast = Broadcast(
             round=assignment.round,
+            rounds=assignment.rounds,
             weights=self.held["weights"].tensors,
             staleness=assignment.staleness,
             announced=split_announced(self.held["announced"].tensors)

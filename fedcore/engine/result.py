@@ -1,0 +1,104 @@
+"""What a run gives in the end."""
+
+from typing import Literal
+
+import torch
+from msgspec import Struct
+from torch import nn
+
+from fedcore.clients import ClientId
+from fedcore.errors import InvalidInput
+from fedcore.events import ModelTested, RunStarted, WarningRaised
+from fedcore.metrics import Direction, Metrics, Split
+from fedcore.stores import Store
+from fedcore.weights import Layout, Weights, weights_sha256
+from fedcore.weights.modules import named_tensors
+from fedcore.work import dynamic
+from fedcore.work.copying import copy_of
+
+Criterion = tuple[str, Direction | None, Split]
+
+_USUAL: list[Criterion] = [
+    (name, direction, split)  # type: ignore[misc]
+    for split in ("test", "val")
+    for name, direction in (("accuracy", "highest"), ("loss", "lowest"))
+]
+
+
+class RunResult(Struct, frozen=True, kw_only=True, eq=False):
+    model: nn.Module
+    """A whole copy of the model, with the final weights."""
+    weights: Weights
+    """The model's `state_dict` on the CPU, without its frozen and local tensors."""
+    rounds: int
+    """How many are completed, those of earlier starts included."""
+    reason: str
+    store: Store
+    warnings: tuple[WarningRaised, ...] = ()
+    """One for each cause, those of earlier starts included."""
+    stored: Weights | None = None
+    """`weights` as the run stores them, with each tied tensor once."""
+    best_by: Criterion | None = None
+    """The metric, direction and split of the run's `KeepBest`."""
+
+    @property
+    def metrics(self) -> Metrics:
+        """The last round's."""
+        return self.store.final_metrics()
+
+    @property
+    def baseline(self) -> Metrics:
+        """Those of the starting model, in a run with `baseline=True`."""
+        return next((each.metrics for each in self.store.events(ModelTested, round=0)), {})
+
+    @property
+    def weights_sha256(self) -> str:
+        return weights_sha256(self.stored or self.weights)
+
+    @property
+    def best_round(self) -> int:
+        """By the run's `KeepBest`, or else by the test accuracy, or else by the test loss."""
+        for criterion in [self.best_by] if self.best_by else _USUAL:
+            if (round := self.store.find_round(*criterion)) is not None:
+                return round
+        raise InvalidInput(
+            "No round has a metric that says which is best. Test the run, and name the metric in "
+            "checkpointing=KeepBest(name, direction)."
+        )
+
+    def model_at(self, round: int | Literal["best"]) -> nn.Module:
+        """A copy of the model with the weights of a round that is kept."""
+        number = self.best_round if round == "best" else round
+        if not isinstance(number, int):
+            raise InvalidInput(f'Name a round by its number or as "best", not as {round!r}.')
+        if (weights := self.store.kept_weights(number)) is None:
+            raise InvalidInput(
+                f"Round {number} is not kept, as {self.store.checkpoints()[-20:]} are. "
+                "Keep others with checkpointing=, such as KeepBest(...), or rebuild this one with "
+                f"federation.fork(at={number}, rounds={number}).run().model."
+            )
+        return dynamic.with_weights(self.model, weights, self._layout())
+
+    def client_model(self, client: ClientId) -> nn.Module:
+        """A copy of the final model with this client's own local layers."""
+        model, local = copy_of(self.model), self._layout().having("local")
+        live = dict(named_tensors(model))
+        for owner, part in self.store.state_parts(client, readable=bool(local)).items():
+            for name in () if owner == "user" else local.keys() & part.keys():
+                with torch.no_grad():
+                    live[name].copy_(part[name])
+        return model
+
+    def __repr__(self) -> str:
+        codes = list(dict.fromkeys(each.code for each in self.warnings))
+        metrics = {
+            split: {name: float(f"{value:.4g}") for name, value in values.items()}
+            for split, values in self.metrics.items()
+        }
+        facts = f"rounds={self.rounds}, reason={self.reason!r}, metrics={metrics}"
+        return f"RunResult({facts}, warnings={codes})" if codes else f"RunResult({facts})"
+
+    def _layout(self) -> Layout:
+        if (started := self.store.last(RunStarted)) is None:
+            raise InvalidInput("Only rank 0 has the run's log. Ask its result.")
+        return started.layout

@@ -1,0 +1,41 @@
+"""Testing one set of weights: centrally, and on the clients' own data."""
+
+from collections.abc import Callable, Sequence
+
+from fedcore.clients import ClientId
+from fedcore.engine.health import RunHealth
+from fedcore.engine.job_scheduler import JobGroup, JobScheduler, JobSpec
+from fedcore.engine.round_metrics import RoundMetrics
+from fedcore.errors import RunFailed
+from fedcore.ports.jobs import Assignment, Broadcast, Outcome, blocks
+
+
+def start_tests(
+    scheduler: JobScheduler,
+    broadcast: Broadcast,
+    clients: Sequence[ClientId],
+    state_of: Callable[[ClientId], bytes | None],
+    *,
+    central: bool,
+) -> JobGroup:
+    def assign(client: ClientId | None) -> Assignment:
+        return Assignment(client, None if client is None else state_of(client))
+
+    specs: list[JobSpec] = [(broadcast, [None])] if central else []
+    return scheduler.start("test", specs + [(broadcast, part) for part in blocks(clients)], assign)
+
+
+def finish_tests(
+    scheduler: JobScheduler, group: JobGroup, metrics: RoundMetrics, health: RunHealth
+) -> list[Outcome]:
+    """A client's test may fail. The central one may not."""
+    outcomes = [each for result in scheduler.results(group) for each in result.outcomes]
+    for outcome in outcomes:
+        if outcome.client is None and outcome.status != "done":
+            raise RunFailed(f"The central test failed in round {metrics.round}: {outcome.problem}")
+        health.heard(outcome)
+        if outcome.status == "done":
+            metrics.measured(outcome)
+        else:
+            metrics.failure(outcome, "test")
+    return outcomes
