@@ -138,6 +138,8 @@ class Controls:
             for name in names:
                 if name in setup.roster or name in run_config.test_only:
                     raise InvalidInput(f"{name!r} is a client already. Add it under another name.")
+                if name in self._steering.without:
+                    raise InvalidInput(f"This fork leaves {name!r} out. Add it under another name.")
                 if simulated and not (data or name in setup.added or name in run_config.roster):
                     raise InvalidInput(f"{name!r} has no data. Pass {{{name!r}: ClientData(...)}}.")
             self._obey(ClientsAdded(first, names), data)

@@ -90,7 +90,7 @@ class Driver:
         """With the newest committed weights."""
         setup, opened = self.run_config.setup, self.opened
         assert opened is not None
-        weights = (loop := self._loop) and loop.weights
+        weights = (loop := self._loop) and loop.newest_weights()
         weights = weights or opened.storage.store.latest(as_stored=True)[1]
         return dynamic.with_weights(setup.model, weights, setup.terms.layout)
 

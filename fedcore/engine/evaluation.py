@@ -34,6 +34,11 @@ from fedcore.work import dynamic
 Tested = Mapping[str, Any] | nn.Module | RunResult | None
 StateOf = Callable[[ClientId], bytes | None]
 
+_NOTHING = (
+    "There is nothing to evaluate on. Pass a tester, and test_data= or clients with val or test "
+    "data. Under privacy, clients are tested only with client_metrics=True."
+)
+
 
 def evaluate(run_config: RunConfig, weights: Tested) -> Metrics:
     with _evaluation(run_config, weights) as evaluation:
@@ -84,10 +89,7 @@ class _Evaluation:
         named = self.roster if now.test_clients is None else now.test_clients
         self.clients: Sequence[ClientId] = [c for c in named if c not in steering.without]
         if not self.clients and setup.test_data is None:
-            raise InvalidInput(
-                "There is nothing to evaluate on. Pass a tester, and test_data= or clients with "
-                "val or test data. Under privacy, clients are tested only with client_metrics=True."
-            )
+            raise InvalidInput(_NOTHING)
         if weights is None or isinstance(weights, RunResult):
             stored = store.latest(as_stored=True)[1] if round else first_snapshot(setup).weights
         else:
@@ -130,6 +132,8 @@ class _Evaluation:
             raise RunFailed(
                 f"Every test failed. Client {outcomes[0].client!r}: {outcomes[0].problem}"
             )
+        if not any(each.examples for each in outcomes):
+            raise InvalidInput(_NOTHING)
         self._health.channel.raise_if_strict()
         return metrics.merged(), outcomes
 

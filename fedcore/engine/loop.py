@@ -52,6 +52,7 @@ class RoundLoop:
         self._steering = steering
         self._gate = gate
         self._next: Round | None = None
+        self._committing: tuple[int, Weights] | None = None
         self._untested: list[ClientId] | None = None
         """If the last round had no test, those of its cohort that have data for one."""
         self._scheduled: dict[str, float] = snapshot.server.get("scheduled", {})
@@ -103,6 +104,14 @@ class RoundLoop:
         self.check_folder()
         return reason
 
+    def newest_weights(self) -> Weights:
+        """For any thread. One that has heard of a round may ask before its commit has returned."""
+        if committing := self._committing:
+            done = self._storage.store.last(RoundCompleted)
+            if done is not None and done.round >= committing[0]:
+                return committing[1]
+        return self.weights
+
     def check_folder(self) -> None:
         if self._storage.watch is not None:
             self._storage.watch.check()
@@ -110,7 +119,7 @@ class RoundLoop:
     def close(self) -> None:
         """Let go of the executor's memory, in which the weights may lie."""
         self._storage.files.outlast_executor()
-        self.weights, self._next = {}, None
+        self.weights, self._next, self._committing = {}, None, None
         self._algorithm.close()
 
     def mirror(self, *, wait: bool) -> None:
@@ -186,8 +195,9 @@ class RoundLoop:
         self.check_folder()
         if recording and round.record:
             recording.compare(round.record, done, snapshot, metrics.first_error)
+        self._committing = number, snapshot.weights
         committer.complete(number, snapshot, done)
-        self.completed, self.weights = number, snapshot.weights
+        self.completed, self.weights, self._committing = number, snapshot.weights, None
         if self._storage.watch is not None:
             self._storage.watch.hold(number)
         self._untested = None if due else round.testable

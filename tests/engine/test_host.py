@@ -28,6 +28,12 @@ class Watch(Stage):
         return weights
 
 
+def join_all_but(threads):
+    """anyio's end just after their loop, and hold its main task until then."""
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(10)
+
+
 async def embedded(federation):
     async with federation.start() as run:
         return await run.result()
@@ -50,8 +56,7 @@ def test_a_finished_run_is_freed_without_a_collection(how, kept, tmp_path):
         result = federation.run() if how == "run" else asyncio.run(embedded(federation))
         WATCHED.extend(map(weakref.ref, (result.model, result.store, *result.weights.values())))
         del result
-        for thread in set(threading.enumerate()) - before:  # anyio's end just after their loop.
-            thread.join(10)
+        join_all_but(before)
         assert len(WATCHED) > 20
         assert [each() for each in WATCHED if each() is not None] == []
     finally:

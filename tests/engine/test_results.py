@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from fedcore import ClientData, FedcoreWarning, errors, events, executors, strategies
+from fedcore import ClientData, FedcoreWarning, LazyClients, errors, events, executors, strategies
 from fedcore.checkpointing import KeepBest, KeepEvery
 from fedcore.subscribers import ProgressBar
 from fedcore.training import LocalSGD
@@ -61,6 +61,9 @@ def test_clients_with_test_data_alone_are_tested_and_never_drawn():
     assert result.metrics["test"] == scores(result.model, pooled)
     with pytest.raises(errors.InvalidInput, match="nothing to evaluate on"):
         small.federation(test_data=None).evaluate()
+    untested = LazyClients(2, lambda number: ClientData(train=small.rows(4)))
+    with pytest.raises(errors.InvalidInput, match="nothing to evaluate on"):
+        small.federation(test_data=None, clients=untested).evaluate()
 
 
 def test_a_baseline_is_taken_once_and_changes_nothing_else(tmp_path):

@@ -25,6 +25,7 @@ from fedcore import (
     samplers,
     strategies,
 )
+from fedcore.stores.committer import RoundCommitter
 from fedcore.training import LocalSGD
 from tests import small
 
@@ -120,6 +121,23 @@ async def test_a_run_that_starts_paused_is_steered_from_its_first_round_and_can_
     async with small.federation().start(paused=True) as run:
         pass
     assert ((await run.result()).reason, (await run.result()).rounds) == ("stopped", 0)
+
+
+async def test_the_model_is_never_older_than_a_round_that_was_heard_of(monkeypatch):
+    complete, seen = RoundCommitter.complete, []
+
+    def complete_and_look(self, round, *more):
+        before = run.model().state_dict()
+        complete(self, round, *more)
+        seen.append((before, run.model().state_dict()))
+
+    monkeypatch.setattr(RoundCommitter, "complete", complete_and_look)
+    async with small.federation(rounds=1).start(paused=True) as run:
+        await run.resume()
+        result = await run.result()
+    ((before, after),) = seen
+    assert small.same(before, small.net().state_dict())
+    assert small.same(after, result.weights)
 
 
 async def test_trainers_hear_of_a_new_last_round():
