@@ -126,19 +126,15 @@ class Federation(RunSettings):
         parent, changed = self._run_config, {*settings, *["server_lr"] * (server_lr is not None)}
         if isinstance(config := settings.get("config"), Mapping):
             changed = changed - {"config"} | {f"config.{key}" for key in config}
-            base, config = self.config or {}, dict(config)
-            settings["config"] = (
-                (lambda round: {**base(round), **config}) if callable(base) else {**base, **config}
-            )
+            settings["config"] = _updated(self.config or {}, dict(config))
         own: dict[str, Any] = {"run_dir": run_dir, "storage": None, "subscribers": None}
-        own |= {"snapshots": None} if run_dir is None else {}
-        names: dict[str, Any] = (
-            {} if isinstance(self.clients, Collection) else {"clients": parent.roster}
-        )
-        fork = dataclasses.replace(self, **own | names | settings)
-        child = structs.replace(
-            fork._run_config, added={} if "clients" in settings else dict(parent.added)
-        )
+        if run_dir is None:
+            own["snapshots"] = None
+        if not isinstance(self.clients, Collection):  # It has run dry.
+            own["clients"] = parent.roster
+        fork = dataclasses.replace(self, **own | settings)
+        added = {} if "clients" in settings else dict(parent.added)
+        child = structs.replace(fork._run_config, added=added)
         past = Fork(parent, child, at=at, without=without, server_lr=server_lr, changed=changed)
         fork._run_config = structs.replace(child, past=past)
         return fork
@@ -163,6 +159,12 @@ class Federation(RunSettings):
         if not self._run_config.roster:
             arguments.check_trainable(min(self._run_config.test_only), ClientData())
         return self._run_config
+
+
+def _updated(config: Any, changes: dict[str, Any]) -> Any:
+    if callable(config):
+        return lambda round: {**config(round), **changes}
+    return {**config, **changes}
 
 
 def _checked(given: Federation) -> RunConfig:

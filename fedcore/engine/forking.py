@@ -24,6 +24,7 @@ from fedcore.ports.plan import Plan
 from fedcore.settings import checks
 from fedcore.stores import Store, open_run, run_id
 from fedcore.stores.saved_states import KEY_BYTES, Snapshot
+from fedcore.weights.modules import layout_of
 
 
 class Fork:
@@ -44,17 +45,20 @@ class Fork:
             raise InvalidInput(f"without= takes a list of clients, such as [{without!r}].")
         self._parent, self._child, self._changed = parent, child, changed
         self._at = at = checks.whole_number("at", at, at_least=0)
-        self._server_lr = server_lr and checks.number("server_lr", server_lr, above=0)
+        self._server_lr = (
+            None if server_lr is None else checks.number("server_lr", server_lr, above=0)
+        )
         with closing(replay.open_own(parent, "fork()")) as store:
             assert parent.folder is not None
             self._parent_id = run_id(parent.folder) or ""
             steering = Steering(parent, store)
+            known = steering.clients_from(at + 1, check=False)
             for client in (without := list(without)):
-                if client not in child.roster and client not in steering.clients_from(
-                    at + 1, check=False
-                ):
+                if client not in child.roster and client not in known:
                     raise InvalidInput(f"without= names {client!r}, which is no client of the run.")
             self._without = sorted({*without, *steering.without})
+            if "rounds" in changed and child.plan.rounds < at:
+                raise InvalidInput(f"rounds counts from the parent's start. Pass {at} or more.")
             _check_settings(parent, child, at)
             if not self._exists():
                 self._nearest_state(store, Recording(store, parent.plan, at))
@@ -65,9 +69,8 @@ class Fork:
             first = self._nearest_state(store, Recording(store, parent.plan, at))
             known = first in store.states.rounds()
             # A start that was not kept is taken on trust only if the first round bears it out.
-            recording = Recording(
-                store, parent.plan, at if known else max(at, min(replay.last_round(store), 1))
-            )
+            last = at if known else max(at, min(replay.last_round(store), 1))
+            recording = Recording(store, parent.plan, last)
             recording.cancelled = stop
             past = replay.run_again(parent, store, recording, first)
             if stop.is_set():
@@ -102,12 +105,12 @@ class Fork:
         with open_run(folder) as store:
             if not store.states.rounds():
                 return False
-            fork = store.last(RunForked)
-        if fork and (fork.parent_id, fork.round, fork.without) == (
-            self._parent_id,
-            self._at,
-            self._without,
-        ):
+            fork, rate = (
+                store.last(RunForked),
+                Steering(self._child, store).at(self._at + 1).server_lr,
+            )
+        origin = fork and (fork.parent_id, fork.round, fork.without)
+        if origin == (self._parent_id, self._at, self._without) and self._server_lr in (None, rate):
             return True
         raise InvalidInput(f"{folder} holds another run. Give the fork a new run_dir.")
 
@@ -120,6 +123,12 @@ class Fork:
         if store.states.are_at_sites() and self._child.setup.clients is not None:
             whole = []  # A simulation must make the clients' states anew.
         start = max([first, *(r for r in whole if r <= at and recording.can_start_after(r))])
+        stages = [list(map(type, each.plan.stages)) for each in (self._parent, self._child)]
+        if start and store.states.are_at_sites() and stages[0] != stages[1]:
+            raise InvalidInput(
+                "The sites keep the states of the parent's stages, so the fork must have the same "
+                "ones. Keep them, or fork at 0."
+            )
         if start < at:
             more = f" Fork at one of {whole[-20:]}, or keep more rounds with snapshots=."
             replay.refuse_secret(self._parent, f"Round {at} cannot be rebuilt", more)
@@ -132,23 +141,17 @@ class Fork:
             command = structs.replace(command, round=min(command.round, at))
             if isinstance(command, RunConfigured):
                 settings = {k: v for k, v in command.settings.items() if k not in self._changed}
-                config = {
-                    k: v
-                    for k, v in command.config.items()
-                    if not {"config", f"config.{k}"} & self._changed
-                }
+                kept = {} if "config" in self._changed else command.config
+                config = {k: v for k, v in kept.items() if f"config.{k}" not in self._changed}
                 yield structs.replace(command, settings=settings, config=config)
             elif "clients" not in self._changed:
                 yield command
         if self._server_lr:
-            yield structs.replace(
-                configured(self._child, at + 1, {"server_lr": self._server_lr}, {}), round=at
-            )
-        yield from (
-            each
-            for each in store.events(WarningRaised)
-            if 0 < each.round <= at and each.code not in ("run-differs", "fewer-rounds")
-        )
+            rate = configured(self._child, at + 1, {"server_lr": self._server_lr}, {})
+            yield structs.replace(rate, round=at)
+        for warning in store.events(WarningRaised):
+            if 0 < warning.round <= at and warning.code not in ("run-differs", "fewer-rounds"):
+                yield warning
         # Rounds after the fork's were released as well, so all that was spent stays spent.
         charges = store.events(PrivacySpent)
         yield from (each for each in charges[:-1] if each.round <= at)
@@ -167,13 +170,12 @@ _UNCHECKED = Notice(
 def _check_settings(parent: RunConfig, child: RunConfig, at: int) -> None:
     if child.folder == parent.folder:
         raise InvalidInput("A fork never changes its parent. Give it another run_dir.")
-    if child.plan.rounds < at:
-        raise InvalidInput(f"rounds={child.plan.rounds} counts from the start. Pass {at} or more.")
-    before, now = parent.setup.terms.layout, child.setup.terms.layout
-    shapes = [{n: (s.shape, s.dtype) for n, s in each.tensors.items()} for each in (before, now)]
-    widened = shapes[0].items() < shapes[1].items()
-    if not widened and (shapes[0], before.frozen) != (shapes[1], now.frozen):
-        raise RunMismatch(f"A fork needs its parent's model, but {before.difference(now)}.")
+    before, also = parent.setup.terms.layout, child.settings.also_federate
+    local = before.having("local").__contains__
+    # More tensors may travel, and others may stay local.
+    now = layout_of(child.setup.model, local, also, within=before.tensors)
+    if difference := before.difference(now):
+        raise RunMismatch(f"A fork needs its parent's model, but {difference}.")
     old, new = _privacy(parent.plan), _privacy(child.plan)
     if old != new and (old or at):
         key = min(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))

@@ -61,7 +61,7 @@ class Steering:
             config={},
             roster=run_config.roster,
             test_clients=run_config.test_clients,
-            added=dict(run_config.added),
+            added={},
         )
         if began_with:
             early = [client for client, there in began_with.items() if there]
@@ -70,8 +70,10 @@ class Steering:
         self._setups = [first]
         """The first, and then one after each command."""
         for each in commands:
-            self._setups.append(self.after(self._setups[-1], each))
-            self._commands.append((each, {}))
+            names = each.clients if isinstance(each, ClientsAdded) else ()
+            data = {name: run_config.added[name] for name in names if name in run_config.added}
+            self._setups.append(self.after(self._setups[-1], each, data))
+            self._commands.append((each, data))
 
     def at(self, round: int) -> RoundSetup:
         with self._lock:

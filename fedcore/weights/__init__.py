@@ -85,6 +85,10 @@ class Layout(Struct, frozen=True):
     def averaged(self) -> Specs:
         return self.having("parameter", "buffer")
 
+    def learnt(self) -> Specs:
+        """Those of which training must change some: the parameters, if any travel."""
+        return self.having("parameter") or self.having("buffer", "counter")
+
     def deltas(self) -> Specs:
         """What an update's difference from the global weights looks like."""
         return {name: spec.widened() for name, spec in self.averaged().items()}

@@ -58,8 +58,11 @@ class ClientRunner:
         setup: WorkerConfig,
         observer: Observer | None = None,
         build: Callable[[], nn.Module] | None = None,
+        *,
+        compares: bool = True,
     ) -> None:
-        """`build` makes a private copy of the model; the default is a deep copy."""
+        """`build` makes a private copy of the model; the default is a deep copy. Without
+        `compares`, it is left to the sum to see whether an update is all zero."""
         self._setup = setup
         self._terms = terms = setup.terms
         self._observer = observer or Observer()
@@ -68,7 +71,8 @@ class ClientRunner:
         self._framework = framework_named(setup.task.framework)
         self._dtype = torch.get_default_dtype()
         self._travelling = terms.layout.having("parameter", "buffer", "counter")
-        self._learnt = list(terms.layout.having("parameter") or self._travelling)[::-1]
+        self._learnt = list(terms.layout.learnt())[::-1]
+        self._compares = compares
         self._slow = self._device.type == "cpu" and reporting.slow_dtype(self._replica.model)
         self._deltas = terms.layout.deltas()
         self._sends_deltas = uploads.sends_deltas(terms)
@@ -164,7 +168,9 @@ class ClientRunner:
 
     def _is_unchanged(self, trained: Weights, broadcast: Broadcast) -> bool:
         start = broadcast.weights
-        return all(n in trained and torch.equal(trained[n], start[n]) for n in self._learnt)
+        return self._compares and all(
+            n in trained and torch.equal(trained[n], start[n]) for n in self._learnt
+        )
 
     def _outcome(
         self,

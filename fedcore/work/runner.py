@@ -30,8 +30,9 @@ class Runner:
         self.terms = setup.terms
         self._device = torch.device(setup.device)
         self._observer = observer or Observer()
-        self._client = ClientRunner(setup, self._observer, build)
         self._validator = UpdateValidator(setup.terms)
+        compares = not self._validator.fusable or together_of(setup.task) > 1
+        self._client = ClientRunner(setup, self._observer, build, compares=compares)
         self._worker = worker
         hooked = capabilities_of(*setup.terms.stages) & (
             Capability.WRAPS_TRAINING | Capability.SENDS

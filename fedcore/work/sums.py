@@ -3,6 +3,8 @@
 A block's updates are added in cohort order, and then the blocks' totals are, from the left.
 """
 
+from collections.abc import Container
+
 import torch
 from msgspec import structs
 
@@ -46,11 +48,13 @@ class Sum:
                     self._delta[name] = torch.mul(tensor, scale, out=out)
         self._add_the_rest(part)
 
-    def add_trained(self, update: Update, start: Weights) -> None:
-        """`add` for an update that has `trained` weights, which are left holding `start`.
+    def add_trained(self, update: Update, start: Weights, watched: Container[str] = ()) -> bool:
+        """`add` for an update that has `trained` weights, which are left holding `start`. Returns
+        whether any of those `watched` had changed.
 
         A piece is subtracted, added and put back while it is in the cache. The bits are the same.
         """
+        changed = False
         for name, trained in update.trained.items():
             if first := name not in self._delta:
                 self._delta[name] = self._into[name] if self._into else torch.empty_like(trained)
@@ -60,8 +64,10 @@ class Sum:
                     torch.mul(new.sub_(old), update.weight, out=total)
                 else:
                     total.add_(new.sub_(old), alpha=update.weight)
+                changed = changed or (name in watched and bool(torch.vdot(new, new)))
                 new.copy_(old)
         self._add_the_rest(update)
+        return changed
 
     def total(self) -> Total | None:
         if not self._clients:
@@ -95,6 +101,7 @@ class Block:
         self._collect = terms.collect or terms.raw_updates
         # Even a weightless sealed update carries masks that must cancel the others'.
         self._keep_weightless = terms.raw_updates or masking_stage(terms.stages) is not None
+        self._layout = terms.layout
         self._sum = Sum(into)
         self._outcomes: list[Outcome] = []
         self._updates: list[Update] = []
@@ -115,8 +122,8 @@ class Block:
 
     def add_trained(self, outcome: Outcome, update: Update, start: Weights) -> None:
         """For an update that `UpdateValidator.can_fuse`. See `Sum.add_trained`."""
-        self._outcomes.append(outcome)
-        self._sum.add_trained(update, start)
+        changed = self._sum.add_trained(update, start, self._layout.learnt())
+        self._outcomes.append(structs.replace(outcome, unchanged=not changed))
 
     def result(self) -> Result:
         outcomes, updates = tuple(self._outcomes), tuple(self._updates)

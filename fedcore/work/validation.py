@@ -44,7 +44,7 @@ class UpdateValidator:
             for place, stage in enumerate(terms.stages)
             if Capability.RECEIVES in capabilities_of(stage) and (seal is None or stage is seal)
         ]
-        self._fusable = (
+        self.fusable = (
             self._trained == self._deltas
             and not (self._receivers or self._extras or terms.collect or terms.raw_updates)
             and sum(spec.nbytes for spec in self._deltas.values()) >= _LARGE
@@ -56,7 +56,7 @@ class UpdateValidator:
 
         Telling takes one reading of a large model, and leaves subtracting to `Sum.add_trained`.
         """
-        if not self._fusable or not update.weight:
+        if not self.fusable or not update.weight:
             return False
         if (version := (broadcast.round, broadcast.staleness)) not in self._modest:
             start = (broadcast.weights[name] for name in self._deltas)

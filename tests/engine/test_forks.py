@@ -108,6 +108,8 @@ def test_a_fork_has_its_settings_its_past_and_its_origin(tmp_path):
 
     further = parent.fork(2, run_dir=tmp_path / "b", config={"lr": 0.01}, rounds=6).run()
     assert (further.rounds, further.store.count(events.RunForked)) == (6, 1)
+    with pytest.raises(errors.InvalidInput, match="holds another run"):
+        parent.fork(2, run_dir=tmp_path / "b", server_lr=0.5)
 
 
 def test_a_fork_can_change_the_algorithm_and_keeps_the_state_of_what_stays(tmp_path):
@@ -125,8 +127,11 @@ def test_a_fork_can_change_the_algorithm_and_keeps_the_state_of_what_stays(tmp_p
 
 def test_a_fork_follows_the_commands_of_its_parent_unless_it_is_told_otherwise(tmp_path):
     small.federation(rounds=2, run_dir=tmp_path).run()
-    parent = small.federation(rounds=4, run_dir=tmp_path)
-    commands = lambda c: c.configure(config={"lr": 0.3}), lambda c: c.add_clients({"west": WEST})
+    parent = small.federation(rounds=2, run_dir=tmp_path)
+    commands = (
+        lambda c: c.configure(config={"lr": 0.3}, rounds=4),
+        lambda c: c.add_clients({"west": WEST}),
+    )
     expected = steered(parent, *commands).weights_sha256
     assert parent.fork(1).run().weights_sha256 == parent.fork(3).run().weights_sha256 == expected
     unsteered = parent.fork(1, config={"lr": 0.1}, clients=small.clients()).run()
@@ -142,7 +147,9 @@ def test_a_fork_follows_the_commands_of_its_parent_unless_it_is_told_otherwise(t
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"at": 4}, "rounds=3|rounds 0 to 3"),
+        ({"at": 4}, "rounds 0 to 3"),
+        ({"at": 2, "rounds": 1}, "Pass 2 or more"),
+        ({"at": 1, "server_lr": 0}, "server_lr"),
         ({"at": -1}, "at must be"),
         ({"at": 1, "without": "c0"}, "takes a list"),
         ({"at": 1, "without": ["c9"]}, "no client"),

@@ -40,9 +40,9 @@ def both(monkeypatch, faults, mask=0.0, view=False, **settings):
     settings |= {"model": model, "clients": clients, "rounds": 2, "config": {"faults": faults}}
     shortened, add_trained = set(), sums.Sum.add_trained
 
-    def watched(self, update, start):
+    def watched(self, update, *more):
         shortened.add(update.client)
-        add_trained(self, update, start)
+        return add_trained(self, update, *more)
 
     monkeypatch.setattr(sums.Sum, "add_trained", watched)
     short = small.federation(train, None, block_size=5, **settings).run()

@@ -29,6 +29,7 @@ from fedcore.schedules import Plateau
 from fedcore.stopping import EarlyStopping
 from fedcore.training import float32_matmuls
 from fedcore.weights import torch_private
+from fedcore.work import validation
 from tests import small
 
 
@@ -169,6 +170,12 @@ HEALTHY = {
 @pytest.mark.parametrize("settings", HEALTHY.values(), ids=HEALTHY)
 def test_a_healthy_run_warns_of_nothing(settings):
     assert small.federation(**settings, strict=True).run().warnings == ()
+
+
+@pytest.mark.parametrize(("trainer", "codes"), [(never_steps, ["zero-update"]), (small.train, [])])
+def test_a_large_model_is_watched_as_it_is_summed(trainer, codes, monkeypatch):
+    monkeypatch.setattr(validation, "_LARGE", 0)
+    assert small.codes(small.federation(trainer).run()) == codes
 
 
 def test_a_run_that_strict_ended_goes_on_and_remembers_why(tmp_path):
