@@ -1,6 +1,6 @@
 # Each target sets up what it needs in .venv. Pass options as: make run ARGS="--rounds 5"
 PYTHON ?= python3
-EXTRAS := dev,hf,http,plots,privacy,ray,storage,tables,trackers
+EXTRAS := analytics,dev,hf,http,lightning,plots,privacy,ray,sklearn,storage,tables,trackers
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 

@@ -32,6 +32,7 @@ _SUMMARIES = {
     "dashboard": "watch a run in a browser",
     "serve": "coordinate real sites over HTTP",
     "join": "train as one site of a served run",
+    "audit": "print and verify a site's record of all that it sent",
     "credentials": "make the tokens and certificates of a served run",
 }
 
