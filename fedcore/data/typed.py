@@ -1,0 +1,72 @@
+"""A table as named, typed columns, for statistics rather than for a model."""
+
+from collections.abc import Collection, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcore.data.inference import holds_numbers
+from fedcore.data.sources.objects import read_object
+from fedcore.data.tables.formats import read_table
+from fedcore.data.tables.matching import find_column
+from fedcore.data.tables.options import TableOptions
+from fedcore.data.tables.table import Column
+from fedcore.data.targets import spellings
+from fedcore.errors import InvalidInput
+
+
+class Categories(msgspec.Struct, frozen=True):
+    """A column of text."""
+
+    values: tuple[str, ...]
+    """Each category in its usual spelling, numbers first and in order."""
+    keys: tuple[str, ...]
+    """The same without case and spacing, by which to match the categories of two tables."""
+    codes: NDArray[np.int64]
+    """For each row an index into `values`, or -1 where it is missing."""
+
+
+class TypedTable(msgspec.Struct, frozen=True):
+    columns: dict[str, NDArray[np.float64] | Categories]
+    """Numbers have NaN where they are missing, and dates are days."""
+    rows: int
+    notes: tuple[str, ...]
+
+
+def read_columns(
+    source: Any,
+    names: Sequence[str] | None = None,
+    *,
+    categorical: Collection[str] = (),
+    table: TableOptions | None = None,
+) -> TypedTable:
+    """The columns `names` of a file or a DataFrame, under those names; by default all."""
+    options = table or TableOptions()
+    if isinstance(source, str | PathLike):
+        found = read_table(Path(source).expanduser(), options, names or ())
+    elif hasattr(source, "columns"):
+        found = read_object("The table", source, options)[0].table
+    else:
+        raise InvalidInput(f"A table is a path or a DataFrame, not a {type(source).__name__}.")
+    if names is None:
+        wanted = {column.name: key for key, column in found.columns.items()}
+    else:
+        wanted = {name: find_column(found, name, "columns") for name in names}
+    coded = {find_column(found, name, "categorical") for name in categorical}
+    notes = list(found.notes)
+    columns = {n: _typed(found.columns[key], key in coded, notes) for n, key in wanted.items()}
+    return TypedTable(columns, len(found), tuple(notes))
+
+
+def _typed(column: Column, coded: bool, notes: list[str]) -> NDArray[np.float64] | Categories:
+    if not coded and (holds_numbers([column]) or not any(column.keys)):
+        return column.numbers
+    spelled = spellings([column], notes)
+    spelled.pop("", None)
+    places = {key: place for place, key in enumerate(spelled)}
+    codes = np.array([places.get(key, -1) for key in column.keys], np.int64)
+    return Categories(tuple(spelled.values()), tuple(spelled), codes)
