@@ -43,7 +43,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
         if (
             data.classification
             and isinstance(task := table.get("task"), dict)
-            and "name" not in task
+            and not task.keys() & {"name", "optimizer"}
         ):
             usual = structs.asdict(LocalSGD())  # Spelling a default out changes nothing.
             table["task"] = {k: v for k, v in task.items() if k not in usual or v != usual[k]}

@@ -1,6 +1,7 @@
 """From a client's data to batches on the device."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, cast
 
 import numpy as np
@@ -9,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from fedcore.errors import InvalidInput
+from fedcore.errors import InvalidInput, InvalidTask
 from fedcore.training.columns import columns_of
-from fedcore.work.examples import TARGET_KEYS, length_of
+from fedcore.work.examples import TARGET_KEYS, length_of, rows_in
 
 Collate = Callable[[list[Any]], Any]
 
@@ -43,6 +44,52 @@ def batches(
     else:
         source = data
     return _prefetched(source, device)
+
+
+def whole_batches(data: Any, size: int, epoch: Iterator[Any]) -> Iterator[Any]:
+    """One of `batches`' passes, without a short last batch."""
+    size = batch_size_of(data, size)
+    if (count := length_of(data)) is not None:
+        return islice(epoch, count // size)
+    return (batch for batch in epoch if rows_in(batch) == size)
+
+
+def batch_size_of(data: Any, size: int) -> int:
+    """`size`, unless the data is a loader, which has its own."""
+    if isinstance(data, DataLoader):
+        size = data.batch_size or getattr(data.batch_sampler, "batch_size", 0)
+    elif not (isinstance(data, Dataset) or hasattr(data, "__getitem__")):
+        size = 0
+    if not size:
+        raise InvalidInput(
+            "drop_last=True cannot tell which of these ready batches is short. Leave that batch "
+            "out of the data, and remove the setting."
+        )
+    return size
+
+
+def parts_of(batch: Any, *, own_loss: bool) -> tuple[Sequence[Any], Mapping[str, Any], Any]:
+    """The model's positional and keyword arguments, and the targets.
+
+    A model that returns its `own_loss` is given the targets too.
+    """
+    if isinstance(batch, tuple | list) and (own_loss or len(batch) > 1):
+        return batch if own_loss else batch[:-1], {}, batch[-1]
+    if isinstance(batch, Mapping):
+        key = next((key for key in TARGET_KEYS if key in batch), None)
+        if key is None and not own_loss:
+            raise InvalidTask(
+                f"The batch has the keys {list(batch)} and no targets. Put them under one of "
+                f"{list(TARGET_KEYS)}, or pass loss=None if the model returns its own loss."
+            )
+        named = {k: v for k, v in batch.items() if own_loss or k != key}
+        return (), named, batch.get(key)
+    if own_loss:
+        return (batch,), {}, None
+    raise InvalidTask(
+        "LocalSGD needs batches of (inputs, targets), or dicts, but this one has no "
+        "targets. Pass loss=None if the model returns its own loss."
+    )
 
 
 def as_source(data: Any, model: nn.Module) -> Any:

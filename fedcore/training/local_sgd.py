@@ -1,9 +1,11 @@
 """The usual local training loop and its tester, as a ready task."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from itertools import count, islice
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from msgspec import Struct, structs
@@ -16,15 +18,34 @@ from fedcore.errors import InvalidInput, InvalidTask
 from fedcore.metrics import Split
 from fedcore.results import TestResult, TrainResult
 from fedcore.settings.checks import did_you_mean, number, whole_number
-from fedcore.training.batches import Collate, as_source, batches
+from fedcore.training.batches import (
+    IGNORED,
+    Collate,
+    as_source,
+    batch_size_of,
+    batches,
+    parts_of,
+    whole_batches,
+)
 from fedcore.training.dense import DenseClassifier
-from fedcore.training.descent import fusion, stepper
-from fedcore.training.scoring import Criterion, Mean, Scored, SplitScore, check_shapes
+from fedcore.training.descent import (
+    DECAYS,
+    LossScaler,
+    Optimization,
+    fusion,
+    optimizer_named,
+    stepper,
+)
+from fedcore.training.scoring import Criterion, Mean, SplitScore, WeightedLoss, score_batch
 from fedcore.training.stacked import train_stacked
 from fedcore.weights import Weights
 from fedcore.weights.torch_private import BATCH_NORMS
-from fedcore.work.examples import TARGET_KEYS, RowCounter, rows_in
+from fedcore.work.examples import RowCounter, rows_in
+from fedcore.work.notices import notice
+from fedcore.work.reporting import slow_matmuls
 
+_SGD_RATES = {"lr": 0.1, "momentum": 0.0, "weight_decay": 0.0}
+_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _SETTINGS = ("lr", "epochs", "steps", "batch_size", "momentum", "weight_decay", "max_grad_norm")
 
 
@@ -34,7 +55,7 @@ class _WithLoss(Struct, frozen=True):
 
 
 class LocalSGD(_WithLoss, frozen=True, kw_only=True):
-    """Trains with plain SGD, and tests the loss and, for a classifier, the accuracy.
+    """Trains with SGD or another optimizer, and tests the loss and a classifier's accuracy.
 
     A batch is `(*inputs, targets)`, or a dict of the model's keyword arguments with the targets
     under "labels", "label", "target" or "y". A federation's `config` overrides the settings from
@@ -43,13 +64,14 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
 
     pure: ClassVar[bool] = True
 
-    lr: float = 0.1
+    lr: float | None = None
+    """With an `optimizer`, a rate that is not given is its own. Otherwise see `_SGD_RATES`."""
     epochs: int = 1
     steps: int | None = None
     """If set, exactly this many steps, however many epochs they take."""
     batch_size: int = 10
-    momentum: float = 0.0
-    weight_decay: float = 0.0
+    momentum: float | None = None
+    weight_decay: float | None = None
     max_grad_norm: float | None = None
     shuffle: bool = True
     test_batch_size: int = 256
@@ -65,6 +87,15 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
     """Further test metrics, by name. Each is called with the outputs of the whole split."""
     collate: Collate | None = None
     """Makes a batch from a list of examples. The default stacks them, and pads ragged ones."""
+    optimizer: str | Callable[..., Any] | None = None
+    """A class of `torch.optim`, its name, or a function of the parameters and the given rates."""
+    schedule: str | Callable[..., Any] | None = None
+    """With "cosine" or "linear", the rate falls over the run's rounds. A function of the
+    optimizer gives a torch scheduler, which follows each step and starts anew in each round."""
+    mixed_precision: Literal["bf16", "fp16"] | None = None
+    class_weights: Any = None
+    """In the training loss: a list, a dict by class, or "balanced" by each client's own counts."""
+    drop_last: bool = False
 
     def __post_init__(self) -> None:
         if self.loss is not None and (isinstance(self.loss, type) or not callable(self.loss)):
@@ -72,9 +103,37 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
                 "loss must be a function of (outputs, targets), such as "
                 f"torch.nn.CrossEntropyLoss(), not {self.loss!r}."
             )
-        for name in ("lr", "weight_decay"):
-            number(name, getattr(self, name), at_least=0)
-        number("momentum", self.momentum, at_least=0, below=1)
+        if self.optimizer is None:
+            for name, value in (_SGD_RATES | self.rates).items():
+                structs.force_setattr(self, name, value)
+        elif isinstance(self.optimizer, str):
+            structs.force_setattr(self, "optimizer", optimizer_named(self.optimizer))
+        elif not callable(self.optimizer):
+            raise InvalidInput(
+                "Each turn builds its own optimizer, so pass a class, as in "
+                f"optimizer=torch.optim.AdamW, not a {type(self.optimizer).__name__} object."
+            )
+        for name, value in self.rates.items():
+            number(name, value, at_least=0, below=1 if name == "momentum" else None)
+        if not (callable(self.schedule) or self.schedule in (None, *DECAYS)):
+            raise InvalidInput(
+                'schedule must be "cosine", "linear" or a function from the optimizer to a torch '
+                f"scheduler, not {self.schedule!r}."
+            )
+        if self.mixed_precision not in (None, *_PRECISIONS):
+            raise InvalidInput(
+                f'mixed_precision must be "bf16" or "fp16", not {self.mixed_precision!r}.'
+            )
+        if hasattr(self.class_weights, "tolist"):
+            structs.force_setattr(self, "class_weights", self.class_weights.tolist())
+        if self.class_weights == "balanced":
+            WeightedLoss(self.loss, {})
+        elif isinstance(self.class_weights, list | tuple | Mapping):
+            WeightedLoss(self.loss, self.class_weights)
+        elif self.class_weights is not None:
+            raise InvalidInput(
+                f'class_weights must be a list, a dict or "balanced", not {self.class_weights!r}.'
+            )
         for name in ("epochs", "batch_size", "test_batch_size", "together"):
             whole_number(name, getattr(self, name), at_least=1)
         if self.steps is not None:
@@ -90,12 +149,23 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
     def tests(self) -> bool:
         return True
 
+    @property
+    def rates(self) -> dict[str, float]:
+        """Those of `lr`, `momentum` and `weight_decay` that are set. Plain SGD has all three."""
+        return {name: value for name in _SGD_RATES if (value := getattr(self, name)) is not None}
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is SGD at one rate, in full precision, on all rows with equal weights."""
+        more = (self.optimizer, self.schedule, self.mixed_precision, self.class_weights)
+        return not self.drop_last and all(each is None for each in more)
+
     def check(self, model: nn.Module, config: Mapping[str, Any]) -> None:
         for key in config:
             if key not in _SETTINGS:
                 fix = did_you_mean(key, _SETTINGS) or f" Use {', '.join(_SETTINGS)}."
                 raise InvalidTask(f"LocalSGD has no setting {key!r} for config to change.{fix}")
-        self._configured(config)
+        self._configured(config)._optimization([p for p in model.parameters() if p.requires_grad])
 
     def train(
         self, model: nn.Module, data: ClientData, config: Mapping[str, Any], context: Context
@@ -107,26 +177,57 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
                 if weight.ndim == 4:  # The activations follow the weights' layout.
                     weight.data = weight.data.to(memory_format=torch.channels_last)
         parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
-        rates = {"lr": task.lr, "momentum": task.momentum, "weight_decay": task.weight_decay}
-        step, loss = stepper(parameters, **rates), Mean()
-        fusing = fusion(**rates) if task.fused and task.max_grad_norm is None else None
-        dense = DenseClassifier.of(model, task.loss, fusion=fusing, any_front=task.fused)
         source = as_source(data.train, model)
-        counter = RowCounter(source, batches=not hasattr(source, "__getitem__"))
-        for batch in islice(task._epochs(counter.data, context.device), task.steps):
+        task = task._with_class_weights(source)
+        fusing = task.fused and task.is_plain and task.max_grad_norm is None
+        fuse = fusion(**task.rates) if fusing else None
+        dense = DenseClassifier.of(model, task.loss, fusion=fuse, any_front=task.fused)
+        precision: Callable[[], Any] = nullcontext
+        if task.mixed_precision is not None:
+            dtype = _PRECISIONS[task.mixed_precision]
+            dense, precision = None, partial(torch.autocast, context.device.type, dtype)
+            if context.device.type == "cpu":
+                slow_matmuls(dtype)
+        propagate = (
+            LossScaler(parameters).backward if task.mixed_precision == "fp16" else Tensor.backward
+        )
+        mean = Mean()
+
+        def backward(batch: Any) -> Tensor:
             for parameter in parameters:
                 parameter.grad = None
             if dense is not None and dense.takes(batch):
-                loss.add(dense.backward(*batch), batch[1].shape[0])
+                loss, rows = dense.backward(*batch), batch[1].shape[0]
             else:
-                with _lone_row_allowed(model) if rows_in(batch) == 1 else nullcontext():
-                    scored = task._score(model, batch)
-                scored.loss.backward()
-                loss.add(scored.loss, scored.rows)
+                with (
+                    _lone_row_allowed(model) if rows_in(batch) == 1 else nullcontext(),
+                    precision(),
+                ):
+                    scored = score_batch(task.loss, model, batch)
+                propagate(scored.loss)
+                loss, rows = scored.loss.detach(), scored.rows
+            mean.add(loss, rows)
             if task.max_grad_norm is not None:
                 nn.utils.clip_grad_norm_(parameters, task.max_grad_norm)
-            step()
-        return TrainResult(loss=loss.value, examples=counter.rows())
+            return loss
+
+        counter = RowCounter(source, batches=not hasattr(source, "__getitem__"))
+        stream = islice(task._epochs(counter.data, context.device), task.steps)
+        if (optimization := task._optimization(parameters)) is None:
+            step = stepper(parameters, **task.rates)
+            for batch in stream:
+                backward(batch)
+                step()
+        else:
+            optimization.begin(context)
+            for batch in stream:
+                optimization.step(partial(backward, batch))
+        examples = counter.rows()
+        if task.drop_last and examples:
+            examples -= examples % batch_size_of(source, task.batch_size)
+            if not examples:
+                notice("no-rows", "A client has less than one batch, and drop_last=True drops it.")
+        return TrainResult(loss=mean.value, examples=examples)
 
     def train_together(
         self,
@@ -136,7 +237,13 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
         config: Mapping[str, Any],
     ) -> Sequence[tuple[TrainResult, Weights] | None]:
         task = self._configured(config)
-        if task.loss is None or task.collate or task.steps or task.max_grad_norm:
+        if (
+            not task.is_plain
+            or task.loss is None
+            or task.collate
+            or task.steps
+            or task.max_grad_norm
+        ):
             return [None] * len(clients)
         names = ("lr", "epochs", "batch_size", "momentum", "weight_decay", "shuffle", "fused")
         settings = {name: getattr(task, name) for name in names}
@@ -156,7 +263,7 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
         for batch in batches(
             source, self.test_batch_size, shuffle=False, device=context.device, collate=self.collate
         ):
-            score.add(self._score(model, batch))
+            score.add(score_batch(self.loss, model, batch))
         return score.result()
 
     def _configured(self, config: Mapping[str, Any]) -> "LocalSGD":
@@ -175,35 +282,32 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
             epoch = batches(
                 data, self.batch_size, shuffle=self.shuffle, device=device, collate=self.collate
             )
+            if self.drop_last:
+                epoch = whole_batches(data, self.batch_size, epoch)
             if (first := next(epoch, None)) is None:
                 return
             yield first
             yield from epoch
 
-    def _score(self, model: nn.Module, batch: Any) -> Scored:
-        if isinstance(batch, tuple | list) and (self.loss is None or len(batch) > 1):
-            targets = batch[-1]
-            result = model(*batch) if self.loss is None else model(*batch[:-1])
-        elif isinstance(batch, Mapping):
-            key = next((key for key in TARGET_KEYS if key in batch), None)
-            if key is None and self.loss is not None:
-                raise InvalidTask(
-                    f"The batch has the keys {list(batch)} and no targets. Put them under one of "
-                    f"{list(TARGET_KEYS)}, or pass loss=None if the model returns its own loss."
-                )
-            targets = batch.get(key)
-            result = model(**{k: v for k, v in batch.items() if self.loss is None or k != key})
-        elif self.loss is None:
-            targets, result = None, model(batch)
-        else:
-            raise InvalidTask(
-                "LocalSGD needs batches of (inputs, targets), or dicts, but this one has no "
-                "targets. Pass loss=None if the model returns its own loss."
-            )
-        outputs = _field(result, "logits")
-        check_shapes(self.loss, outputs, targets)
-        loss = _field(result, "loss") if self.loss is None else self.loss(outputs, targets)
-        return Scored(loss, outputs, targets, rows_in(batch if targets is None else targets))
+    def _optimization(self, parameters: list[Tensor]) -> Optimization | None:
+        """None if plain steps will do."""
+        if self.optimizer is None and self.schedule is None:
+            return None
+        build = self.optimizer if callable(self.optimizer) else torch.optim.SGD
+        return Optimization(parameters, build, self.rates, self.schedule)
+
+    def _with_class_weights(self, data: Any) -> "LocalSGD":
+        """The task whose loss has them."""
+        if (weights := self.class_weights) is None:
+            return self
+        if weights == "balanced":  # The loss divides by its weights' sum, so their scale is free.
+            counts: Counter[int] = Counter()
+            cpu, size = torch.device("cpu"), self.test_batch_size
+            for batch in batches(data, size, shuffle=False, device=cpu, collate=self.collate):
+                counts.update(parts_of(batch, own_loss=False)[2].flatten().tolist())
+            counts.pop(getattr(self.loss, "ignore_index", IGNORED), None)
+            weights = {label: 1 / rows for label, rows in counts.items()}
+        return structs.replace(self, loss=WeightedLoss(self.loss, weights), class_weights=None)
 
 
 @contextmanager
@@ -222,12 +326,3 @@ def _lone_row_allowed(model: nn.Module) -> Iterator[None]:
         yield
     for layer in paused:
         layer.train()
-
-
-def _field(result: Any, name: str) -> Any:
-    """A part of a model's output, if it has parts, as HuggingFace's do."""
-    if isinstance(result, Tensor):
-        return result
-    return (
-        result.get(name, result) if isinstance(result, Mapping) else getattr(result, name, result)
-    )

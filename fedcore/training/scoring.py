@@ -1,6 +1,7 @@
 """A split's loss, accuracy and further metrics, the same however it is cut into batches."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,8 +9,11 @@ from msgspec import Struct
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedcore.errors import InvalidInput, InvalidTask
 from fedcore.results import TestResult
-from fedcore.training.batches import IGNORED
+from fedcore.settings.checks import number, whole_number
+from fedcore.training.batches import IGNORED, parts_of
+from fedcore.work.examples import rows_in
 from fedcore.work.notices import notice
 
 Criterion = Callable[..., Any]
@@ -23,6 +27,24 @@ class Scored(Struct, frozen=True):
     outputs: Any
     targets: Any
     rows: int
+
+
+def score_batch(loss: Criterion | None, model: nn.Module, batch: Any) -> Scored:
+    inputs, named, targets = parts_of(batch, own_loss=loss is None)
+    result = model(*inputs, **named)
+    outputs = _field(result, "logits")
+    _check_shapes(loss, outputs, targets)
+    value = _field(result, "loss") if loss is None else loss(outputs, targets)
+    return Scored(value, outputs, targets, rows_in(batch if targets is None else targets))
+
+
+def _field(result: Any, name: str) -> Any:
+    """A part of a model's output, if it has parts, as HuggingFace's do."""
+    if isinstance(result, Tensor):
+        return result
+    return (
+        result.get(name, result) if isinstance(result, Mapping) else getattr(result, name, result)
+    )
 
 
 class Mean:
@@ -143,7 +165,41 @@ class SplitScore:
         return bool(self._shifted)
 
 
-def check_shapes(loss: Criterion | None, outputs: Any, targets: Any) -> None:
+class WeightedLoss:
+    """A cross-entropy with a weight for each class. One that a mapping lacks weighs 1."""
+
+    def __init__(self, loss: Any, weights: Sequence[float] | Mapping[int, float]) -> None:
+        loss = nn.CrossEntropyLoss() if loss is functional.cross_entropy else loss
+        if not isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or loss.weight is not None:
+            raise InvalidInput(
+                "class_weights needs the default loss, or a CrossEntropyLoss or NLLLoss that has "
+                "no weights. Give any other loss its own, as in BCEWithLogitsLoss(pos_weight=...)."
+            )
+        self._loss = copy.deepcopy(loss)
+        self._count = None if isinstance(weights, Mapping) else len(weights)
+        items = weights.items() if isinstance(weights, Mapping) else enumerate(weights)
+        self._weights = {
+            whole_number("A key of class_weights", key, at_least=0): number(
+                "Each of class_weights", weight, above=0
+            )
+            for key, weight in items
+        }
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Any:
+        if self._loss.weight is None:  # Only the outputs tell how many classes there are.
+            classes, known = outputs.shape[1], self._count or max(self._weights, default=0) + 1
+            if known > classes or self._count not in (None, classes):
+                raise InvalidTask(
+                    f"class_weights is for {known} classes, but the model scores {classes}. "
+                    "Give one weight for each."
+                )
+            weights = [self._weights.get(each, 1.0) for each in range(classes)]
+            dtype = torch.promote_types(outputs.dtype, torch.float32)
+            self._loss.weight = outputs.new_tensor(weights, dtype=dtype)
+        return self._loss(outputs.to(self._loss.weight.dtype), targets)
+
+
+def _check_shapes(loss: Criterion | None, outputs: Any, targets: Any) -> None:
     """(N, 1) against (N,) compares every row with every other."""
     if (
         isinstance(outputs, Tensor)

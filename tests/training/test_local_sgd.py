@@ -1,4 +1,6 @@
 import copy
+import dataclasses
+from functools import partial
 
 import pytest
 import torch
@@ -170,3 +172,128 @@ def test_bad_settings_name_the_fix():
 )
 def test_the_models_have_their_published_sizes(make, size):
     assert sum(p.numel() for p in make((1, 28, 28), 10).parameters()) == size
+
+
+def by_hand(make_optimizer, *, loss=cross_entropy, schedule=None, dtype=None, drop_last=False):
+    model = built()
+    optimizer = make_optimizer(model.parameters())
+    scheduler = schedule and schedule(optimizer)
+    scaler = torch.amp.GradScaler("cpu", 2.0**16, enabled=dtype is torch.float16)
+    for x, y in DataLoader(TensorDataset(X, Y), batch_size=10, drop_last=drop_last):
+
+        def closure(x=x, y=y):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", dtype, enabled=dtype is not None):
+                value = loss(model(x), y)
+            scaler.scale(value).backward()
+            return value
+
+        if isinstance(optimizer, torch.optim.LBFGS):
+            optimizer.step(closure)
+        else:
+            closure()
+            scaler.step(optimizer)
+            scaler.update()
+        if scheduler:
+            scheduler.step()
+    return weights_sha256(model.state_dict())
+
+
+SGD = partial(torch.optim.SGD, lr=0.1)
+HALVING = partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.5)
+
+
+def weighted(*weights):
+    return {"loss": nn.CrossEntropyLoss(torch.tensor(weights))}
+
+
+@pytest.mark.parametrize(
+    ("settings", "optimizer", "more"),
+    [
+        ({"optimizer": "adamw"}, torch.optim.AdamW, {}),
+        (
+            {"optimizer": torch.optim.AdamW, "lr": 0.01, "weight_decay": 0, "fused": True},
+            partial(torch.optim.AdamW, lr=0.01, weight_decay=0),
+            {},
+        ),
+        (
+            {"optimizer": lambda p: torch.optim.Adam(p, 0.02)},
+            partial(torch.optim.Adam, lr=0.02),
+            {},
+        ),
+        (
+            {"optimizer": partial(torch.optim.LBFGS, max_iter=2)},
+            partial(torch.optim.LBFGS, max_iter=2),
+            {},
+        ),
+        ({"schedule": HALVING}, SGD, {"schedule": HALVING}),
+        ({"mixed_precision": "bf16"}, SGD, {"dtype": torch.bfloat16}),
+        ({"mixed_precision": "fp16"}, SGD, {"dtype": torch.float16}),
+        ({"class_weights": torch.tensor([1.0, 5, 2])}, SGD, weighted(1.0, 5, 2)),
+        ({"class_weights": {1: 5}}, SGD, weighted(1.0, 5, 1)),
+        ({"class_weights": "balanced"}, SGD, weighted(*(1 / n for n in Y.bincount().tolist()))),
+        ({"drop_last": True}, SGD, {"drop_last": True}),
+    ],
+)
+def test_each_setting_gives_the_bits_of_a_loop_by_hand_and_trains_alone(settings, optimizer, more):
+    task, data = LocalSGD(shuffle=False, **settings), TensorDataset(X, Y)
+    assert trained(task, data) == by_hand(optimizer, **more) != by_hand(SGD)
+    assert task.train_together(built(), [ClientData(data)] * 2, [0, 1], {}) == [None, None]
+
+
+@pytest.mark.parametrize(("name", "share"), [("linear", 1 / 3), ("cosine", 0.25)])
+def test_a_named_schedule_falls_over_the_rounds(name, share):
+    model, expected = built(), built()
+    third = dataclasses.replace(CONTEXT, round=3, rounds=3)
+    LocalSGD(schedule=name, shuffle=False).train(model, ClientData((X, Y)), {}, third)
+    trained(LocalSGD(lr=0.1 * share, shuffle=False), (X, Y), expected)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+    with pytest.raises(InvalidTask, match="Set rounds="):
+        endless = dataclasses.replace(CONTEXT, rounds=2**62)
+        LocalSGD(schedule=name).train(model, ClientData((X, Y)), {}, endless)
+
+
+def test_an_overflow_in_fp16_loses_no_step():
+    def steep(outputs, targets):
+        return 1000 * cross_entropy(outputs, targets)
+
+    half, full = built(linear), built(linear)
+    trained(LocalSGD(steep, lr=1e-4, steps=1, mixed_precision="fp16"), (X, Y), half)
+    trained(LocalSGD(steep, lr=1e-4, steps=1), (X, Y), full)
+    assert (full[-1].weight - built(linear)[-1].weight).abs().max() > 1e-3
+    torch.testing.assert_close(half.state_dict(), full.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_drop_last_cuts_every_form_of_data_and_weighs_what_is_left():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return zip(X, Y, strict=True)
+
+    task = LocalSGD(shuffle=False, drop_last=True, epochs=2)
+    expected = trained(LocalSGD(shuffle=False, epochs=2), (X[:20], Y[:20]))
+    for form in [(X, Y), Stream(), DataLoader(TensorDataset(X, Y), 10), DataLoader(Stream(), 10)]:
+        assert trained(task, form) == expected
+        assert task.train(built(), ClientData(form), {}, CONTEXT).examples == 20
+    assert task.train(built(), ClientData((X[:9], Y[:9])), {}, CONTEXT).examples == 0
+    with pytest.raises(InvalidInput, match="ready batches"):
+        trained(task, [(X[:10], Y[:10]), (X[10:], Y[10:])])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"optimizer": "adamv"}, "Did you mean"),
+        ({"optimizer": SGD(built().parameters())}, "pass a class"),
+        ({"optimizer": "Adam", "momentum": 0.9}, "momentum.*Leave out"),
+        ({"schedule": "cosin"}, '"cosine", "linear"'),
+        ({"schedule": torch.optim.lr_scheduler.StepLR}, "step_size"),
+        ({"schedule": torch.optim.lr_scheduler.ReduceLROnPlateau}, r"schedules\.Plateau"),
+        ({"mixed_precision": True}, '"bf16" or "fp16"'),
+        ({"class_weights": [1, -1, 1]}, "above 0"),
+        ({"class_weights": [1, 2]}, "for 2 classes, but the model scores 3"),
+        ({"class_weights": "balanced", "loss": mse_loss}, "needs the default loss"),
+    ],
+)
+def test_a_setting_that_cannot_take_effect_says_so(settings, message):
+    with pytest.raises((InvalidInput, InvalidTask), match=message):
+        trained(LocalSGD(**settings), (X, Y))
