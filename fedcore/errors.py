@@ -61,6 +61,19 @@ class UnsoundMix(InvalidInput):
     """Settings that each work alone would break a guarantee together."""
 
 
+class PolicyRefused(InvalidInput):
+    """A run asks for what a site's policy forbids. The text goes to the coordinator too."""
+
+    def __init__(self, rule: str, message: str = "") -> None:
+        super().__init__(rule, message)
+        self.rule = rule
+        """The policy's key, such as "min_rows"."""
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"The site's policy refuses this, by its rule {self.rule}: {self.message}"
+
+
 class RunMismatch(InvalidInput):
     """A run folder was made by another federation than the one that would continue it."""
 

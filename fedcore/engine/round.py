@@ -91,6 +91,7 @@ class Round:
         self._training: JobGroup | None = None
         self._staleness: Mapping[ClientId, int] = {}
         self._excluded = 0
+        self._absent: set[ClientId | None] = set()
         self._memories: dict[ClientId | None, bytes] = {}
 
     def prepare(self) -> None:
@@ -209,7 +210,8 @@ class Round:
         )
 
     def _check_trainer(self) -> None:
-        asked, failed = self.cohort - self._excluded, self.metrics_log.failed
+        asked = self.cohort - self._excluded - len(self._absent)
+        failed = [client for client in self.metrics_log.failed if client not in self._absent]
         self._parts.detector.population = len(self._setup.roster) - len(self._parts.without)
         last = self.number == self.rounds
         if not self.record and self._parts.detector.is_broken(asked, failed, last_round=last):
@@ -249,6 +251,8 @@ class Round:
         if outcome.problem == EXCLUDED:
             self._excluded += 1
             outcome = structs.replace(outcome, status="rejected")
+        if outcome.absent:
+            self._absent.add(outcome.client)
         self.metrics_log.trained(outcome, staleness)
         self._parts.health.trained(outcome)
         if outcome.status == "done" and outcome.client is not None:

@@ -8,6 +8,7 @@ from fedcore.harness.predictor import Predictor
 from fedcore.harness.report import Report
 from fedcore.harness.sweep import bench
 from fedcore.harness.timing import STRAGGLES_AT
+from fedcore.harness.toml import read_toml
 from fedcore.harness.trace import write_trace
 
 __all__ = [
@@ -20,5 +21,6 @@ __all__ = [
     "ending",
     "export",
     "federation",
+    "read_toml",
     "write_trace",
 ]

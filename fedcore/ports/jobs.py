@@ -82,6 +82,10 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
     client: ClientId | None
     status: Literal["done", "rejected", "failed"] = "done"
     problem: str = ""
+    refused: str = ""
+    """It failed because of this rule of a site's policy, and `problem` holds no data."""
+    absent: bool = False
+    """It failed because the client is away or takes no more turns: the trainer is not to blame."""
     metrics: Metrics = {}
     examples: dict[Split, int] = {}
     size: int = 0

@@ -19,6 +19,7 @@ from fedcore.settings import number, whole_number
 from fedcore.weights.modules import named_tensors, without_parallelism
 from fedcore_adapters.http.addresses import is_loopback
 from fedcore_adapters.http.site.client import Participation, SiteClient
+from fedcore_adapters.http.site.policy import SitePolicy
 from fedcore_adapters.http.site.runner import SiteConfig, SiteRunner
 from fedcore_adapters.http.site.transport import HttpTransport
 from fedcore_adapters.http.tls import Bundle, new_context, present, read_text, trusting
@@ -36,6 +37,7 @@ async def join(
     task: Task,
     model: nn.Module,
     data: ClientData,
+    policy: SitePolicy | None = None,
     token: str | None = None,
     bundle: Place | None = None,
     ca: Place | ssl.SSLContext | None = None,
@@ -85,6 +87,7 @@ async def join(
         executor=executor or Processes(1),
         stages=tuple(stages),
         approve=approve,
+        policy=policy or SitePolicy(share_errors=True),
         state_dir=None if state_dir is None else Path(state_dir),
     )
     if ca is None and bundle is None and address.scheme == "http" and is_loopback(address.host):

@@ -23,7 +23,7 @@ from fedcore.ports.task import Task
 from fedcore.settings import fill
 from fedcore.weights import Layout, Weights
 from fedcore.weights.modules import layout_of, named_tensors
-from fedcore.work import before_starting, state_dict, uploads
+from fedcore.work import before_starting, length_of, state_dict, uploads
 from fedcore_adapters.http.limits import Limits
 from fedcore_adapters.http.payloads import name_of, split_announced
 from fedcore_adapters.http.protocol import (
@@ -33,6 +33,7 @@ from fedcore_adapters.http.protocol import (
     SiteAssignment,
     SiteReport,
 )
+from fedcore_adapters.http.site.policy import SitePolicy
 from fedcore_adapters.http.site.state_store import SiteStateStore
 from fedcore_adapters.http.spool import Cursor, Spool
 from fedcore_adapters.http.stage_specs import rebuild
@@ -50,6 +51,7 @@ class SiteConfig(Struct, frozen=True, kw_only=True):
     executor: Executor
     stages: Sequence[type[Stage]]
     approve: Callable[[Sequence[Stage]], bool] | None
+    policy: SitePolicy
     state_dir: Path | None
 
 
@@ -97,6 +99,7 @@ class SiteRunner:
             return
         self.close()
         site = self._site
+        site.policy.check_rows(length_of(site.data.train))
         self._terms = terms = self._terms_of(info)
         setup = fill(
             WorkerConfig,
@@ -193,6 +196,7 @@ class SiteRunner:
         config = (
             dict(states.unflatten(codec.decode(assignment.config))) if assignment.config else {}
         )
+        self._site.policy.check_config(config)
         if assignment.kind == "train" and assignment.config != self._checked_config:
             self._site.task.check(self._site.model, config)
             self._checked_config = assignment.config

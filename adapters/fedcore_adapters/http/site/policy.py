@@ -1,0 +1,251 @@
+"""A site's policy: what its steward allows, whatever the coordinator asks. There is no I/O here."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Set
+from numbers import Real
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec import Struct, structs
+
+from fedcore import privacy
+from fedcore.errors import InvalidInput, PolicyRefused
+from fedcore.harness import read_toml
+from fedcore.settings import did_you_mean, number, whole_number
+
+S = TypeVar("S", bound=Struct)
+
+LOCAL_MECHANISMS = ("LocalDP", "ExampleDP")
+_CHECKABLE = {
+    "SecureAggregation": ("threshold",),
+    "LocalDP": ("epsilon", "delta"),
+    "ExampleDP": ("epsilon", "delta"),
+    "CentralDP": (),
+}
+"""The settings of each mechanism that a site can hold a coordinator to."""
+
+
+class Requirement(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A mechanism that a run must have, and its weakest settings."""
+
+    name: str
+    epsilon: float | None = None
+    delta: float | None = None
+    threshold: int | None = None
+
+    def __post_init__(self) -> None:
+        for key in self.__struct_fields__[1:]:
+            if getattr(self, key) is not None and key not in _CHECKABLE[self.name]:
+                can = " and ".join(_CHECKABLE[self.name]) or "only that its update is clipped"
+                raise InvalidInput(f"A site cannot check the {key} of {self.name}, but {can}.")
+        if (self.epsilon is None) != (self.delta is None):
+            raise InvalidInput(f"Give {self.name} both epsilon and delta, or neither.")
+        if self.epsilon is not None:
+            number("epsilon", self.epsilon, above=0)
+            number("delta", self.delta, above=0, below=1)
+        if self.threshold is not None:
+            whole_number("threshold", self.threshold, at_least=2)
+
+
+class ConfigBounds(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What one key of `config` may be. With no field set, it may be anything."""
+
+    min: float | None = None
+    max: float | None = None
+    values: Collection[Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name, open_end in (("min", -math.inf), ("max", math.inf)):
+            given = getattr(self, name)
+            bound = None if given in (None, open_end) else number(name, given)
+            structs.force_setattr(self, name, bound)
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise InvalidInput(f"min={self.min:g} is above max={self.max:g}.")
+        if self.values is not None:
+            structs.force_setattr(self, "values", tuple(sorted(_listed(self.values), key=repr)))
+
+    def admits(self, value: Any) -> bool:
+        if self.values is not None and not any(same_value(value, each) for each in self.values):
+            return False
+        if self.min is None and self.max is None:
+            return True
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return False
+        return (self.min is None or value >= self.min) and (self.max is None or value <= self.max)
+
+    def __str__(self) -> str:
+        ends = (("at least", self.min), ("at most", self.max))
+        said = [f"{words} {bound:g}" for words, bound in ends if bound is not None]
+        return " and ".join(said + ([] if self.values is None else [f"one of {self.values}"]))
+
+
+class SitePolicy(Struct, frozen=True, kw_only=True):
+    """Pass it to `join`. docs/steward.md explains each rule."""
+
+    min_rows: int = 0
+    """The fewest rows to train on."""
+    min_cell: int = 0
+    """The smallest count that may leave, and so the fewest rows to test on."""
+    withhold: Collection[str] = ()
+    """Columns that no run may read."""
+    require: Collection[Any] = ()
+    """Mechanisms that a run must have: each a name, or a dict of its name and weakest settings."""
+    config: Mapping[str, Any] | None = None
+    """The keys that a coordinator may set: each with (min, max), a set of values, or None for any
+    value. None in place of the dict allows every key."""
+    max_turns: int | None = None
+    """Training turns, over all runs with one `state_dir`."""
+    share_errors: bool = False
+    """Whether the text of errors and warnings may leave, which can quote data."""
+    privacy: Any = None
+    """The site's own `LocalDP` or `ExampleDP`, whose budget is for all runs together."""
+    public_rows: int = 1
+    """The weight that the site claims where its own privacy hides its count of rows."""
+
+    def __post_init__(self) -> None:
+        for name, least in (("min_rows", 0), ("min_cell", 0), ("public_rows", 1)):
+            whole_number(name, getattr(self, name), at_least=least)
+        if self.max_turns is not None:
+            whole_number("max_turns", self.max_turns, at_least=0)
+        if not isinstance(self.share_errors, bool):
+            raise InvalidInput(f"share_errors must be true or false, not {self.share_errors!r}.")
+        columns = _listed(self.withhold)
+        if not all(isinstance(column, str) for column in columns):
+            raise InvalidInput(f"withhold must list the names of columns, not {self.withhold!r}.")
+        structs.force_setattr(self, "withhold", tuple(columns))
+        structs.force_setattr(self, "require", tuple(map(_requirement, _listed(self.require))))
+        if self.config is not None:
+            if not isinstance(self.config, Mapping):
+                raise InvalidInput(f"config must map keys to their bounds, not {self.config!r}.")
+            bounds = {key: _bounds(key, given) for key, given in self.config.items()}
+            structs.force_setattr(self, "config", bounds)
+        if self.privacy is not None:
+            structs.force_setattr(self, "privacy", _own_mechanism(self.privacy))
+            if self.share_errors:
+                raise InvalidInput(
+                    "share_errors cannot be combined with privacy, since no noise protects an "
+                    "error's text. Leave one of them out."
+                )
+
+    @classmethod
+    def from_toml(cls, path: str | PathLike[str]) -> "SitePolicy":
+        try:
+            return _built(cls, read_toml(Path(path)))
+        except InvalidInput as error:
+            raise InvalidInput(f"The policy {path}: {error}") from None
+
+    def withholds(self, column: object) -> bool:
+        """Case and outer spaces do not count, so that "HIV " does not slip past "hiv"."""
+        return str(column).strip().casefold() in {c.strip().casefold() for c in self.withhold}
+
+    def check_columns(self, columns: Iterable[object] | None) -> None:
+        if self.withhold and columns is None:
+            raise PolicyRefused(
+                "withhold", "the site cannot tell which columns its data holds. Pass columns=[...]."
+            )
+        if read := [column for column in columns or () if self.withholds(column)]:
+            raise PolicyRefused("withhold", f"the run would read the column {read[0]!r}.")
+
+    def check_rows(self, rows: int | None) -> None:
+        rule = "min_cell" if self.min_cell > self.min_rows else "min_rows"
+        if (least := getattr(self, rule)) and rows is None:
+            raise PolicyRefused(rule, "the site's training data has no length. Give it a __len__.")
+        if (rows or 0) < least:
+            raise PolicyRefused(rule, f"the site has fewer than {least} rows to train on.")
+
+    def check_config(self, config: Mapping[str, Any]) -> None:
+        if self.config is None:
+            return
+        for key, value in config.items():
+            if key not in self.config:
+                allowed = ", ".join(self.config) or "no key"
+                raise PolicyRefused("config", f"the run sets {key!r:.100}, and may set {allowed}.")
+            if not self.config[key].admits(value):
+                raise PolicyRefused(
+                    "config",
+                    f"the run sets {key}={value!r:.100}, which must be {self.config[key]}.",
+                )
+
+    def settings(self) -> dict[str, Any]:
+        """In plain values, for the audit log."""
+        own = self.privacy and {"name": type(self.privacy).__name__, **structs.asdict(self.privacy)}
+        return structs.asdict(self) | {"privacy": own}
+
+
+def same_value(one: Any, other: Any) -> bool:
+    """For values of `config`, which may be tensors. Those equal nothing."""
+    plain = str | Real | None
+    return isinstance(one, plain) and isinstance(other, plain) and one == other
+
+
+def _listed(given: Any) -> list[Any]:
+    """One value stands for a list of one."""
+    return list(given) if isinstance(given, list | tuple | Set) else [given]
+
+
+def _built(kind: type[S], table: Mapping[str, Any], place: str = "") -> S:
+    known = kind.__struct_fields__
+    try:
+        if unknown := [key for key in table if key not in known]:
+            fix = did_you_mean(unknown[0], known) or f" Use {', '.join(known)}."
+            raise InvalidInput(f"There is no key {unknown[0]!r}.{fix}")
+        if missing := [f.name for f in structs.fields(kind) if f.required and f.name not in table]:
+            raise InvalidInput(f"The key {missing[0]!r} is missing.")
+        return kind(**table)
+    except InvalidInput as error:
+        raise InvalidInput(f"{place}: {error}" if place else str(error)) from None
+
+
+def _name_among(known: Collection[str], name: object, place: str) -> str:
+    if not isinstance(name, str) or name not in known:
+        fix = did_you_mean(name, known) or f" Name one of {', '.join(known)}."
+        raise InvalidInput(f"{place} cannot be {name!r}.{fix}")
+    return name
+
+
+def _requirement(given: Any) -> Requirement:
+    if isinstance(given, Requirement):
+        return given
+    if isinstance(given, Struct):  # A mechanism stands for its own settings.
+        name = _name_among(_CHECKABLE, type(given).__name__, "require")
+        if name in LOCAL_MECHANISMS and structs.asdict(given)["epsilon"] is None:
+            raise InvalidInput(f"require: give {name} the most epsilon that the site accepts.")
+        given = {"name": name, **{key: getattr(given, key) for key in _CHECKABLE[name]}}
+    table = given if isinstance(given, Mapping) else {"name": given}
+    _name_among(_CHECKABLE, table.get("name"), "require")
+    return _built(Requirement, table, "require")
+
+
+def _bounds(key: str, given: Any) -> ConfigBounds:
+    if isinstance(given, ConfigBounds):
+        return given
+    if given is None:
+        given = {}
+    elif isinstance(given, Set):
+        given = {"values": given}
+    elif isinstance(given, list | tuple) and len(given) == 2:
+        given = {"min": given[0], "max": given[1]}
+    elif not isinstance(given, Mapping):
+        raise InvalidInput(
+            f"config.{key} cannot be {given!r}. Give [min, max], or a table with min, max or "
+            "values; {} allows any value."
+        )
+    return _built(ConfigBounds, given, f"config.{key}")
+
+
+def _own_mechanism(given: Any) -> Any:
+    if isinstance(given, Mapping):
+        name = _name_among(LOCAL_MECHANISMS, given.get("name"), "privacy")
+        settings = {key: value for key, value in given.items() if key != "name"}
+        given = _built(getattr(privacy, name), settings, "privacy")
+    if type(given).__name__ not in LOCAL_MECHANISMS:
+        raise InvalidInput(
+            f"privacy must be LocalDP(...) or ExampleDP(...), not {given!r}. A mechanism that "
+            "the coordinator must take part in goes under require."
+        )
+    if given.key is not None:
+        raise InvalidInput(
+            "privacy takes no key at a site, whose noise is always fresh and secret."
+        )
+    return given
