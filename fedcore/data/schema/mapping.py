@@ -1,0 +1,190 @@
+"""From a site's own table to the columns that a model was built for."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from fedcore.data.inputs import Columns
+from fedcore.data.tables.cells import as_text, name_key, value_key
+from fedcore.data.tables.matching import by_position, choices, find_column
+from fedcore.data.tables.options import TableOptions
+from fedcore.data.tables.table import Column, Table
+from fedcore.data.wording import counted, listed
+from fedcore.errors import InvalidInput
+from fedcore.settings.checks import did_you_mean, number
+
+
+class ColumnRule(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a site gets one column from its own table. The steps are in the order of the fields."""
+
+    source: str | int | None = field(default=None, name="from")
+    """The site's name for the column, or its number from 1."""
+    recode: dict[str, str | bool | int | float] = {}
+    """The site's values, each with the value that it stands for; "" is a missing one."""
+    multiply: float = 1.0
+    add: float = 0.0
+    absent: bool = False
+    """The site does not record it, so it is missing in every row."""
+
+    def __post_init__(self) -> None:
+        number("add", self.add)
+        if number("multiply", self.multiply) == 0:
+            raise InvalidInput("multiply cannot be 0. To leave a column out, set absent = true.")
+        if self.absent and (self.source is not None or self.recode or self.converts):
+            raise InvalidInput("An absent column takes no other setting. Remove one or the other.")
+        if len({value_key(value) for value in self.recode}) < len(self.recode):
+            raise InvalidInput("recode lists a value twice, in two spellings. Keep one.")
+
+    @property
+    def converts(self) -> bool:
+        return (self.multiply, self.add) != (1, 0)
+
+    def apply(self, column: Column) -> Column:
+        if self.recode:
+            meanings = {value_key(old): as_text(new) for old, new in self.recode.items()}
+            column = column.recoded(lambda text: meanings.get(value_key(text), text))
+        if self.converts:
+            column = _with_numbers(column, column.numbers * self.multiply + self.add)
+        return column
+
+
+class ColumnMap(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    rules: dict[str, ColumnRule] = {}
+    """By the name that the column is to have."""
+    withheld: tuple[str | int, ...] = ()
+    """Columns that are never read, by the site's name or number, or by that of their rule."""
+
+    def apply(self, table: Table) -> Table:
+        """The table with the rules applied, and without what is withheld or absent."""
+        hidden = self._hidden(table)
+        columns = {key: column for key, column in table.columns.items() if key not in hidden}
+        made = {}
+        for name, rule in self.rules.items():
+            source = _key_in(table, name if rule.source is None else rule.source)
+            if source is not None and not rule.absent and source not in hidden:
+                made[name_key(name)] = replace(rule.apply(table.columns[source]), name=name)
+            for gone in (source, name_key(name)):
+                columns.pop(gone or "", None)
+        return replace(table, columns=columns | made)
+
+    def left_out(self, table: Table) -> set[str]:
+        """The keys of the columns that `apply` does not give, on purpose."""
+        hidden = self._hidden(table)
+        named = {name_key(str(name)) for name in self.withheld}
+        rules = {name_key(name): rule for name, rule in self.rules.items()}
+        unfilled = {
+            key
+            for key, rule in rules.items()
+            if rule.absent or _key_in(table, rule.source or key) in hidden
+        }
+        return named | unfilled | (hidden - rules.keys())
+
+    def check(self, table: Table) -> None:
+        """Refuse a name that the site's table, as it was read, does not have.
+
+        A withheld name is never looked up among the run's names by position, since the coordinator
+        chooses those, and could so pass the column off as another.
+        """
+        for name, rule in self.rules.items():
+            if rule.source is not None:
+                find_column(table, rule.source, f"columns.{name}.from")
+        ruled = {name_key(n) for n, r in self.rules.items() if r.absent or r.source is not None}
+        for name in self.withheld:
+            if name_key(str(name)) not in ruled:
+                find_column(table, name, "withhold")
+
+    def _hidden(self, table: Table) -> set[str]:
+        named = {name_key(str(name)) for name in self.withheld}
+        sources = (rule.source for name, rule in self.rules.items() if name_key(name) in named)
+        found = (_key_in(table, each) for each in (*self.withheld, *sources) if each is not None)
+        return {key for key in found if key is not None}
+
+
+class MappedColumns(Columns, frozen=True, tag="mapped-columns"):
+    """Columns that a table reaches through a site's map, with the ranges of their numbers."""
+
+    column_map: ColumnMap = ColumnMap()
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """A number outside its column's range counts as missing."""
+
+    def __post_init__(self) -> None:
+        known = {name_key(name) for name in self.header}
+        for name in self.column_map.rules:
+            if name_key(name) not in known:
+                fix = did_you_mean(name, self.header) or f" It has {listed(self.header, 30)}."
+                raise InvalidInput(f"columns: the run has no column {name!r}.{fix}")
+
+    @property
+    def needed(self) -> list[str]:
+        """The names of the columns that training reads."""
+        return [*(feature.column for feature in self.features), self.label]
+
+    def match(self, table: Table) -> Table:
+        return self.translate(table, notes=[])[0]
+
+    def translate(self, table: Table, notes: list[str]) -> tuple[Table, set[str]]:
+        """The table under the run's names, and the keys of the columns left empty on purpose."""
+        by_name = table.named and not all(name.isdecimal() for name in self.header)
+        column_map = self.column_map if by_name else self._by_position(table)
+        left_out = column_map.left_out(table)
+        columns = dict(column_map.apply(table).columns)
+        for name in self.needed:
+            if (key := name_key(name)) in left_out:
+                columns[key] = Column(name, np.full(len(table), np.nan), table.origin)
+            elif key in columns and name in self.ranges:
+                columns[key] = _within(columns[key], *self.ranges[name], notes)
+        _refuse_lacking(table, [f.column for f in self.features], columns)
+        return replace(table, columns=columns, named=True), left_out
+
+    def _by_position(self, table: Table) -> ColumnMap:
+        """The columns that no rule claims go, in their order, to the names that none places."""
+        given = {name_key(name): rule for name, rule in self.column_map.rules.items()}
+        rules = {name: given.get(name_key(name), ColumnRule()) for name in self.header}
+        claimed = {_key_in(table, r.source) for r in rules.values() if r.source is not None}
+        free = {key: column for key, column in table.columns.items() if key not in claimed}
+        names = [name for name, rule in rules.items() if rule.source is None and not rule.absent]
+        if len(free) == len(names) - 1 and self.label in names:
+            rules[self.label] = ColumnRule(absent=True)
+            names.remove(self.label)
+        if names:
+            by_position(replace(table, columns=free), names, "the run")
+        for name, key in zip(names, free, strict=False):
+            rules[name] = replace(rules[name], source=key)
+        return replace(self.column_map, rules=rules)
+
+
+def _key_in(table: Table, wanted: str | int) -> str | None:
+    keys, key = list(table.columns), name_key(str(wanted))
+    if isinstance(wanted, str) and key in table.columns:
+        return key
+    return keys[int(key) - 1] if key.isdecimal() and 1 <= int(key) <= len(keys) else None
+
+
+def _with_numbers(column: Column, values: np.ndarray) -> Column:
+    # The file's signs for "missing" are spent: a -9 that a conversion gives is a value.
+    return Column(column.name, values, replace(column.origin, options=TableOptions()))
+
+
+def _within(column: Column, low: float, high: float, notes: list[str]) -> Column:
+    values = column.numbers
+    outside = (values < low) | (values > high)
+    if not outside.any():
+        return column
+    first = int(outside.argmax())
+    notes.append(
+        f"{column.name!r} has {counted(int(outside.sum()), 'value')} of {len(values):,} outside "
+        f"its range of {low:g} to {high:g}, such as {values[first]:g} "
+        f"({column.origin.place(first)}). Each counts as missing. If the unit differs, convert "
+        "it with `multiply` and `add` under [data.columns]."
+    )
+    return _with_numbers(column, np.where(outside, np.nan, values))
+
+
+def _refuse_lacking(table: Table, names: Sequence[str], present: Collection[str]) -> None:
+    if lacking := [repr(name) for name in names if name_key(name) not in present]:
+        raise InvalidInput(
+            f"{table.origin.source} lacks {listed(lacking)}, which the model needs. Under "
+            f"[data.columns], say where each is with `from`, or set absent = true. {choices(table)}"
+        )
