@@ -46,7 +46,7 @@ from fedcore.work.reporting import slow_matmuls
 
 _SGD_RATES = {"lr": 0.1, "momentum": 0.0, "weight_decay": 0.0}
 _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_SETTINGS = ("lr", "epochs", "steps", "batch_size", "momentum", "weight_decay", "max_grad_norm")
+CONFIG_KEYS = ("lr", "epochs", "steps", "batch_size", "momentum", "weight_decay", "max_grad_norm")
 
 
 class _WithLoss(Struct, frozen=True):
@@ -162,8 +162,8 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
 
     def check(self, model: nn.Module, config: Mapping[str, Any]) -> None:
         for key in config:
-            if key not in _SETTINGS:
-                fix = did_you_mean(key, _SETTINGS) or f" Use {', '.join(_SETTINGS)}."
+            if key not in CONFIG_KEYS:
+                fix = did_you_mean(key, CONFIG_KEYS) or f" Use {', '.join(CONFIG_KEYS)}."
                 raise InvalidTask(f"LocalSGD has no setting {key!r} for config to change.{fix}")
         self._configured(config)._optimization([p for p in model.parameters() if p.requires_grad])
 
