@@ -9,7 +9,7 @@ from msgspec import Struct
 from fedcore.data.features import Category, Feature, Number
 from fedcore.data.normalizers import ZScore
 from fedcore.data.preprocessing import Preprocessing
-from fedcore.data.schema.mapping import MappedColumns
+from fedcore.data.schema.mapping import MAPPED_VERSION, MappedColumns, scale_of_range
 from fedcore.data.tables.cells import MISSING, as_text, name_key, value_key
 from fedcore.data.tables.options import TableOptions
 from fedcore.data.targets import Classes, Quantity
@@ -17,11 +17,7 @@ from fedcore.errors import InvalidInput, NewerFormat
 from fedcore.settings.checks import did_you_mean, number
 
 FORMAT = 1
-MAPPED_VERSION = 2
-"""That of a `Preprocessing` whose inputs are `MappedColumns`."""
 MAX_INPUTS = 100_000
-
-_DEVIATIONS_IN_RANGE = 6
 
 
 class SchemaColumn(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -58,10 +54,7 @@ class SchemaColumn(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """The scale that the schema itself gives: the stated one, or else one from the range."""
         if self.mean is not None and self.std is not None:
             return ZScore(self.mean, self.std)
-        if self.range is None:
-            return None
-        low, high = self.range
-        return ZScore((low + high) / 2, (high - low) / _DEVIATIONS_IN_RANGE)
+        return None if self.range is None else scale_of_range(*self.range)
 
     def _check_categories(self) -> None:
         if (self.range, self.mean, self.std) != (None, None, None):

@@ -1,19 +1,25 @@
 """From a site's own table to the columns that a model was built for."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from fedcore.data.inputs import Columns
+from fedcore.data.normalizers import ZScore
 from fedcore.data.tables.cells import as_text, name_key, value_key
 from fedcore.data.tables.matching import by_position, choices, find_column
 from fedcore.data.tables.options import TableOptions
-from fedcore.data.tables.table import Column, Table
+from fedcore.data.tables.table import TEXT, Column, Table
 from fedcore.data.wording import counted, listed
 from fedcore.errors import InvalidInput
 from fedcore.settings.checks import did_you_mean, number
+
+MAPPED_VERSION = 2
+"""That of a `Preprocessing` whose inputs are `MappedColumns`."""
+
+_DEVIATIONS_IN_RANGE = 6
 
 
 class ColumnRule(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -44,7 +50,7 @@ class ColumnRule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def apply(self, column: Column) -> Column:
         if self.recode:
             meanings = {value_key(old): as_text(new) for old, new in self.recode.items()}
-            column = column.recoded(lambda text: meanings.get(value_key(text), text))
+            column = _recoded(column, meanings)
         if self.converts:
             column = _with_numbers(column, column.numbers * self.multiply + self.add)
         return column
@@ -81,20 +87,6 @@ class ColumnMap(Struct, frozen=True, kw_only=True, omit_defaults=True):
         }
         return named | unfilled | (hidden - rules.keys())
 
-    def check(self, table: Table) -> None:
-        """Refuse a name that the site's table, as it was read, does not have.
-
-        A withheld name is never looked up among the run's names by position, since the coordinator
-        chooses those, and could so pass the column off as another.
-        """
-        for name, rule in self.rules.items():
-            if rule.source is not None:
-                find_column(table, rule.source, f"columns.{name}.from")
-        ruled = {name_key(n) for n, r in self.rules.items() if r.absent or r.source is not None}
-        for name in self.withheld:
-            if name_key(str(name)) not in ruled:
-                find_column(table, name, "withhold")
-
     def _hidden(self, table: Table) -> set[str]:
         named = {name_key(str(name)) for name in self.withheld}
         sources = (rule.source for name, rule in self.rules.items() if name_key(name) in named)
@@ -116,21 +108,20 @@ class MappedColumns(Columns, frozen=True, tag="mapped-columns"):
                 fix = did_you_mean(name, self.header) or f" It has {listed(self.header, 30)}."
                 raise InvalidInput(f"columns: the run has no column {name!r}.{fix}")
 
-    @property
-    def needed(self) -> list[str]:
-        """The names of the columns that training reads."""
-        return [*(feature.column for feature in self.features), self.label]
-
     def match(self, table: Table) -> Table:
         return self.translate(table, notes=[])[0]
 
     def translate(self, table: Table, notes: list[str]) -> tuple[Table, set[str]]:
         """The table under the run's names, and the keys of the columns left empty on purpose."""
+        for name, rule in self.column_map.rules.items():
+            # Rows to predict on need no label.
+            if rule.source is not None and name_key(name) != name_key(self.label):
+                find_column(table, rule.source, f"columns.{name}.from")
         by_name = table.named and not all(name.isdecimal() for name in self.header)
         column_map = self.column_map if by_name else self._by_position(table)
         left_out = column_map.left_out(table)
         columns = dict(column_map.apply(table).columns)
-        for name in self.needed:
+        for name in (*(feature.column for feature in self.features), self.label):
             if (key := name_key(name)) in left_out:
                 columns[key] = Column(name, np.full(len(table), np.nan), table.origin)
             elif key in columns and name in self.ranges:
@@ -155,6 +146,10 @@ class MappedColumns(Columns, frozen=True, tag="mapped-columns"):
         return replace(self.column_map, rules=rules)
 
 
+def scale_of_range(low: float, high: float) -> ZScore:
+    return ZScore((low + high) / 2, (high - low) / _DEVIATIONS_IN_RANGE)
+
+
 def _key_in(table: Table, wanted: str | int) -> str | None:
     keys, key = list(table.columns), name_key(str(wanted))
     if isinstance(wanted, str) and key in table.columns:
@@ -162,8 +157,15 @@ def _key_in(table: Table, wanted: str | int) -> str | None:
     return keys[int(key) - 1] if key.isdecimal() and 1 <= int(key) <= len(keys) else None
 
 
+def _recoded(column: Column, meanings: Mapping[str, str]) -> Column:
+    keys = dict(zip(column.texts, column.keys, strict=True))
+    texts = {text: meanings.get(value_key(text), key and text) for text, key in keys.items()}
+    # The file's signs for "missing" are spent: a 0 that a rule gives is a value.
+    origin = replace(column.origin, options=replace(column.origin.options, missing=()))
+    return Column(column.name, np.array([texts[text] for text in column.texts], TEXT), origin)
+
+
 def _with_numbers(column: Column, values: np.ndarray) -> Column:
-    # The file's signs for "missing" are spent: a -9 that a conversion gives is a value.
     return Column(column.name, values, replace(column.origin, options=TableOptions()))
 
 

@@ -1,14 +1,17 @@
 """Where a site's values do not fit the run's columns. These sentences stay at the site."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
+from msgspec import Struct
 
 from fedcore.data.features import Category, Feature, Number
+from fedcore.data.inputs import Columns
 from fedcore.data.normalizers import CDF, MinMax, Normalizer, ZScore
+from fedcore.data.schema.mapping import MappedColumns, scale_of_range
 from fedcore.data.tables.cells import name_key
-from fedcore.data.tables.table import Column, Table
+from fedcore.data.tables.table import Table
 from fedcore.data.wording import counted, listed
 
 _FAR = 5
@@ -19,32 +22,50 @@ _ENOUGH_FOR_A_MEAN = 10
 _CONVERT = "If the unit differs, convert it with `multiply` and `add` under [data.columns]."
 
 
-def misfits(features: Collection[Feature], table: Table, *, scaled: bool) -> Iterator[str]:
-    """`table` has the run's names. Unless `scaled`, the features' scales are not yet the run's."""
+class MatchedTable(Struct, frozen=True):
+    table: Table
+    """Under the run's names."""
+    left_out: set[str]
+    """The keys of the columns that are empty on purpose."""
+    misfits: list[str]
+
+    @classmethod
+    def of(cls, inputs: Columns, table: Table) -> "MatchedTable":
+        problems: list[str] = []
+        if isinstance(inputs, MappedColumns):
+            (matched, left_out), ranges = inputs.translate(table, problems), inputs.ranges
+        else:
+            matched, left_out, ranges = inputs.match(table), set(), {}
+        read = [each for each in inputs.features if name_key(each.column) not in left_out]
+        problems += _misfits(read, matched, ranges)
+        return cls(matched, left_out, [f"{table.origin.source}: {each}" for each in problems])
+
+
+def _misfits(
+    features: Collection[Feature], table: Table, ranges: Mapping[str, tuple[float, float]]
+) -> Iterator[str]:
     empty = []
     for feature in features:
-        column = table.columns[name_key(feature.column)]
+        name, column = feature.column, table.columns[name_key(feature.column)]
         if isinstance(feature, Number):
             values = column.numbers[~np.isnan(column.numbers)]
             filled = len(values) > 0
-            if filled and scaled:
+            # The middle of a range is no mean, and what lies outside it is already counted.
+            by_range = name in ranges and feature.normalizer == scale_of_range(*ranges[name])
+            if filled and not by_range:
                 yield from _far_values(feature, values)
         else:
-            counts = _counts(column)
+            counts = Counter(key for key in column.keys if key)
             filled = bool(counts)
             if isinstance(feature, Category):
                 yield from _unknown_categories(feature, counts, len(table))
         if not filled:
-            empty.append(repr(feature.column))
+            empty.append(repr(name))
     if empty:
         yield (
             f"{listed(empty, 30)}: empty in all {counted(len(table), 'row')}. If that is as it "
             "should be, set absent = true under [data.columns]."
         )
-
-
-def _counts(column: Column) -> Counter[str]:
-    return Counter(key for key in column.keys if key)
 
 
 def _unknown_categories(feature: Category, counts: Counter[str], rows: int) -> Iterator[str]:
