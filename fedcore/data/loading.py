@@ -17,6 +17,8 @@ from fedcore.data.inputs import Columns
 from fedcore.data.normalizers import Normalization
 from fedcore.data.partition import ByColumn, ByFile, Partitioner, Rows
 from fedcore.data.preprocessing import Preprocessing
+from fedcore.data.schema.adapting import adapted
+from fedcore.data.schema.misfits import MatchedTable
 from fedcore.data.sources.idx import read_digits
 from fedcore.data.sources.opening import Source, read_source, read_test_source
 from fedcore.data.splitting import deal, default_partition, find_sites, hold_out
@@ -52,11 +54,13 @@ def load(
     as "module:function". Several files are one client each, and a single one is dealt to 10,
     unless `clients` or `partition` say otherwise. `test_fraction` of the rows is held out, unless
     the source has a test set or `test` names one. Columns go by name, or by number from 1.
-    `preprocessing` from another call is applied as it is, and nothing is fitted.
+    `preprocessing` from another call is applied, and nothing is fitted; `label`, `classes` and
+    `ignore` then say how this source meets it, and the notes count the values that do not fit.
     """
     _check(test_fraction, task, classes, normalize, partition)
     notes: list[str] = []
     if preprocessing is not None:
+        preprocessing = adapted(preprocessing, label=label, classes=classes, ignore=ignore)
         task = "classification" if preprocessing.labels else "regression"
     elif classes is not None:
         task = "classification"
@@ -142,7 +146,9 @@ def _read(
         parts = [part for part in parts if not part.is_test]
         parts += read_test_source(test, name, options, notes)
     if known:
-        parts = [replace(part, table=known.match(part.table)) for part in parts]
+        matches = [MatchedTable.of(known, part.table) for part in parts]
+        notes += [misfit for each in matches for misfit in each.misfits]
+        parts = [replace(part, table=m.table) for part, m in zip(parts, matches, strict=True)]
     return Examples.gather(parts, label, task, notes)
 
 

@@ -11,6 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from fedcore.data.inputs import Columns, Inputs, as_batch
+from fedcore.data.schema.mapping import MAPPED_VERSION, MappedColumns
 from fedcore.data.sources.idx import read_array
 from fedcore.data.tables.formats import read_table
 from fedcore.data.tables.options import TableOptions
@@ -27,7 +28,7 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
     """Everything besides the weights that a prediction needs."""
 
     version: int = _VERSION
-    inputs: Inputs
+    inputs: Inputs | MappedColumns
     target: Classes | Quantity
 
     @property
@@ -51,7 +52,7 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         try:
-            return decode_versioned(text, cls, "The preprocessing", _VERSION, "version")
+            return decode_versioned(text, cls, "The preprocessing", MAPPED_VERSION, "version")
         except msgspec.DecodeError as error:
             raise InvalidInput(f"This is not what Preprocessing.to_json wrote: {error}.") from None
 

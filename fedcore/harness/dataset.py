@@ -38,7 +38,7 @@ def load_data(experiment: Experiment) -> FederatedData:
         own = {key: table.pop(key) for key in _Selection.__struct_fields__ if key in table}
         selection = call(_Selection, own)
         for key in table.keys() & {"source", "test"}:
-            table[key] = _source(table[key], folder)
+            table[key] = source_of(table[key], folder)
         if "partition" in table:
             table["partition"] = build("partition", table["partition"], folder)
         data = call(load, table, {"seed": experiment.seed}, beside=_Selection.__struct_fields__)
@@ -57,7 +57,7 @@ def fingerprint(data: FederatedData) -> str:
     return digest.hexdigest()
 
 
-def _source(written: Any, folder: Path) -> Any:
+def source_of(written: Any, folder: Path) -> Any:
     words = [str(word) if isinstance(word, Path) else word for word in as_list(written)]
     if not all(isinstance(word, str) for word in words):
         raise InvalidInput(f"{written!r} is not a path in quotes, or a list of them.")

@@ -22,19 +22,18 @@ _HINTS = {
 }
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, kind: str = "experiment") -> dict[str, Any]:
+    """`kind` is what the file is for, such as "schema"."""
     if path.is_dir():
-        raise InvalidInput(
-            "This is a folder, not an experiment file. Resume a run with --run-dir, "
-            "or give data with --data."
-        )
+        fix = " Resume a run with --run-dir, or give data with --data." * (kind == "experiment")
+        raise InvalidInput(f"This is a folder, not the {kind} file.{fix}")
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise InvalidInput(f"The experiment file cannot be read: {error.strerror}.") from None
+        raise InvalidInput(f"The {kind} file cannot be read: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
-        raise InvalidInput("This is over 1 MiB, so not an experiment file. Give data with --data.")
+        raise InvalidInput(f"This is over 1 MiB, so not the {kind} file. Give data with --data.")
     lines = re.split(r"\r\n?|\n", decoded(raw, "This file", legacy=["cp1252"])[0])
     try:
         return tomllib.loads("\n".join(lines))

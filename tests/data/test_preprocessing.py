@@ -80,6 +80,6 @@ def test_rows_that_cannot_be_encoded(data):
 
 def test_other_json_is_refused():
     with pytest.raises(NewerFormat):
-        Preprocessing.from_json('{"version": 2}')
+        Preprocessing.from_json('{"version": 99}')
     with pytest.raises(InvalidInput, match="inputs"):
         Preprocessing.from_json('{"version": 1}')
