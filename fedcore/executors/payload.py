@@ -17,6 +17,7 @@ from msgspec import Struct, structs
 from torch import Tensor
 from torch.storage import TypedStorage, UntypedStorage
 
+from fedcore.executors import subprocess_pickling
 from fedcore.executors.shared_memory import Region, nameless_file, rounded_up
 from fedcore.executors.torch_settings import TorchSettings
 from fedcore.ports.executor import WorkerConfig
@@ -51,7 +52,7 @@ class Payload(Struct, frozen=True):
         writer, live = PayloadWriter(file), dict(named_tensors(setup.model))
         model = writer.pack("The model", setup.model, [live[n] for n in setup.terms.layout.tensors])
         rest = writer.pack("The task or the data", structs.replace(setup, model=None))
-        return cls(model, rest, TorchSettings.current(), logs.levels())
+        return cls(model, rest, TorchSettings.current(setup.device), logs.levels())
 
     @classmethod
     def as_bytes(cls, setup: WorkerConfig) -> tuple["Payload", bytes]:
@@ -64,6 +65,7 @@ class Payload(Struct, frozen=True):
     ) -> Runner:
         """Set this process up as a worker. `data` is the file, or its bytes."""
         self.settings.apply()
+        subprocess_pickling.install()
         logs.forward(self.log_levels, observer.log_entry)
         if not isinstance(file := data, int):
             with os.fdopen(file := nameless_file(), "wb", closefd=False) as copy:
