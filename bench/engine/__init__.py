@@ -164,7 +164,8 @@ def balance() -> str:
 
     def mark(event: events.Event) -> None:
         if isinstance(event, events.RoundCompleted) and event.round in (5, 55):
-            working = sum(sum(each.cpu_times()[:2]) for each in psutil.Process().children())
+            workers = psutil.Process().children(recursive=True)
+            working = sum(sum(each.cpu_times()[:2]) for each in workers)
             marks.append((time.perf_counter(), working))
 
     settings: dict[str, Any] = {"executor": executors.Processes(2), "subscribers": [mark]}

@@ -57,11 +57,11 @@ class ProcessPool(Supervisor):
         self._selector.register(new.socket, selectors.EVENT_READ, worker)
 
     def stop_worker(self, worker: WorkerSlot) -> None:
-        process = self._processes[worker]
+        process = self._processes[worker].forked
         process.kill()
-        cause = f"the worker process {process.reap()}"
+        cause = process.reap()
         self._read(worker)
-        self.worker_lost(worker, cause)
+        self.worker_lost(worker, cause, blameless=process.lost_server)
 
     def status(self, worker: WorkerSlot) -> tuple[int, int, float]:
         return self._processes[worker].status()
@@ -89,7 +89,7 @@ class ProcessPool(Supervisor):
         if due := time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + TICK
         for worker, process in self._processes.items():
-            if process.hung_up or (due and process.is_dead()):
+            if process.hung_up or (due and process.forked.is_dead()):
                 self.stop_worker(worker)
 
     def result(self, pending: PendingJob) -> Result:
@@ -116,9 +116,8 @@ class ProcessPool(Supervisor):
 
     def close(self) -> None:
         for process in self._processes.values():
-            process.kill()
+            process.forked.kill()
         for process in self._processes.values():
-            process.reap()
             process.close()
         super().close()
         self._tensors.clear()

@@ -22,7 +22,7 @@ from fedcore.work.failures import timed_out
 TICK = 0.05
 """The most seconds between two looks for workers that hang."""
 _GRACE = 1.0
-"""Seconds that an abandoned job may run on, since a new worker takes longer than that to start."""
+"""Seconds that an abandoned job may run on, since a new worker may take longer to start."""
 _ATTEMPTS = 5
 """Deaths in a row with no client to blame: of one slot's workers as they start, or on one job."""
 

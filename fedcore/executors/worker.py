@@ -10,6 +10,8 @@ import time
 import traceback
 from typing import TypeVar
 
+import numpy as np
+import torch
 from msgspec import structs
 
 from fedcore.clients import ClientId
@@ -97,6 +99,9 @@ class _JobLoop(Observer):
 def serve(channel: int, payload_file: int, shared_file: int) -> None:
     for descriptor in (channel, payload_file, shared_file):
         os.set_inheritable(descriptor, False)
+    # Forks of one process would otherwise draw the same numbers outside a client's turn.
+    np.random.seed()
+    torch.default_generator.seed()
     host = _HostConnection(channel)
     try:
         worker = _JobLoop(host, payload_file, shared_file)

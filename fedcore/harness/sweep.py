@@ -1,9 +1,11 @@
 """Running strategies x settings x seeds, each in a run folder of its own."""
 
+import dataclasses
 import hashlib
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from contextlib import ExitStack
+from functools import cache, lru_cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
-from fedcore import events, open_run
+from fedcore import Federation, events, get_platform, open_run
 from fedcore.data import FederatedData
 from fedcore.errors import InvalidInput, RunFailed
+from fedcore.executors import Processes
 from fedcore.harness.arguments import as_list, located
 from fedcore.harness.assembly import federation
 from fedcore.harness.dataset import load_data
@@ -78,10 +81,12 @@ def bench(
     trials: list[Trial] = []
     report = Report.of(experiment, trials)
     try:
-        for number, cell in enumerate(planned, 1):
-            watch = partial(watcher, f"[{number}/{len(planned)}] {cell}")
-            with located(str(cell)):
-                trials.append(_trial(cell, data_of(cell.experiment), out, watch))
+        with ExitStack() as stack:
+            pools = cache(lambda workers: stack.enter_context(Processes(workers)))
+            for number, cell in enumerate(planned, 1):
+                watch = partial(watcher, f"[{number}/{len(planned)}] {cell}")
+                with located(str(cell)):
+                    trials.append(_trial(cell, data_of(cell.experiment), out, watch, pools))
     finally:
         if trials:  # An interrupted sweep reports what it has.
             report = Report.of(experiment, trials)
@@ -145,7 +150,11 @@ def _data_cache() -> Callable[[Experiment], FederatedData]:
 
 
 def _trial(
-    cell: SweepRun, data: FederatedData, out: Path, watch: Callable[[], Sequence[Any]]
+    cell: SweepRun,
+    data: FederatedData,
+    out: Path,
+    watch: Callable[[], Sequence[Any]],
+    pools: Callable[[int | None], Processes],
 ) -> Trial:
     experiment = cell.experiment
     run_dir = out / "runs" / _folder_name(cell, data)
@@ -156,7 +165,7 @@ def _trial(
     failure = None
     if not _is_done(run_dir, experiment.rounds):
         try:
-            federation(experiment, data, run_dir=run_dir, subscribers=watch()).run()
+            _warm(federation(experiment, data, run_dir=run_dir, subscribers=watch()), pools).run()
         except RunFailed as error:
             failure = str(error)
     with open_run(run_dir) as store:
@@ -170,6 +179,16 @@ def _trial(
         error=failure,
         history=points[: experiment.rounds],
     )
+
+
+def _warm(built: Federation, pools: Callable[[int | None], Processes]) -> Federation:
+    """One that would start worker processes of its own gets the sweep's pool instead."""
+    if type(built.executor) is Processes:
+        return dataclasses.replace(built, executor=pools(built.executor.workers))
+    alone = len((built.platform or get_platform()).get_distributed_addresses()[1] or ()) < 2
+    if built.executor is None and built.device in (None, "cpu") and alone and Processes.SUPPORTED:
+        return dataclasses.replace(built, executor=pools(None))
+    return built
 
 
 def _folder_name(cell: SweepRun, data: FederatedData) -> str:

@@ -129,6 +129,11 @@ def is_slow_on_this_cpu(dtype: torch.dtype) -> bool:
     return False
 
 
+def import_for_optimizers() -> None:
+    """What the first optimizer takes a second to import. Making one would ask CUDA for devices."""
+    _found("torch._dynamo", "disable")
+
+
 def end_persistent_workers(loader: Any) -> None:
     loader._iterator = None
 

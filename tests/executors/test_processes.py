@@ -108,12 +108,12 @@ def test_a_dead_or_hung_worker_costs_one_update_and_its_block_mates_lose_nothing
     }
     settings = {"clients": small.clients(40), "rounds": 2}
     result = small.federation(
-        misbehaving(**fatal), executor=executors.Processes(2), client_timeout=5, **settings
+        misbehaving(**fatal), executor=executors.Processes(2), client_timeout=3, **settings
     ).run()
     failed = {event.client: event.error for event in result.store.events(events.ClientFailed)}
     assert failed.keys() == fatal.keys()
     assert ("SIGSEGV" in failed["c11"], "status 7" in failed["c2"]) == (True, True)
-    assert "client_timeout=5" in failed["c33"]
+    assert "client_timeout=3" in failed["c33"]
     raising = misbehaving(**dict.fromkeys(fatal, sys.exit))
     assert result.weights_sha256 == small.federation(raising, **settings).run().weights_sha256
 
@@ -149,7 +149,7 @@ async def test_cancelling_leaves_no_process_and_no_shared_memory():
 
 
 SCRIPT = """
-import os, sys, time, torch
+import os, subprocess, time, torch
 from torch.utils.data import Dataset
 from fedcore import *
 
@@ -163,6 +163,7 @@ def make(step):
     def train(model: Net, data: Dataset, context: Context) -> TrainResult:
         model.bias.data += step
         if context.round == 2:
+            subprocess.Popen(["sleep", "600"])
             print(os.getpid(), round(model.bias.item()), flush=True)
             time.sleep(600)
         return TrainResult()
@@ -190,7 +191,7 @@ def test_a_script_without_a_guard_runs_once_and_its_workers_die_with_it(tmp_path
             assert host.stdout.readline() == "top level\n"
             assert host.stdout.readline().split()[1] == "200"
             host.send_signal(ending)
-            # The pipes close only once the worker, which holds them too, is gone.
+            # The pipes close only once the worker and its child, which hold them too, are gone.
             rest, complaints = host.communicate(timeout=60)
         finally:
             host.kill()

@@ -1,9 +1,10 @@
 import json
 import statistics
 
+import psutil
 import pytest
 
-from fedcore import events, open_run
+from fedcore import events, executors, open_run
 from fedcore.cli import main
 from fedcore.errors import InvalidInput
 from fedcore.harness import Experiment, Report, Sweep, bench, federation
@@ -118,3 +119,16 @@ def test_the_table_does_not_flatter():
         *(r"a\|b", "2", "2.0000 (1 of 2)", "1.5000 ± 0.7071", "2.0 (1 of 2)"),
         *("3.0 ± 0.0", "3.00 ± 0.00"),
     ]
+
+
+def test_all_runs_of_a_sweep_fork_their_workers_from_one_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(executors.Processes, "_kept", None)
+    before, servers = psutil.Process().children(), set()
+
+    def look(event):
+        if isinstance(event, events.RoundCompleted):
+            servers.update(set(psutil.Process().children()) - set(before))
+
+    changes = {"workers": 2, "sweep.seeds": [0, 1, 2]}
+    bench(SMALL.changed(changes), tmp_path, plots=False, watcher=lambda title: [look])
+    assert [server.is_running() for server in servers] == [False]
