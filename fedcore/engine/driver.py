@@ -156,7 +156,12 @@ class Driver:
         first_seq, steering = storage.log.head, Steering(run_config, storage.store)
         round, snapshot = recover(run_config, guarded, storage, steering)
         gate.begun = gate.current = round
-        cluster = structs.replace(cluster, roster=steering.clients_from(round + 1, check=False))
+        first = min(round + 1, steering.at(round + 1).rounds)
+        cluster = structs.replace(
+            cluster,
+            roster=steering.clients_from(round + 1, check=False),
+            first_config=lambda: steering.settings(first, storage.store)[1].config,
+        )
         self.warnings.open(storage.log.append, storage.store.warnings(), round)
         health = RunHealth(self.warnings, storage.store, run_config.followed, run_config.merge)
         self._loop = loop = RoundLoop(run_config, storage, health, steering, gate, snapshot)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from fedcore.clients import ClientId
 from fedcore.engine import scheduling
 from fedcore.events import MetricRecorded
-from fedcore.ports.executor import Session, SupportsZeroCopy, overlaps
+from fedcore.ports.executor import Session, SupportsRetirement, SupportsZeroCopy, overlaps
 from fedcore.ports.jobs import Assignment, Broadcast, Job, Kind, Outcome, Progress, Result
 from fedcore.stores.log import EventLog
 from fedcore.weights import Weights
@@ -53,6 +53,7 @@ class JobScheduler:
         self.overlaps = overlaps(session)
         self._session = session
         self._zero_copy = session if isinstance(session, SupportsZeroCopy) else None
+        self._retiring = session if isinstance(session, SupportsRetirement) else None
         self._log = log
         self._stop_now = stop_now
         self._room = _WAITING_BYTES // max(model_bytes, 1)
@@ -84,20 +85,25 @@ class JobScheduler:
         return self.start("train", [(broadcast, [turn.client])], lambda client: turn)
 
     def results(self, group: JobGroup, deadline: float | None = None) -> Iterator[Result]:
-        """Each job's result, valid until the next. Those left out of a race are rejected."""
+        """Each job's result, valid until the next. Those left out of a race are rejected.
+
+        The deadline's clock stands still while workers start, and until the central test is in.
+        """
         session, collector = self._session, group.collector
         expiry, why = time.monotonic() + (deadline or math.inf), SURPLUS
+        central = bool(group.specs) and group.specs[0][1][0] is None
         while not collector.closed:
             if self._stop_now.is_set():
                 raise StopRequested
             self._submit(group)
             self._report(group)
             if (ready := collector.take()) is not None:
+                central = central and ready != 0
                 result = session.take(group.first + ready)
                 collector.accept(len(result.total.clients) if result.total else 0)
                 yield result
                 continue
-            began, starting = time.monotonic(), session.starting
+            began, starting = time.monotonic(), central or session.starting
             self._poll(None if deadline is None else max(expiry - began, 0.05 if starting else 0))
             if starting:
                 expiry += time.monotonic() - began
@@ -124,6 +130,9 @@ class JobScheduler:
     def abandon(self) -> None:
         self._session.abandon()
         self._open.clear()
+
+    def reason_to_end(self) -> str | None:
+        return None if self._retiring is None else self._retiring.reason_to_end()
 
     def keep_delta(self) -> Weights | None:
         """The summed delta of the last result, if the executor can spare a copy of it."""

@@ -90,7 +90,7 @@ class RoundLoop:
         try:
             self._health.channel.raise_if_strict()
             self._test_baseline(parts)
-            while (reason := self._begin_or_end()) is None:
+            while (reason := self._begin_or_end(scheduler)) is None:
                 self._run_round(parts)
             if self._run_config.recording is None:
                 self._test_final_model(parts)
@@ -138,11 +138,12 @@ class RoundLoop:
             name = type(run_config.mirror).__name__
             self._health.channel.subscriber_failed(SubscriberFailed(name, traceback.format_exc()))
 
-    def _begin_or_end(self) -> str | None:
+    def _begin_or_end(self, scheduler: JobScheduler) -> str | None:
         """The reason to end. If there is none, the next round has begun, as commands see it."""
         gate = self._gate
         with gate.between_rounds(hold=self._next is None):
-            reason = self._reason_to_end() or ("stopped" if gate.stopping else None)
+            reason = self._reason_to_end() or scheduler.reason_to_end()
+            reason = reason or ("stopped" if gate.stopping else None)
             if reason is None:
                 gate.begun = gate.current = self.completed + 1
             gate.over = reason is not None

@@ -87,6 +87,8 @@ class Round:
         self._algorithm = parts.algorithm
         self._early = early
         self._racing = record.raced if record else parts.run_config.plan.real_time
+        self._deadline = None if record else parts.run_config.settings.round_deadline
+        """For each phase by itself: a stage's messages, the training, and the clients' tests."""
         self._dynamic = DynamicMean(parts.run_config.setup.model)
         self._training: JobGroup | None = None
         self._staleness: Mapping[ClientId, int] = {}
@@ -150,10 +152,12 @@ class Round:
             clients,
             lambda client: parts.states.get(client, self.number),
             central=due and self._run_config.setup.test_data is not None,
+            racing=self._deadline is not None,
         )
 
     def finish_test(self, group: JobGroup) -> None:
-        round_tests.finish_tests(self._parts.scheduler, group, self.metrics_log, self._parts.health)
+        scheduler, health = self._parts.scheduler, self._parts.health
+        round_tests.finish_tests(scheduler, group, self.metrics_log, health, self._deadline)
 
     def _start_training(self) -> None:
         settings, algorithm, record = self._run_config.settings, self._algorithm, self.record
@@ -238,8 +242,7 @@ class Round:
         total, updates, scheduler = Sum(), list[Update](), self._parts.scheduler
         group, self._training = self._training, None  # It holds the old weights.
         assert group is not None
-        deadline = None if self.record else self._run_config.settings.round_deadline
-        for result in scheduler.results(group, deadline):
+        for result in scheduler.results(group, self._deadline):
             if result.total is not None:
                 total.add(result.total, own=scheduler.keep_delta() if total.empty else None)
             updates += result.updates
@@ -271,8 +274,10 @@ class Round:
             return Assignment(client, None, self._memories.get(client), {place: messages[client]})
 
         replies, scheduler = {}, self._parts.scheduler
-        specs = self._specs(Broadcast(round=self.number, weights={}), list(messages))
-        for result in scheduler.results(scheduler.start("ask", specs, assign)):
+        broadcast = Broadcast(round=self.number, weights={}, config=self._settings.config)
+        specs = self._specs(broadcast, list(messages))
+        group = scheduler.start("ask", specs, assign, racing=self._deadline is not None)
+        for result in scheduler.results(group, self._deadline):
             for outcome in result.outcomes:
                 if outcome.status != "done" or outcome.client is None:
                     self.metrics_log.failure(outcome, "train")

@@ -17,19 +17,28 @@ def start_tests(
     state_of: Callable[[ClientId], bytes | None],
     *,
     central: bool,
+    racing: bool = False,
 ) -> JobGroup:
     def assign(client: ClientId | None) -> Assignment:
         return Assignment(client, None if client is None else state_of(client))
 
     specs: list[JobSpec] = [(broadcast, [None])] if central else []
-    return scheduler.start("test", specs + [(broadcast, part) for part in blocks(clients)], assign)
+    specs += ((broadcast, part) for part in blocks(clients, len(clients) if racing else None))
+    return scheduler.start("test", specs, assign, racing=racing)
 
 
 def finish_tests(
-    scheduler: JobScheduler, group: JobGroup, metrics: RoundMetrics, health: RunHealth
+    scheduler: JobScheduler,
+    group: JobGroup,
+    metrics: RoundMetrics,
+    health: RunHealth,
+    deadline: float | None = None,
 ) -> list[Outcome]:
-    """A client's test may fail. The central one may not."""
-    outcomes = [each for result in scheduler.results(group) for each in result.outcomes]
+    """A client's test may fail, or miss the deadline. The central one may not."""
+    outcomes = [each for result in scheduler.results(group, deadline) for each in result.outcomes]
+    if deadline is not None:  # They came in any order, and the mean of their metrics has one.
+        places = {clients[0]: place for place, (_, clients) in enumerate(group.specs)}
+        outcomes.sort(key=lambda outcome: places[outcome.client])
     for outcome in outcomes:
         if outcome.client is None and outcome.status != "done":
             raise RunFailed(f"The central test failed in round {metrics.round}: {outcome.problem}")

@@ -1,6 +1,6 @@
 """Executors run jobs: in this process, in workers, on a cluster or at real sites."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, runtime_checkable
 
@@ -65,6 +65,8 @@ class ClusterInfo(Struct, frozen=True, kw_only=True):
     """The same across restarts of one run; empty for a follower."""
     rank: int = 0
     addresses: Sequence[str] | None = None
+    first_config: Callable[[], Mapping[str, Any]] = dict
+    """Gives the `config` of the round that comes first. Call it only in `Executor.open`."""
 
 
 class Session(Protocol):
@@ -144,6 +146,14 @@ class SupportsNewClients(Protocol):
 
     def add_clients(self, names: Sequence[ClientId], data: Mapping[Any, ClientData]) -> None:
         """Get ready for them, or raise `InvalidInput`. Any thread may call it."""
+
+
+@runtime_checkable
+class SupportsRetirement(Protocol):
+    """A session whose clients may stop working for good."""
+
+    def reason_to_end(self) -> str | None:
+        """Asked before each round: why there can be no more, if no client is left."""
 
 
 @runtime_checkable

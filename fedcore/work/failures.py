@@ -6,7 +6,7 @@ from itertools import dropwhile
 from pathlib import Path
 
 from fedcore.clients import ClientId
-from fedcore.errors import InvalidUpdate
+from fedcore.errors import InvalidUpdate, PolicyRefused
 from fedcore.ports.jobs import Outcome
 
 _MAX_ERROR_LENGTH = 19_000
@@ -27,6 +27,8 @@ def failure(client: ClientId | None, error: BaseException) -> Outcome:
     """The text begins with the user's own line, and its traceback where fedcore called out."""
     if isinstance(error, InvalidUpdate):
         return Outcome(client=client, status="rejected", problem=str(error))
+    if isinstance(error, PolicyRefused):
+        return Outcome(client=client, status="failed", problem=str(error), refused=error.rule)
     report = traceback.TracebackException.from_exception(error)
     own = [frame for frame in report.stack if not is_library(frame.filename)]
     head = ""

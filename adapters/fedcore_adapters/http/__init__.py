@@ -14,8 +14,18 @@ from fedcore_adapters.http.limits import Limits
 from fedcore_adapters.http.server import serve
 from fedcore_adapters.http.site.client import Participation
 from fedcore_adapters.http.site.joining import join
+from fedcore_adapters.http.site.offer import RunOffer
 from fedcore_adapters.http.site.policy import SitePolicy
 
-__all__ = ["Coordinator", "Credentials", "Limits", "Participation", "SitePolicy", "join", "serve"]
+__all__ = [
+    "Coordinator",
+    "Credentials",
+    "Limits",
+    "Participation",
+    "RunOffer",
+    "SitePolicy",
+    "join",
+    "serve",
+]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

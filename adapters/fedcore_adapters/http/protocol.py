@@ -14,7 +14,7 @@ not. A new field needs a default, with which a peer that does not know it behave
 """
 
 from enum import IntEnum
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -99,12 +99,22 @@ class RunInfo(Struct, frozen=True, kw_only=True, tag="Offer"):
     """The most bytes that a request may carry."""
     takes_notices: bool = False
     """A report may have `unchanged` and `notices`."""
+    takes_refusals: bool = False
+    """`Join.refusal` settles the site's assignments. Otherwise the site must fail each one."""
+    run: str = ""
+    """The same across restarts of one run; empty if it has no folder."""
+    description: dict[str, Any] = {}
+    config: bytes = b""
+    """As in the latest assignment. Each assignment has its own, and that one counts."""
 
 
 class Join(Struct, frozen=True):
     session: Name
     objection: Problem | None = None
     """Why the site cannot take part. It is then not counted as present."""
+    refusal: Literal["declined", "retired"] | None = None
+    """The objection is final, so the site is not waited for. It may send this at any time. One
+    that has retired goes on polling, for the final weights."""
 
 
 class Poll(Struct, frozen=True):
@@ -144,6 +154,8 @@ class RunEnded(Struct, frozen=True, tag="End"):
     reason: str
     rounds: int = 0
     weights: str | None = None
+    description: dict[str, Any] = {}
+    """For a site that comes after the end, and so has had no `RunInfo`."""
 
 
 Instruction = SiteAssignment | Wait | Cancel | RunEnded

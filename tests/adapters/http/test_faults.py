@@ -110,7 +110,7 @@ def test_a_site_keeps_only_a_few_versions_of_its_state(rig, tmp_path):
     rig.join(rig.serve(coordinator), "east", state_dir=tmp_path)
     result = rig.start(coordinator, ["east"], rounds=10).result()
     assert result.store.find_metric("turns", 10, "train") == 10
-    assert len(list(tmp_path.iterdir())) <= 5
+    assert len(list(tmp_path.glob("*.state"))) <= 5
 
 
 def test_the_coordinator_restarts_under_waiting_sites(rig, simulated, tmp_path):

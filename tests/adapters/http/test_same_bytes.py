@@ -164,7 +164,7 @@ def test_a_config_that_the_sites_trainer_cannot_take_is_named(rig):
     run = rig.start(coordinator, ["east"], config={"lr": 0.1})
     with pytest.raises(InvalidTask, match="lr"):
         site.result()
-    with pytest.raises(RunFailed, match="All sites are gone"):
+    with pytest.raises(RunFailed, match=r"No site joined.*has the key 'lr'"):
         run.result()
 
 

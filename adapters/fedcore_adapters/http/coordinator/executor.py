@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from msgspec import structs
+from msgspec import MsgspecError, msgpack, structs
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.routing import Mount
@@ -34,6 +34,7 @@ class Coordinator:
 
     tokens: each site's token or "sha256:" digest, or the token file of `fedcore credentials`,
         which is read again whenever it changes.
+    description: plain values that a site's `setup` gets before it joins. Set it for each run.
     watch_token: opens `watcher`, under `watch/`, for reading, and nothing else.
     patience: seconds of silence after which a round goes on without a site.
     wait: seconds to stand still once all sites are gone before the run fails; None is for ever.
@@ -47,6 +48,7 @@ class Coordinator:
         self,
         tokens: Mapping[Any, str] | str | PathLike[str],
         *,
+        description: Mapping[str, Any] | None = None,
         watch_token: str | None = None,
         watcher: ASGIApp | None = None,
         patience: float = 60.0,
@@ -63,6 +65,7 @@ class Coordinator:
             raise InvalidInput(f"spool_dir={str(spool_dir)!r} is not a folder. Make it first.")
         patience = number("patience", patience, above=0)
         heartbeat = min(5.0, patience / 4) if heartbeat is None else heartbeat
+        self.description = description or {}
         self.watcher = watcher
         self.limits = limits or Limits()
         self.insecure = insecure
@@ -123,12 +126,16 @@ class Coordinator:
             raise InvalidInput(
                 f"The client {missing[0]!r} has no token. Add it to the Coordinator's tokens=."
             )
+        try:
+            description = msgpack.decode(msgpack.encode(self.description), type=dict[str, Any])
+        except (TypeError, OverflowError, MsgspecError) as error:
+            raise InvalidInput(f"description must be a dict of plain values: {error}") from None
         with ExitStack() as stack:
             central = None
             if setup.test_data is not None:
                 alone = structs.replace(setup, clients={}), structs.replace(venue, cohort=1)
                 central = stack.enter_context((self._executor or Processes(1)).open(*alone))
-            session = SiteSession(self._config, setup, venue, central)
+            session = SiteSession(self._config, setup, venue, central, description)
             stack.callback(session.close)
             stack.callback(self._registry.close, session)
             self._registry.open(session)

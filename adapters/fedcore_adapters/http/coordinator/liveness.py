@@ -9,6 +9,8 @@ from msgspec import Struct
 from fedcore.clients import ClientId
 from fedcore.errors import RunFailed
 
+_OBJECTIONS_SHOWN = 10
+
 
 class Timing(Struct, frozen=True, kw_only=True):
     heartbeat: float
@@ -25,6 +27,8 @@ class SiteStatus:
     """When it was added to a run under way. It gets its full time from then on."""
     left: bool = False
     objection: str | None = None
+    refusal: str | None = None
+    """It has "declined" or "retired", and gets no more assignments."""
 
 
 class Liveness:
@@ -52,6 +56,9 @@ class Liveness:
         self._last_attended = now + timing.patience
 
     def hear(self, site: SiteStatus, now: float) -> None:
+        if site.refusal:  # It only waits for the end, and is no sign that others could work.
+            site.heard = now
+            return
         if now - self._last_heard > self._silence:
             self._resumed = now
         site.heard = self._last_heard = self._last_attended = now
@@ -61,23 +68,25 @@ class Liveness:
 
     def gathering(self, now: float) -> bool:
         """Whether the run waits for some site's first call, or for anyone to be there at all."""
-        if not any(self._is_present(client, now) for client in self.sites):
+        if not self._anyone_works(now):
             return True
         return self._last_heard - self._resumed <= self._timing.patience and any(
-            site.process is None and self._admits(client) for client, site in self.sites.items()
+            site.process is None and self._may_work(client) for client, site in self.sites.items()
         )
 
     def attended(self, now: float) -> bool:
         """Whether anyone is there. Raises once no one has been for longer than `wait`."""
-        if any(self._is_present(client, now) for client in self.sites):
+        if self._anyone_works(now):
             self._last_attended = now
             return True
+        if not any(map(self._may_work, self.sites)):
+            return False
         if self._timing.wait is not None and now - self._last_attended > self._timing.wait:
             came = self._last_heard > -math.inf
             what = "All sites are gone, and none came back" if came else "No site joined"
             raise RunFailed(
                 f"{what} within wait={self._timing.wait:g} seconds. Start the sites, and run "
-                "again to go on from the last completed round."
+                f"again to go on from the last completed round.{self.objections()}"
             )
         return False
 
@@ -86,6 +95,8 @@ class Liveness:
         site = self.sites[client]
         if not self._admits(client):
             return "the site's token is revoked"
+        if site.refusal:
+            return f"the site has {site.refusal}. {site.objection}"
         if not attended:
             return None
         if site.left:
@@ -99,6 +110,24 @@ class Liveness:
         return (
             f"the site cannot join: {site.objection}" if site.objection else "the site never joined"
         )
+
+    def exhausted(self) -> bool:
+        """Whether no site is left to work, and some have retired. Raises if none has."""
+        if any(map(self._may_work, self.sites)):
+            return False
+        if any(site.refusal == "retired" for site in self.sites.values()):
+            return True
+        raise RunFailed(f"Every site has declined the run, or is revoked.{self.objections()}")
+
+    def objections(self) -> str:
+        said = [(name, site.objection) for name, site in self.sites.items() if site.objection]
+        return "".join(f" Site {name!r}: {text!r:.500}" for name, text in said[:_OBJECTIONS_SHOWN])
+
+    def _may_work(self, client: ClientId) -> bool:
+        return not self.sites[client].refusal and self._admits(client)
+
+    def _anyone_works(self, now: float) -> bool:
+        return any(self._is_present(name, now) and self._may_work(name) for name in self.sites)
 
     def _is_present(self, client: ClientId, now: float) -> bool:
         site = self.sites[client]

@@ -75,8 +75,8 @@ class PendingAssignment:
             return Outcome(client=self.client, status="rejected", problem=str(error))
         return self.fail(f"the site's answer was refused: {error}")
 
-    def fail(self, problem: str) -> Outcome:
-        return Outcome(client=self.client, status="failed", problem=problem)
+    def fail(self, problem: str, *, absent: bool = False) -> Outcome:
+        return Outcome(client=self.client, status="failed", problem=problem, absent=absent)
 
 
 def _check_numbers(report: SiteReport, kind: Kind, terms: ProtocolConfig, limits: Limits) -> None:

@@ -86,6 +86,9 @@ class AssignmentQueues:
                 if assignment.excuse is not None:
                     pending.outcome = pending.fail(assignment.excuse)
                     continue
+                if absence := self._liveness.absence(pending.client, attended=False):
+                    pending.outcome = pending.fail(absence, absent=True)
+                    continue
                 queue = self._queues[pending.client]
                 queue.assignments.append(pending)
                 self._unsettled[job.id] += 1
@@ -106,7 +109,14 @@ class AssignmentQueues:
     def take(self, job: int) -> list[PendingAssignment]:
         """A finished job's assignments. They are settled, so they change no more."""
         with self._lock:
-            return self._jobs.pop(job)
+            taken = self._jobs.pop(job)
+            if any(pending.outcome and pending.outcome.absent for pending in taken):
+                self._liveness.exhausted()
+            return taken
+
+    def exhausted(self) -> bool:
+        with self._lock:
+            return self._liveness.exhausted()
 
     def tensors_wanted(self) -> set[str | None]:
         with self._lock:
@@ -127,8 +137,7 @@ class AssignmentQueues:
                 if not queue.assignments:
                     continue
                 if absence := self._liveness.absence(client, attended):
-                    while queue.assignments:
-                        self._settle(queue.assignments[0], queue.assignments[0].fail(absence))
+                    self._give_up(queue, absence)
                 elif attended and (lateness := self._lateness(queue.assignments[0], now)):
                     self._settle(queue.assignments[0], queue.assignments[0].fail(lateness))
 
@@ -172,15 +181,20 @@ class AssignmentQueues:
             if join.session != self.id or self._closed:
                 raise join_first()
             site = self._liveness.sites[client]
-            site.objection = join.objection
+            now = time.monotonic()
             if join.objection is None:
-                site.process, site.left = process, False
-                self._liveness.hear(site, time.monotonic())
+                site.process, site.left, site.objection, site.refusal = process, False, None, None
+                self._liveness.hear(site, now)
                 self._queues[client].wake()
+            elif site.process == process or client not in self._liveness.present(now):
+                site.objection, site.refusal = join.objection, join.refusal
+                if absence := self._liveness.absence(client, attended=False):
+                    self._give_up(self._queues[client], absence)
         if join.objection is None:
             _log.info("Site %r joined.", client)
         else:
-            _log.warning("Site %r cannot join: %.500r", client, join.objection)
+            what = f"has {join.refusal}" if join.refusal else "cannot join"
+            _log.warning("Site %r %s: %.500r", client, what, join.objection)
 
     def leave(self, client: ClientId, process: str) -> None:
         with self._lock:
@@ -287,6 +301,10 @@ class AssignmentQueues:
         if self._longest_turn and pending.moved and now - pending.moved > self._longest_turn:
             return f"timed out: the site gave no answer in {self._longest_turn:g} seconds"
         return None
+
+    def _give_up(self, queue: _SiteQueue, absence: str) -> None:
+        while queue.assignments:
+            self._settle(queue.assignments[0], queue.assignments[0].fail(absence, absent=True))
 
     def _settle(self, pending: PendingAssignment, outcome: Outcome) -> None:
         queue = self._queues[pending.client]

@@ -84,6 +84,10 @@ class SiteRoutes:
                 heartbeat=self._heartbeat,
                 body=self._limits.body,
                 takes_notices=found.terms.client_metrics,
+                takes_refusals=True,
+                run=found.run_id,
+                description=found.description,
+                config=found.latest_config,
             )
         )
 

@@ -52,9 +52,13 @@ class SiteSession:
         setup: WorkerConfig,
         venue: ClusterInfo,
         central: Session | None,
+        description: dict[str, Any],
     ) -> None:
         """`central` runs the central test, if there is one."""
         self.config = config
+        self.run_id = venue.run_id
+        self.description = description
+        self.latest_config = _packed_config(venue.first_config())
         self.terms = terms = setup.terms
         self.site_terms = _config_for_sites(setup)
         self.update_bytes = config.limits.update_bytes(terms)
@@ -88,7 +92,9 @@ class SiteSession:
             self._central.submit(job)
             return
         self._broadcasts[job.id] = job.broadcast
-        self.queues.post(job, [self._for_site(job, each) for each in job.assignments])
+        messages = [self._for_site(job, each) for each in job.assignments]
+        self.latest_config = messages[0].config
+        self.queues.post(job, messages)
 
     def poll(self, timeout: float | None) -> Sequence[Progress | Finished]:
         if time.monotonic() >= self._next_sweep:
@@ -134,6 +140,9 @@ class SiteSession:
                 raise InvalidInput(f"The site {name!r} has no token. Grant it one first.")
         self.capacity += self.queues.expect(names)
 
+    def reason_to_end(self) -> str | None:
+        return "every site has retired or declined" if self.queues.exhausted() else None
+
     def conclude(self, ending: FinalState) -> None:
         """A run that was stopped may be resumed, so its sites are left waiting."""
         if ending.reason != "stopped":
@@ -142,7 +151,7 @@ class SiteSession:
 
     def announce_end(self, end: RunEnded, seconds: float) -> None:
         """Stay until the sites have heard of the end, since the host may now close its port."""
-        self.end = structs.replace(end, weights=None)
+        self.end = structs.replace(end, weights=None, description=self.description)
         self.queues.withdraw(end)
         began = time.monotonic()
         while self.queues.present():
@@ -174,7 +183,6 @@ class SiteSession:
             _blank_assignment(broadcast),
             weights=self.downloads.put("weights", broadcast.weights),
             announced=self.downloads.put("announced", announced) if announced else None,
-            config=_packed_config(broadcast),
         )
         self.downloads.keep(self.queues.tensors_wanted())
         return template
@@ -214,12 +222,13 @@ def _blank_assignment(broadcast: Broadcast) -> SiteAssignment:
         round=broadcast.round,
         staleness=broadcast.staleness,
         rounds=broadcast.rounds,
+        config=_packed_config(broadcast.config),
     )
 
 
-def _packed_config(broadcast: Broadcast) -> bytes:
+def _packed_config(config: Mapping[str, Any]) -> bytes:
     try:
-        return states.pack(broadcast.config) if broadcast.config else b""
+        return states.pack(config) if config else b""
     except InvalidInput as error:
         raise InvalidInput(
             f"config= cannot be sent to sites, where only plain values and tensors go: {error}"

@@ -1,45 +1,25 @@
-"""A site's part in a run: one poll is always open, and at most one assignment is in hand."""
+"""A site and its coordinator: hear of a run, join or decline it, and wait for the next."""
 
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio
-from anyio.abc import TaskGroup
 from msgspec import Struct, structs
 
 from fedcore.clients import ClientId
-from fedcore.errors import CodecError, InvalidInput, RunFailed
-from fedcore.executors import Wakeup
+from fedcore.errors import InvalidInput, RunFailed
 from fedcore.weights import Weights
-from fedcore_adapters.http.payloads import write_upload
-from fedcore_adapters.http.protocol import (
-    MAX_LOG_POINTS,
-    MAX_PROBLEM_LENGTH,
-    Instruction,
-    Join,
-    ProgressBatch,
-    RequestRejected,
-    RunEnded,
-    RunInfo,
-    SiteAssignment,
-    Status,
-    Wait,
-)
-from fedcore_adapters.http.site.runner import ActiveAssignment, SiteRunner
+from fedcore_adapters.http.protocol import Join, RequestRejected, RunEnded, RunInfo, Status, Wait
+from fedcore_adapters.http.site.offer import SiteSetup
+from fedcore_adapters.http.site.runner import SiteConfig, SiteRunner
 from fedcore_adapters.http.site.transport import HttpTransport
-from fedcore_adapters.http.spool import Spool, outcome_of
-
-T = TypeVar("T")
+from fedcore_adapters.http.site.turns import LEAVING_SECONDS, RunDeclined, TurnTaker
+from fedcore_adapters.http.spool import outcome_of
 
 _log = logging.getLogger(__name__)
-_LOG_SECONDS = 0.5
-_LEAVING_SECONDS = 1.0
-_ASSIGNMENT_IS_OVER = (Status.UNWANTED, Status.JOIN_FIRST)
-_REJECTIONS = (Status.TOO_LARGE, Status.REJECTED)
+_ASKING_AGAIN_SECONDS = 0.5
 
 
 class Participation(Struct, frozen=True, kw_only=True):
@@ -49,193 +29,131 @@ class Participation(Struct, frozen=True, kw_only=True):
     """The site's name; None if the run was over before it came."""
     rounds: int
     reason: str
+    """The run's own, or "retired" or "dry run"; at a standing site also "declined" or "failed"."""
     weights: Weights | None
     """The run's final weights, if the site was there at its end."""
     stored: Weights | None = None
     """`weights` as the run stores them, with each tied tensor once."""
+    problem: str = ""
+    """Why the site retired or declined."""
+    description: dict[str, Any] = {}
+    summary: dict[str, str] = {}
+    """In words, what the site "reads", "runs" and "sends" in this run, and its "privacy"."""
 
 
-class _AssignmentTask:
-    def __init__(self, assignment: SiteAssignment) -> None:
-        self.active = ActiveAssignment(assignment)
-        self.scope = anyio.CancelScope()
-        self.over = anyio.Event()
-        self.uploading = False
-        self.logged = 0
-
-    def next_log(self) -> ProgressBatch:
-        points = self.active.points
-        log = ProgressBatch(
-            self.logged, [points.popleft() for _ in range(min(len(points), MAX_LOG_POINTS))]
-        )
-        self.logged += len(log.points)
-        return log
+_NO_PART = Participation(client=None, rounds=0, reason="", weights=None)
 
 
 class SiteClient:
-    def __init__(
-        self, transport: HttpTransport, runner: SiteRunner, spool_dir: Path | None
-    ) -> None:
+    def __init__(self, transport: HttpTransport, runner: SiteRunner, site: SiteConfig) -> None:
         self._transport = transport
         self._runner = runner
-        self._spool_dir = spool_dir
-        self._thread = ThreadPoolExecutor(1, "fedcore-site")
-        self._client: ClientId | None = None
+        self._site = site
+        self._turns = TurnTaker(transport, runner, site)
+        self._part = _NO_PART
+        """What is known so far of the run at hand."""
+        self._own: SiteSetup | None = None
+        self._session: str | None = None
+        self._joined = False
 
-    async def take_part(self) -> Participation:
+    async def take_part(
+        self, *, standing: bool | Callable[[Participation], object], dry_run: bool
+    ) -> Participation:
         try:
-            end, stored = await self._until_the_end()
+            if standing is not False and not dry_run:
+                return await self._stand(standing)
+            part = await self._next_run(standing=standing is not False, dry_run=dry_run)
+        except RunDeclined as declined:
+            raise declined.error from declined.error.__cause__
         except RequestRejected as rejection:
             raise InvalidInput(f"The coordinator refuses this site. {rejection}") from None
         finally:
-            with anyio.CancelScope(shield=True):
-                await self._leave()
-        if end.reason == "failed":
+            await self._leave()
+            self._turns.thread.shutdown(wait=False)
+        if part.reason == "failed":
             raise RunFailed("The run failed at the coordinator. Its log says why.")
-        return Participation(
-            client=self._client,
-            rounds=end.rounds,
-            reason=end.reason,
-            stored=stored,
-            weights=stored and self._runner.state_dict(stored),
-        )
+        return part
 
-    async def _until_the_end(self) -> tuple[RunEnded, Weights | None]:
+    async def _stand(self, stays: bool | Callable[[Participation], object]) -> Participation:
+        while True:
+            try:
+                part = await self._next_run(standing=True, dry_run=False)
+            except RunDeclined as declined:
+                _log.warning("Declined the run: %s", declined.error)
+                part = structs.replace(self._part, reason="declined", problem=str(declined.error))
+            await self._leave()
+            if callable(stays) and not await self._turns.in_thread(stays, part):
+                return part
+            del part  # The wait may be long, and needs no weights.
+            self._transport.rename()
+
+    async def _next_run(self, *, standing: bool, dry_run: bool) -> Participation:
+        past, self._part = self._session, _NO_PART
         while True:
             answer = await self._transport.poll("terms", None, RunInfo | Wait | RunEnded)
             if isinstance(answer, RunEnded):
-                return answer, None
-            if isinstance(answer, RunInfo):
+                if self._joined or not (standing or dry_run):
+                    return self._ended(answer, None)
+                self._transport.rename()
+            elif isinstance(answer, RunInfo) and answer.session == past:
+                await anyio.sleep(_ASKING_AGAIN_SECONDS)
+            elif isinstance(answer, RunInfo):
+                await self._review(answer, standing=standing, dry_run=dry_run)
+                if dry_run:
+                    return structs.replace(self._part, reason="dry run")
                 try:
                     await self._join(answer)
-                    end = await self._serve()
-                    return end, await self._final_weights(end)
+                    return self._ended(*await self._turns.until_the_end(answer))
                 except RequestRejected as rejection:
                     if rejection.status != Status.JOIN_FIRST:
                         raise
 
-    async def _join(self, info: RunInfo) -> None:
+    async def _review(self, info: RunInfo, *, standing: bool, dry_run: bool) -> None:
+        """Build the site's side of the run, and check the run against it."""
+        runner, in_thread, shared = self._runner, self._turns.in_thread, False
         self._transport.agree(info)
+        self._session = info.session
+        self._part = structs.replace(_NO_PART, client=info.client, description=info.description)
         try:
-            await self._in_thread(self._runner.prepare, info)
-        except InvalidInput as error:
-            with suppress(Exception):  # The mismatch matters more than word of it getting through.
-                objection = str(error)[: MAX_PROBLEM_LENGTH // 10]
-                await self._transport.post_once("join", Join(info.session, objection))
-            raise
-        await self._transport.post("join", Join(info.session))
-        self._client = info.client
+            if self._own is None or not runner.is_open_for(info):
+                await in_thread(runner.close)
+                self._own = await in_thread(self._site.setup, info.client, info.description)
+            shared = self._own.policy.share_errors  # An error of `setup` may always quote data.
+            summary = await in_thread(runner.review, info, self._own)
+            self._part = structs.replace(self._part, summary=summary)
+            if not dry_run:
+                await in_thread(runner.open)
+        except Exception as error:
+            if not dry_run:
+                shared = shared and isinstance(error, InvalidInput)
+                await self._turns.object_to(info, error, shared=shared, final=standing)
+            raise RunDeclined(error) from None
+
+    async def _join(self, info: RunInfo) -> None:
+        summary, policy = self._part.summary, self._runner.guard.policy.settings()
+        await self._transport.post("join", Join(info.session), **summary, policy=policy)
+        self._joined = True
         _log.info("Joined as %r.", info.client)
+        for topic, text in summary.items():
+            _log.info("  %s: %s", topic, text)
 
-    async def _serve(self) -> RunEnded:
-        try:
-            async with anyio.create_task_group() as tasks:
-                end = await self._follow_instructions(tasks)
-        except ExceptionGroup as group:
-            raise _first(group) from None
-        return end
-
-    async def _follow_instructions(self, tasks: TaskGroup) -> RunEnded:
-        work: _AssignmentTask | None = None
-        while True:
-            working = None if work is None else work.active.assignment.id
-            instruction = await self._transport.poll("poll", working, Instruction)
-            if isinstance(instruction, Wait):
-                continue
-            if work is not None:
-                # The next assignment can overtake the answer to an upload. Cancelling that would
-                # cost a connection.
-                with anyio.move_on_after(_LEAVING_SECONDS if work.uploading else 0):
-                    await work.over.wait()
-                work.scope.cancel()
-                await work.over.wait()
-            if isinstance(instruction, RunEnded):
-                return instruction
-            work = _AssignmentTask(instruction) if isinstance(instruction, SiteAssignment) else None
-            if work is not None:
-                tasks.start_soon(self._work_on, work)
-
-    async def _work_on(self, work: _AssignmentTask) -> None:
-        try:
-            with work.scope:
-                await self._carry_out(work)
-        except RequestRejected as rejection:
-            if rejection.status in _REJECTIONS:
-                _log.warning("Round %d: %s", work.active.assignment.round, rejection)
-            elif rejection.status not in _ASSIGNMENT_IS_OVER:
-                raise
-        finally:
-            work.active.dropped.set()
-            if not work.uploading:
-                self._runner.wake()
-            work.over.set()
-
-    async def _carry_out(self, work: _AssignmentTask) -> None:
-        assignment = work.active.assignment
-        await self._fetch("weights", assignment.weights)
-        await self._fetch("announced", assignment.announced)
-        making = self._thread.submit(self._runner.perform, work.active)
-        done = Wakeup.after(making)
-        while not making.done() or len(work.active.points) > MAX_LOG_POINTS:
-            await done.wait(_LOG_SECONDS)
-            while len(work.active.points) > (MAX_LOG_POINTS if making.done() else 0):
-                await self._transport.post(f"orders/{assignment.id}/log", work.next_log())
-        local = making.result()
-        assert local is not None
-        report = structs.replace(local.report, log=work.next_log())
-        spool = await self._in_thread(
-            write_upload, self._spool(), report, local.tensors, local.base
+    def _ended(self, end: RunEnded, stored: Weights | None) -> Participation:
+        retired = self._turns.retired if self._joined and end.reason != "failed" else None
+        return structs.replace(
+            self._part,
+            description=end.description or self._part.description,
+            rounds=end.rounds,
+            reason="retired" if retired else end.reason,
+            problem=str(retired or ""),
+            stored=stored,
+            weights=stored and self._runner.state_dict(stored),
         )
-        del local, making  # The upload may take long, and needs no tensors.
-        work.uploading = True
-        await self._transport.upload(assignment.id, spool)
-        if report.status == "done":
-            _log.info("Round %d: sent %s, %d bytes.", assignment.round, assignment.kind, spool.size)
-        else:
-            _log.warning(
-                "Round %d: %s %s: %s",
-                assignment.round,
-                assignment.kind,
-                report.status,
-                report.problem,
-            )
-
-    async def _fetch(self, slot: str, name: str | None) -> None:
-        runner = self._runner
-        if name is None or (held := runner.held[slot].name) == name:
-            return
-        for base in (held, None):
-            spool = await self._transport.download(name, base, runner.room, self._spool)
-            try:
-                await self._in_thread(runner.receive, slot, name, spool)
-                return
-            except CodecError as error:
-                problem = error
-        raise RunFailed(f"The coordinator's {slot} cannot be read. {problem}")
-
-    async def _final_weights(self, end: RunEnded) -> Weights | None:
-        self._thread.submit(self._runner.close)  # The worker's memory is free for the download.
-        try:
-            await self._fetch("weights", end.weights)
-        except RequestRejected:
-            return None
-        held = self._runner.held["weights"]
-        return held.tensors if end.weights is not None else None
 
     async def _leave(self) -> None:
-        closing = self._thread.submit(self._runner.close)
-        self._thread.shutdown(wait=False)
-        if self._client is not None:
-            with anyio.move_on_after(_LEAVING_SECONDS), suppress(Exception):
-                await self._transport.post_once("leave", None)
-        await outcome_of(closing)
-
-    def _spool(self) -> Spool:
-        return Spool(self._spool_dir)
-
-    async def _in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await outcome_of(self._thread.submit(function, *arguments))
-
-
-def _first(error: Exception) -> Exception:
-    return _first(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
+        with anyio.CancelScope(shield=True):
+            closing = self._turns.thread.submit(self._runner.forget)
+            if self._joined:
+                with anyio.move_on_after(LEAVING_SECONDS), suppress(Exception):
+                    await self._transport.post_once("leave", None)
+            self._joined, self._own = False, None
+            await outcome_of(closing)

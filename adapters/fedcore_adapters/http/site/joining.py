@@ -1,9 +1,10 @@
 """`join`: check what a site brings, and connect it."""
 
 import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import httpx
 from anyio import to_thread
@@ -16,9 +17,10 @@ from fedcore.ports.executor import Executor
 from fedcore.ports.stage import Stage
 from fedcore.ports.task import Task
 from fedcore.settings import number, whole_number
-from fedcore.weights.modules import named_tensors, without_parallelism
 from fedcore_adapters.http.addresses import is_loopback
+from fedcore_adapters.http.site.audit import AuditLog
 from fedcore_adapters.http.site.client import Participation, SiteClient
+from fedcore_adapters.http.site.offer import RunOffer, setup_for_offers
 from fedcore_adapters.http.site.policy import SitePolicy
 from fedcore_adapters.http.site.runner import SiteConfig, SiteRunner
 from fedcore_adapters.http.site.transport import HttpTransport
@@ -34,10 +36,14 @@ _POOL = httpx.Limits(keepalive_expiry=25)
 async def join(
     url: str,
     *,
-    task: Task,
-    model: nn.Module,
-    data: ClientData,
+    task: Task | None = None,
+    model: nn.Module | None = None,
+    data: ClientData | None = None,
+    setup: Callable[[RunOffer], Mapping[str, Any]] | None = None,
     policy: SitePolicy | None = None,
+    columns: Sequence[str] | None = None,
+    standing: bool | Callable[[Participation], object] = False,
+    dry_run: bool = False,
     token: str | None = None,
     bundle: Place | None = None,
     ca: Place | ssl.SSLContext | None = None,
@@ -54,11 +60,18 @@ async def join(
 ) -> Participation:
     """Take part in the run at `url` until it ends. Cancel it to leave.
 
+    setup: called on a thread for each run, with its offer. It returns a dict that holds any of
+        task, model, data, columns, stages, device, policy and own_config, or raises to decline.
+    policy: what this site allows. A run that does not fit raises `PolicyRefused`.
+    columns: those that the task reads, for the policy's `withhold`; by default the data's own.
+    standing: serve run after run. A function is called after each, and the site stays while it
+        returns true. A run that fails or is declined is then a result rather than an error.
+    dry_run: check the run and return its `summary`, without joining it.
     token, bundle: the site's token, or its file from `fedcore credentials`, which holds the
         token, the authority to trust and a client certificate.
     ca: the authority of the coordinator's certificate, if it is not a public one.
     threads: the default is the federation's, which gives the bytes of its simulation.
-    state_dir: keeps the client's state, so that the site can restart with it.
+    state_dir: keeps the audit log, the privacy ledger and the client's state across restarts.
     stages: classes of your own that the run's strategy uses.
     approve: sees the stages that would run here, with their settings, and may decline.
     executor: runs the trainer; the default is one worker process.
@@ -69,38 +82,36 @@ async def join(
     address = _address(url, insecure)
     if (token is None) == (bundle is None):
         raise InvalidInput("Pass either token= or bundle=.")
-    if not isinstance(data, ClientData):
-        raise InvalidInput(f"data= is a {type(data).__name__}. Wrap it: ClientData(train=...).")
-    if not isinstance(model, nn.Module):
-        raise InvalidInput(f"model= is a {type(model).__name__}. Pass an instance of nn.Module.")
-    if not all(hasattr(task, part) for part in ("check", "train", "test")):
-        raise InvalidInput("task= is not a task. Use FLTask.from_trainer_and_tester(train, test).")
+    if not isinstance(policy, SitePolicy | None):
+        raise InvalidInput(
+            f"policy= is a {type(policy).__name__}. Pass SitePolicy(...), or for a file "
+            "SitePolicy.from_toml(path)."
+        )
+    policy = policy or SitePolicy(share_errors=True)
+    if state_dir is None and (policy.privacy or any(each.epsilon for each in policy.require)):
+        raise InvalidInput("The policy has a privacy budget. Pass state_dir=, to keep its ledger.")
     patience = None if patience is None else number("patience", patience, above=0)
-    model = without_parallelism(model)
+    given = {"task": task, "model": model, "data": data, "policy": policy, "columns": columns}
     site = SiteConfig(
-        task=task,
-        model=model,
-        data=data,
+        setup=setup_for_offers(setup, {**given, "stages": tuple(stages), "device": device}),
         threads=None if threads is None else whole_number("threads", threads, at_least=1),
-        device=str(device or next((t.device for _, t in named_tensors(model)), "cpu")),
-        device_given=device is not None,
         executor=executor or Processes(1),
-        stages=tuple(stages),
         approve=approve,
-        policy=policy or SitePolicy(share_errors=True),
         state_dir=None if state_dir is None else Path(state_dir),
+        spool_dir=None if spool_dir is None else Path(spool_dir),
     )
     if ca is None and bundle is None and address.scheme == "http" and is_loopback(address.host):
         ca = new_context(ssl.PROTOCOL_TLS_CLIENT)  # Unused, and far cheaper than the public list.
     token, tls = await to_thread.run_sync(_credentials, token, bundle, ca)
-    runner = await to_thread.run_sync(SiteRunner, site)
+    audit = await to_thread.run_sync(AuditLog, site.state_dir)
+    runner = await to_thread.run_sync(SiteRunner, site, audit)
     # A proxy from the environment would carry a loopback request, and its token, off the machine.
     from_environment = not is_loopback(address.host)
     async with httpx.AsyncClient(
         base_url=address, verify=tls, proxy=proxy, trust_env=from_environment, limits=_POOL
     ) as http:
-        folder = None if spool_dir is None else Path(spool_dir)
-        return await SiteClient(HttpTransport(http, token, patience), runner, folder).take_part()
+        client = SiteClient(HttpTransport(http, token, patience, audit), runner, site)
+        return await client.take_part(standing=standing, dry_run=dry_run)
 
 
 def _address(url: str, insecure: bool) -> httpx.URL:

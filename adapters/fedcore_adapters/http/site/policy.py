@@ -11,7 +11,6 @@ from msgspec import Struct, structs
 
 from fedcore import privacy
 from fedcore.errors import InvalidInput, PolicyRefused
-from fedcore.harness import read_toml
 from fedcore.settings import did_you_mean, number, whole_number
 
 S = TypeVar("S", bound=Struct)
@@ -63,7 +62,10 @@ class ConfigBounds(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.min is not None and self.max is not None and self.min > self.max:
             raise InvalidInput(f"min={self.min:g} is above max={self.max:g}.")
         if self.values is not None:
-            structs.force_setattr(self, "values", tuple(sorted(_listed(self.values), key=repr)))
+            values = sorted(_listed(self.values), key=repr)
+            if not all(same_value(each, each) for each in values):
+                raise InvalidInput(f"values must be numbers, texts or bools, not {values!r:.100}.")
+            structs.force_setattr(self, "values", tuple(values))
 
     def admits(self, value: Any) -> bool:
         if self.values is not None and not any(same_value(value, each) for each in self.values):
@@ -130,10 +132,17 @@ class SitePolicy(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def from_toml(cls, path: str | PathLike[str]) -> "SitePolicy":
+        from fedcore.harness import read_toml  # Slow to import, and a site may never need it.
+
         try:
             return _built(cls, read_toml(Path(path)))
         except InvalidInput as error:
             raise InvalidInput(f"The policy {path}: {error}") from None
+
+    @property
+    def noises(self) -> bool:
+        """Whether all that leaves must carry noise, the site's own or the run's."""
+        return bool(self.privacy) or any(each.name in LOCAL_MECHANISMS for each in self.require)
 
     def withholds(self, column: object) -> bool:
         """Case and outer spaces do not count, so that "HIV " does not slip past "hiv"."""

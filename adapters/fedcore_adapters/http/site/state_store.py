@@ -4,6 +4,7 @@ The coordinator knows only a random key for each version, and names in every ass
 that counted. An update that is rejected or lost is so rolled back without a word.
 """
 
+import os
 import secrets
 from pathlib import Path
 
@@ -27,7 +28,7 @@ class SiteStateStore:
         if folder is not None:
             try:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                files = folder.glob("[0-9a-f]" * 32 + _SUFFIX)
+                files = sorted(folder.glob("[0-9a-f]" * 32 + _SUFFIX), key=os.path.getmtime)
                 self._inherited = [bytes.fromhex(file.stem) for file in files]
             except OSError as error:
                 raise InvalidInput(f"state_dir cannot be used: {error}") from None
@@ -48,10 +49,7 @@ class SiteStateStore:
             if key in keys:
                 keys.remove(key)
         self._counted.append(key)
-        if len(self._counted) > _COUNTED_KEPT:
-            # Only now is it plain that the versions from before a restart are too old to be named.
-            self._trim(self._inherited, 0)
-            self._trim(self._counted, _COUNTED_KEPT)
+        self._trim(self._counted, _COUNTED_KEPT)
         return state
 
     def put(self, state: bytes) -> bytes:
@@ -63,6 +61,9 @@ class SiteStateStore:
             replace_file(self._path(key), state)
         self._uncounted.append(key)
         self._trim(self._uncounted, _UNCOUNTED_KEPT)
+        # Which versions from before a restart counted is not known, so the newest of them stay.
+        room = _COUNTED_KEPT + _UNCOUNTED_KEPT - len(self._counted) - len(self._uncounted)
+        self._trim(self._inherited, room)
         return key
 
     def _trim(self, keys: list[bytes], kept: int) -> None:

@@ -1,15 +1,18 @@
 """A site's line to the coordinator. It gets each request through, or says why it cannot."""
 
+import hashlib
 import logging
 import secrets
 import ssl
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from random import SystemRandom
 from typing import Any, TypeVar
 
 import anyio
 import httpx
+from anyio import to_thread
 from msgspec import MsgspecError, msgpack
 
 from fedcore.errors import InvalidInput, RunFailed
@@ -24,7 +27,8 @@ from fedcore_adapters.http.protocol import (
     RunInfo,
     Status,
 )
-from fedcore_adapters.http.spool import Spool, append, piece_of
+from fedcore_adapters.http.site.audit import AuditLog
+from fedcore_adapters.http.spool import Cursor, Spool, append, piece_of
 
 T = TypeVar("T")
 
@@ -35,6 +39,8 @@ _SHORTEST_HOLD = 0.1
 _SMALLEST_PIECE = SMALLEST_BODY // 8
 _LARGEST_ANSWER = 256 << 20
 _DOWNLOAD_PIECE = 1 << 20
+_POSTS = {"terms": "poll", "poll": "poll", "join": "join", "log": "progress", "leave": "leave"}
+"""What the audit log calls each route's messages."""
 
 
 class _RetryableError(Exception):
@@ -47,8 +53,15 @@ class _RetryableError(Exception):
 
 
 class HttpTransport:
-    def __init__(self, http: httpx.AsyncClient, token: str, patience: float | None) -> None:
+    """No body leaves before the audit log has it. Sending the same bytes again adds no entry."""
+
+    def __init__(
+        self, http: httpx.AsyncClient, token: str, patience: float | None, audit: AuditLog
+    ) -> None:
         self._http = http
+        self._audit = audit
+        self._audited: dict[str, tuple[str, bytes]] = {}
+        self._run: dict[str, str] = {}
         self._patience = patience
         self._headers = {
             "authorization": f"Bearer {token}",
@@ -64,12 +77,23 @@ class HttpTransport:
     def agree(self, info: RunInfo) -> None:
         self._heartbeat = self._hold = info.heartbeat
         self._piece = self._largest_piece = info.body
+        self._run = {"run": f"{info.run or info.session:.32} at {self._http.base_url}"}
 
-    async def post(self, path: str, message: Any, answer: Any = None) -> Any:
-        return await self._persist(lambda: self.post_once(path, message, answer))
+    def rename(self) -> None:
+        """Call as a new process from now on, which is not told of the last run's end again."""
+        self._headers[PROCESS_HEADER] = secrets.token_hex(16)
+        self._run, self._audited = {}, {}
 
-    async def post_once(self, path: str, message: Any, answer: Any = None) -> Any:
-        return await self._call("POST", path, msgpack.encode(message), answer)
+    async def post(self, path: str, message: Any, answer: Any = None, **details: Any) -> Any:
+        """`details` are for the audit log."""
+        return await self._persist(lambda: self.post_once(path, message, answer, **details))
+
+    async def post_once(self, path: str, message: Any, answer: Any = None, **details: Any) -> Any:
+        body, what = msgpack.encode(message), _POSTS[path.rpartition("/")[2]]
+        if self._audit.durable and self._audited.get(what) != (path, body):
+            await to_thread.run_sync(self._record, what, [body], details)
+            self._audited[what] = path, body
+        return await self._call("POST", path, body, answer)
 
     async def poll(self, path: str, working: str | None, answer: Any) -> Any:
         """A request that the coordinator holds until it has news."""
@@ -122,8 +146,11 @@ class HttpTransport:
             pass
         return spool
 
-    async def upload(self, assignment: str, spool: Spool) -> None:
+    async def upload(self, assignment: str, spool: Spool, what: str, **details: Any) -> None:
         name, arrived = secrets.token_hex(8), 0
+        if self._audit.durable:
+            pieces = iter(partial(Cursor(spool).read, _DOWNLOAD_PIECE), b"")
+            await to_thread.run_sync(self._record, what, pieces, details)
 
         async def attempt() -> int:
             piece = await piece_of(spool, arrived, self._piece)
@@ -141,6 +168,13 @@ class HttpTransport:
 
         while arrived < spool.size:
             arrived = await self._persist(attempt)
+
+    def _record(self, what: str, pieces: Iterable[bytes], details: dict[str, Any]) -> None:
+        size, digest = 0, hashlib.sha256()
+        for piece in pieces:
+            size += len(piece)
+            digest.update(piece)
+        self._audit.append(what, size, digest.hexdigest(), self._run | details)
 
     async def _persist(
         self, attempt: Callable[[], Awaitable[T]], progress: Callable[[], int] = int

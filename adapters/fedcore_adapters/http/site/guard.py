@@ -1,0 +1,194 @@
+"""A policy at work in one run: whether the run fits, whether a turn may run, and what may leave."""
+
+import logging
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+from torch import Tensor
+
+from fedcore.errors import FedcoreWarning, InvalidInput, PolicyRefused
+from fedcore.formats import identifier_of
+from fedcore.ports.executor import WorkerConfig
+from fedcore.ports.jobs import Broadcast, Kind, Notice, Outcome
+from fedcore.ports.stage import Stage
+from fedcore.work import length_of
+from fedcore_adapters.http.site.audit import AuditLog
+from fedcore_adapters.http.site.offer import SiteSetup
+from fedcore_adapters.http.site.policy import LOCAL_MECHANISMS, Requirement, same_value
+
+WITHHELD = "the reason stays at the site, whose own log has it"
+
+_log = logging.getLogger(__name__)
+
+
+class SiteRetired(PolicyRefused):
+    """The run fits, but the site has given all that it may."""
+
+
+class PolicyGuard:
+    def __init__(
+        self, own: SiteSetup, setup: WorkerConfig, audit: AuditLog, state_dir: Path | None
+    ) -> None:
+        """Raises `PolicyRefused` if the run does not fit. `self.setup` is what may be run."""
+        self.policy = policy = own.policy
+        self._own = own
+        self._audit = audit
+        self._shown: dict[str, Any] = {}
+        self._weighs_rows = setup.terms.client_metrics
+        self._ledgers: dict[str, Any] = {}
+        policy.check_columns(own.columns)
+        policy.check_rows(length_of(own.data.train))
+        if policy.noises:
+            raise InvalidInput("A local mechanism of the policy is not built yet.")
+        if policy.privacy is not None:
+            self._ledgers["privacy"] = None
+        for each in policy.require:
+            if each.name not in LOCAL_MECHANISMS:
+                _check_shared_mechanism(each, setup.terms.stages)
+            elif each.name != type(policy.privacy).__name__:
+                ledger = None
+                self._ledgers["require"] = ledger
+        for rule, ledger in self._ledgers.items():
+            try:
+                setup = ledger.protect(setup)
+            except InvalidInput as error:
+                raise PolicyRefused(rule, str(error)) from None
+        terms = setup.terms
+        self.noised = "LocalNoise" in [identifier_of(type(s)) for s in terms.stages]
+        """A local mechanism is in force, be it the site's own or the run's."""
+        self.shares_errors = policy.share_errors and not self.noised
+        self.hides_counts = self.noised and not terms.client_metrics
+        small = {
+            split: None
+            for split in ("val", "test")
+            if self.hides_counts or not self._large_enough(getattr(own.data, split))
+        }
+        self.data = structs.replace(own.data, **small)
+        self.setup = structs.replace(
+            setup,
+            clients=dict.fromkeys(setup.clients or (), self.data),
+            terms=structs.replace(terms, dynamic_state=terms.dynamic_state and not policy.require),
+        )
+        if self.hides_counts and self._weighs_rows and policy.public_rows == 1:
+            message = (
+                "This site's privacy hides its count of rows, and the run weighs updates by "
+                "theirs, so its update weighs as one row. Set public_rows in its policy."
+            )
+            warnings.warn(FedcoreWarning(message, "site-weight"), stacklevel=1)
+
+    def check_config(self, config: Mapping[str, Any]) -> None:
+        """Refuse it, or else show the steward what is new in it."""
+        own = self._own.own_config
+        changed = {k: v for k, v in config.items() if not (k in own and same_value(v, own[k]))}
+        self.policy.check_config(changed)
+        if (shown := plain_config(changed)) != self._shown:
+            self._shown = shown
+            said = (f"{k}={v}{f' (here {own[k]})' if k in own else ''}" for k, v in shown.items())
+            _log.info("The coordinator sets %s.", ", ".join(said) or "no config")
+
+    def begin(self, kind: Kind, notes: dict[int, bytes], broadcast: Broadcast) -> dict[int, bytes]:
+        """Count and pay for a turn, durably, before it runs. Returns the notes to run it with."""
+        if kind == "ask":
+            return notes
+        most = self.policy.max_turns
+        # Tests are capped too. There may be one more of them, of the starting model.
+        if most is not None and self._audit.turns[kind] >= most + (kind == "test"):
+            raise SiteRetired("max_turns", f"the site has taken its {most} turns.")
+        for rule, ledger in self._ledgers.items() if kind == "train" else ():
+            try:
+                notes = ledger.charge(
+                    notes, broadcast.config, broadcast.rounds, broadcast.announced
+                )
+            except LookupError as error:
+                _log.warning("%s", error)
+                raise SiteRetired(rule, "the site's privacy budget is spent.") from None
+            except InvalidInput as error:  # Its text may hold a count.
+                _log.warning("%s", error)
+                raise PolicyRefused(
+                    rule, "the site cannot protect this turn as it must."
+                ) from error
+        self._audit.begin_turn(kind, self.in_force(broadcast.round, broadcast.config))
+        return notes
+
+    def released(self, kind: Kind, outcome: Outcome) -> Outcome:
+        """All of the outcome that may leave."""
+        if outcome.refused and not self.noised:
+            raise PolicyRefused(outcome.refused, outcome.problem.partition(": ")[2])
+        if not self.shares_errors:
+            codes = () if self.noised else dict.fromkeys(each.code for each in outcome.notices)
+            outcome = structs.replace(
+                outcome,
+                problem=outcome.problem and WITHHELD,
+                notices=tuple(
+                    Notice(code, f"It has the warning {code}; {WITHHELD}.") for code in codes
+                ),
+            )
+        if self.noised:
+            status = "done" if outcome.status == "done" else "failed"
+            outcome = structs.replace(outcome, status=status, unchanged=False, dynamic=None)
+        if outcome.status != "done" or kind == "ask":
+            return outcome
+        if kind == "test":
+            large = {s: n for s, n in outcome.examples.items() if n >= self.policy.min_cell}
+            metrics = {s: named for s, named in outcome.metrics.items() if s in large}
+            return structs.replace(outcome, examples=large, metrics=metrics)
+        if self.hides_counts:
+            claimed = self.policy.public_rows if self._weighs_rows else 1
+            return structs.replace(outcome, examples={"train": claimed}, metrics={})
+        if self.setup.terms.client_metrics:  # A task may have used fewer rows than the site has.
+            self.policy.check_rows(outcome.examples["train"])
+        return outcome
+
+    def in_force(self, round: int, config: Mapping[str, Any]) -> dict[str, Any]:
+        """For the audit log."""
+        return {
+            "round": round,
+            "config": plain_config(config),
+            "stages": self.stages(),
+            "privacy": self.spent(),
+        }
+
+    def stages(self) -> list[str]:
+        halves = (stage for stage in self.setup.terms.stages if type(stage) is not Stage)
+        return [
+            f"{identifier_of(type(stage))}("
+            + ", ".join(f"{key}={value!r}" for key, value in stage.settings().items())
+            + ")"
+            for stage in halves
+        ]
+
+    def spent(self) -> list[dict[str, Any]]:
+        return [ledger.spent() for ledger in self._ledgers.values()]
+
+    def _large_enough(self, rows: Any) -> bool:
+        return (length_of(rows) or 0) >= self.policy.min_cell
+
+
+def plain_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return f"a tensor of shape {list(value.shape)}"
+        return value if isinstance(value, str | int | float | None) else repr(value)
+
+    return {str(key): plain(value) for key, value in config.items()}
+
+
+def _check_shared_mechanism(required: Requirement, stages: Sequence[Stage]) -> None:
+    """These have a client half, `Masking` or `Clip`, and leave the rest to the coordinator."""
+    names = [identifier_of(type(stage)) for stage in stages]
+    if required.name == "CentralDP":
+        if "Clip" not in names:
+            raise PolicyRefused("require", "the run has no CentralDP.")
+        return
+    if "Masking" not in names:
+        raise PolicyRefused("require", "the run has no SecureAggregation.")
+    if names.index("Masking") != len(names) - 1:
+        raise PolicyRefused("require", "a stage comes after the masks of SecureAggregation.")
+    count = stages[-1].settings()["count"]
+    if (2 if count is None else count) < (least := required.threshold or 2):
+        raise PolicyRefused(
+            "require", f"SecureAggregation must have a threshold of {least} or more, as a count."
+        )

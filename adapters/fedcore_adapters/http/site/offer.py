@@ -1,0 +1,85 @@
+"""What a site is told of a run before it joins, and what it brings to that run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct, structs
+from torch import nn
+
+from fedcore.clients import ClientData, ClientId
+from fedcore.errors import InvalidInput
+from fedcore.ports.stage import Stage
+from fedcore.ports.task import Task
+from fedcore.weights.modules import without_parallelism
+from fedcore_adapters.http.site.policy import SitePolicy
+
+
+class RunOffer(Struct, frozen=True, kw_only=True):
+    """What the `setup` of `join` is called with."""
+
+    client: ClientId
+    description: dict[str, Any]
+    """The coordinator's `description`, and so its word alone."""
+    policy: SitePolicy
+
+
+class SiteSetup(Struct, frozen=True, kw_only=True):
+    """The arguments of `join` that may differ from run to run."""
+
+    task: Task
+    model: nn.Module
+    data: ClientData
+    policy: SitePolicy
+    columns: Sequence[str] | None = None
+    stages: Sequence[type[Stage]] = ()
+    device: object = None
+    own_config: Mapping[str, Any] = {}
+    """What the task would use anyway. A coordinator that sets the same has changed nothing."""
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "SiteSetup":
+        if unknown := given.keys() - set(cls.__struct_fields__):
+            known = ", ".join(cls.__struct_fields__)
+            raise InvalidInput(f"setup= gave {min(unknown)!r}. It can give {known}.")
+        if missing := [key for key in ("task", "model", "data") if given.get(key) is None]:
+            raise InvalidInput(f"The site has no {missing[0]}. Pass it, or return it from setup=.")
+        own = cls(**given)
+        if not isinstance(own.data, ClientData):
+            kind = type(own.data).__name__
+            raise InvalidInput(f"data= is a {kind}. Wrap it: ClientData(train=...).")
+        if not isinstance(own.model, nn.Module):
+            kind = type(own.model).__name__
+            raise InvalidInput(f"model= is a {kind}. Pass an instance of nn.Module.")
+        if not all(hasattr(own.task, part) for part in ("check", "train", "test")):
+            raise InvalidInput(
+                "task= is not a task. Use FLTask.from_trainer_and_tester(train, test)."
+            )
+        return structs.replace(own, model=without_parallelism(own.model), columns=_columns(own))
+
+
+def _columns(own: SiteSetup) -> tuple[str, ...] | None:
+    """Those that were named, or else those of every split, if each is a table that has some."""
+    if own.columns is not None:
+        return (own.columns,) if isinstance(own.columns, str) else tuple(map(str, own.columns))
+    splits = [each for each in (own.data.train, own.data.val, own.data.test) if each is not None]
+    named: list[Any] = [getattr(each, "columns", None) for each in splits]
+    if any(each is None for each in named):
+        return None
+    return tuple(dict.fromkeys(str(column) for each in named for column in each))
+
+
+def setup_for_offers(
+    setup: Callable[[RunOffer], Mapping[str, Any]] | None, given: Mapping[str, Any]
+) -> Callable[[ClientId, dict[str, Any]], SiteSetup]:
+    """`given` are the arguments of `join`, which what `setup` returns overrides."""
+    if setup is None:
+        fixed = SiteSetup.of(given)
+        return lambda client, description: fixed
+
+    def build(client: ClientId, description: dict[str, Any]) -> SiteSetup:
+        own = setup(RunOffer(client=client, description=description, policy=given["policy"]))
+        if not isinstance(own, Mapping):
+            raise InvalidInput("setup= must return a dict with task, model and data.")
+        return SiteSetup.of({**given, **own})
+
+    return build
