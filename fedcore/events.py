@@ -18,6 +18,7 @@ __all__ = [
     "ClientsRemoved",
     "Event",
     "EventsLost",
+    "MethodChosen",
     "MetricRecorded",
     "ModelTested",
     "PrivacySpent",
@@ -82,6 +83,16 @@ class RoundStarted(_OfAttempt, frozen=True):
     """How many clients were asked to train."""
     racing: bool = False
     """Their order of arrival decides who counts."""
+
+
+@identifier("MethodChosen")
+class MethodChosen(_OfAttempt, frozen=True):
+    """`LocalSGD(fast=True)` chose how some of the round's clients train. Each way comes once."""
+
+    method: str
+    """In groups or one by one, and why."""
+    client: ClientId
+    """The first that trained in this way."""
 
 
 @identifier("UpdateAccepted")

@@ -32,12 +32,13 @@ from fedcore.ports.plan import ENDLESS, Mechanism, Plan, StrategyLike
 from fedcore.ports.platform import Mirror, Platform
 from fedcore.ports.policy import Checkpointing, Sampler, Schedule, Stopping
 from fedcore.ports.stage import Stage
-from fedcore.ports.task import Task, together_of
+from fedcore.ports.task import Task
 from fedcore.settings import checks
 from fedcore.settings.run import RunSettings, checked_settings, fill
 from fedcore.strategies import FedAvg, Strategy
 from fedcore.weights import modules
 from fedcore.work import advice
+from fedcore.work.groups import block_size_for
 
 
 @dataclass(eq=False, repr=False)
@@ -225,8 +226,9 @@ def _checked(given: Federation) -> RunConfig:
     keeping = keeping or (DefaultRetention("last", KeepLastN(1)),)
     adaptive = callable(given.config) or bool(schedules)
     settings.overlap = arguments.may_overlap(settings.overlap, task, plan, adaptive=adaptive)
-    if settings.block_size is None and together_of(task) > 1:
-        settings.block_size = together_of(task)
+    settings.block_size = settings.block_size or block_size_for(
+        setup, roster, plan.cohort or len(roster), configure
+    )
     executor, platform, run_dir = given.executor, given.platform, given.run_dir
     return RunConfig(
         settings=settings,

@@ -5,7 +5,13 @@ from collections.abc import Mapping
 
 from fedcore.clients import ClientId
 from fedcore.engine.job_scheduler import EXCLUDED
-from fedcore.events import ClientFailed, MetricRecorded, UpdateAccepted, UpdateRejected
+from fedcore.events import (
+    ClientFailed,
+    MethodChosen,
+    MetricRecorded,
+    UpdateAccepted,
+    UpdateRejected,
+)
 from fedcore.metrics import Merge, Metrics, Split, merge, merge_rule
 from fedcore.ports.jobs import Outcome
 from fedcore.stores.log import EventLog
@@ -19,12 +25,16 @@ class RoundMetrics:
         self.round = round
         self._log = log
         self._rules = rules
+        self._methods: set[str] = set()
         self._points: dict[tuple[Split, str], list[tuple[float, float]]] = defaultdict(list)
         self._own: dict[tuple[Split, str], float] = {}
 
     def trained(self, outcome: Outcome, staleness: int) -> None:
         client = outcome.client
         assert client is not None
+        if outcome.method and outcome.method not in self._methods:
+            self._methods.add(outcome.method)
+            self._log.append(MethodChosen(outcome.method, client, round=self.round))
         if outcome.status == "done":
             self.accepted += 1
             examples = outcome.examples.get("train", 0)

@@ -98,6 +98,8 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The client that trained also has "val" or "test" data."""
     unchanged: bool = False
     """The trainer changed no parameter."""
+    method: str = ""
+    """How it trained and why, if the task chooses. Only the first of a group says so."""
     dynamic: bytes | None = None
     """The model's dynamic state, encoded."""
     notices: tuple[Notice, ...] = ()

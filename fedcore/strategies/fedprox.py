@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from fedcore.formats import identifier
-from fedcore.ports.stage import Capability, ClientContext, Stage, Update
+from fedcore.ports.groups import ProximalStage
+from fedcore.ports.stage import Capability, ClientContext, Update
 from fedcore.settings.checks import number
 from fedcore.strategies.steps import OptimizerStepHook, ParameterGroup
 from fedcore.strategies.strategy import Strategy
@@ -21,10 +22,8 @@ class FedProx(Strategy):
 
 
 @identifier("Proximal")
-class Proximal(Stage, frozen=True, kw_only=True):
+class Proximal(ProximalStage, frozen=True, kw_only=True):
     capabilities = Capability.WRAPS_TRAINING | Capability.SENDS
-
-    mu: float
 
     def training(self, visit: ClientContext) -> AbstractContextManager[None]:
         return _ProximalGradient(self.mu, visit).watching()

@@ -97,50 +97,24 @@ class DenseClassifier:
             loss, counted = _aten.nll_loss_forward.default(*against)
             grad = _aten.nll_loss_backward.default(self._one, *against, counted)
             grad = torch_private.log_softmax_backward(grad, scores, 1, scores.dtype)
-            grad = self._descend(self._layers, inputs, grad, onward=onward)
+            grad = self._descend(inputs, grad, onward=onward)
         if onward:  # In another layout than its input's, a pool would copy everything twice.
             x.backward(torch.empty_like(x).copy_(grad.view(x.shape)))
         return cast(Tensor, loss)
 
-    @torch.no_grad()
-    def backward_stacked(self, parameters: Sequence[Tensor], x: Tensor, y: Tensor) -> Tensor:
-        """The same for many clients, along the first axis of all three. No target is ignored."""
-        layers = list(zip(parameters[::2], parameters[1::2], strict=True))
-        inputs = [x.flatten(2)]
-        for weight, bias in layers:
-            outputs = torch.baddbmm(bias.unsqueeze(1), inputs[-1], weight.mT)
-            inputs.append(outputs if weight is layers[-1][0] else outputs.relu_())
-        scores, right = inputs.pop().log_softmax(2), y.unsqueeze(2)
-        losses = scores.gather(2, right).mean((1, 2)).neg_()
-        grad = (
-            scores.exp_().scatter_add_(2, right, scores.new_full(right.shape, -1)).div_(y.shape[1])
-        )
-        self._descend(layers, inputs, grad)
-        return losses
-
-    def _descend(
-        self,
-        layers: Sequence[tuple[Tensor, Tensor]],
-        inputs: list[Tensor],
-        grad: Tensor,
-        *,
-        onward: bool = False,
-    ) -> Tensor:
+    def _descend(self, inputs: list[Tensor], grad: Tensor, *, onward: bool) -> Tensor:
         """From the last layer to the first. If `onward`, it returns the first one's input's."""
-        stacked = grad.ndim == 3
-        times = Tensor.bmm if stacked else Tensor.mm
-        add_product = Tensor.baddbmm_ if stacked else Tensor.addmm_
-        for weight, bias in reversed(layers):
+        for weight, bias in reversed(self._layers):
             above, below = grad, inputs.pop()
             if inputs:
-                grad = _aten.threshold_backward.default(times(above, weight), below, 0)
+                grad = _aten.threshold_backward.default(above.mm(weight), below, 0)
             elif onward:
-                grad = times(above, weight)
-            bias.grad = above.sum(-2)
+                grad = above.mm(weight)
+            bias.grad = above.sum(0)
             if (fusion := self._fusion) is None:
-                weight.grad = times(above.mT, below)
+                weight.grad = above.T.mm(below)
             else:
-                add_product(weight, above.mT, below, beta=fusion.keep, alpha=fusion.rate)
+                weight.addmm_(above.T, below, beta=fusion.keep, alpha=fusion.rate)
         return grad
 
 

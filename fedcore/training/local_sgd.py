@@ -14,8 +14,10 @@ from torch.nn.functional import cross_entropy
 
 from fedcore.clients import ClientData
 from fedcore.context import Context
-from fedcore.errors import InvalidInput, InvalidTask
+from fedcore.errors import InvalidInput, InvalidTask, UnsoundMix
 from fedcore.metrics import Split
+from fedcore.ports.batching import Batching
+from fedcore.ports.groups import BlockPart, GroupTrainer
 from fedcore.results import TestResult, TrainResult
 from fedcore.settings.checks import did_you_mean, number, whole_number
 from fedcore.training.batches import (
@@ -24,6 +26,7 @@ from fedcore.training.batches import (
     as_source,
     batch_size_of,
     batches,
+    padded,
     parts_of,
     whole_batches,
 )
@@ -36,9 +39,12 @@ from fedcore.training.descent import (
     optimizer_named,
     stepper,
 )
+from fedcore.training.groups import block
+from fedcore.training.groups.rows import Passes
+from fedcore.training.groups.stacked import Rates
 from fedcore.training.scoring import Criterion, Mean, SplitScore, WeightedLoss, score_batch
-from fedcore.training.stacked import train_stacked
 from fedcore.weights import Weights
+from fedcore.weights.modules import layout_of, named_tensors
 from fedcore.weights.torch_private import BATCH_NORMS
 from fedcore.work.examples import RowCounter, rows_in
 from fedcore.work.notices import notice
@@ -47,6 +53,9 @@ from fedcore.work.reporting import slow_matmuls
 _SGD_RATES = {"lr": 0.1, "momentum": 0.0, "weight_decay": 0.0}
 _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 CONFIG_KEYS = ("lr", "epochs", "steps", "batch_size", "momentum", "weight_decay", "max_grad_norm")
+_NOT_IN_GROUPS = (
+    *("optimizer", "schedule", "mixed_precision", "class_weights", "max_grad_norm", "collate"),
+)
 
 
 class _WithLoss(Struct, frozen=True):
@@ -96,6 +105,9 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
     class_weights: Any = None
     """In the training loss: a list, a dict by class, or "balanced" by each client's own counts."""
     drop_last: bool = False
+    fast: bool = False
+    """Train many clients in one computation where that pays, and take the short cuts of `fused`
+    and `channels_last` where the model allows them. The rounding changes."""
 
     def __post_init__(self) -> None:
         if self.loss is not None and (isinstance(self.loss, type) or not callable(self.loss)):
@@ -160,6 +172,15 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
         more = (self.optimizer, self.schedule, self.mixed_precision, self.class_weights)
         return not self.drop_last and all(each is None for each in more)
 
+    @property
+    def uses_optimizers(self) -> bool:
+        return self.optimizer is not None or self.schedule is not None
+
+    @property
+    def grouping(self) -> GroupTrainer | None:
+        ours = type(self).train_together is LocalSGD.train_together
+        return _Grouping(self) if ours and (self.fast or self.together > 1) else None
+
     def check(self, model: nn.Module, config: Mapping[str, Any]) -> None:
         for key in config:
             if key not in CONFIG_KEYS:
@@ -167,21 +188,40 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
                 raise InvalidTask(f"LocalSGD has no setting {key!r} for config to change.{fix}")
         self._configured(config)._optimization([p for p in model.parameters() if p.requires_grad])
 
+    def batching(self, config: Mapping[str, Any]) -> Batching:
+        """For example-level privacy, which draws the batches itself."""
+        task = self._configured(config)
+        unfit = {
+            'class_weights="balanced"': task.class_weights == "balanced",
+            'mixed_precision="fp16"': task.mixed_precision == "fp16",
+            "drop_last=True": task.drop_last,
+        }
+        if setting := next((name for name, given in unfit.items() if given), None):
+            raise UnsoundMix(
+                f"ExampleDP cannot be combined with {setting}, which makes a row's gradient "
+                "depend on the other rows. Leave it out."
+            )
+        collate = task.collate or padded
+        return Batching(
+            batch_size=task.batch_size, epochs=task.epochs, steps=task.steps, collate=collate
+        )
+
     def train(
         self, model: nn.Module, data: ClientData, config: Mapping[str, Any], context: Context
     ) -> TrainResult:
         task = self._configured(config)
         model.train()
-        if task.channels_last:
+        if task.channels_last or (task.fast and _Grouping(task).takes_channels_last(model, data)):
             for weight in model.parameters():
                 if weight.ndim == 4:  # The activations follow the weights' layout.
                     weight.data = weight.data.to(memory_format=torch.channels_last)
         parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         source = as_source(data.train, model)
         task = task._with_class_weights(source)
-        fusing = task.fused and task.is_plain and task.max_grad_norm is None
+        fused = task.fused or task.fast
+        fusing = fused and task.is_plain and task.max_grad_norm is None
         fuse = fusion(**task.rates) if fusing else None
-        dense = DenseClassifier.of(model, task.loss, fusion=fuse, any_front=task.fused)
+        dense = DenseClassifier.of(model, task.loss, fusion=fuse, any_front=fused)
         precision: Callable[[], Any] = nullcontext
         if task.mixed_precision is not None:
             dtype = _PRECISIONS[task.mixed_precision]
@@ -236,18 +276,17 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
         seeds: Sequence[int],
         config: Mapping[str, Any],
     ) -> Sequence[tuple[TrainResult, Weights] | None]:
-        task = self._configured(config)
-        if (
-            not task.is_plain
-            or task.loss is None
-            or task.collate
-            or task.steps
-            or task.max_grad_norm
-        ):
-            return [None] * len(clients)
-        names = ("lr", "epochs", "batch_size", "momentum", "weight_decay", "shuffle", "fused")
-        settings = {name: getattr(task, name) for name in names}
-        return train_stacked(model, task.loss, [each.train for each in clients], seeds, **settings)
+        """Each client's result and trained tensors, or None for one that is to train alone."""
+        live = dict(named_tensors(model))
+        start = {name: live[name].detach().clone() for name in layout_of(model).tensors}
+        found: list[tuple[TrainResult, Weights] | None] = [None] * len(clients)
+        for part in _Grouping(self).train_block(model, start, clients, seeds, config, 0.0):
+            for member, place in enumerate(part.places):
+                if part.group is not None:
+                    trained = {name: torch.empty_like(tensor) for name, tensor in start.items()}
+                    part.group.trained(member, trained)
+                    found[place] = part.group.results[member], trained
+        return found
 
     @torch.no_grad()
     def test(
@@ -291,7 +330,7 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
 
     def _optimization(self, parameters: list[Tensor]) -> Optimization | None:
         """None if plain steps will do."""
-        if self.optimizer is None and self.schedule is None:
+        if not self.uses_optimizers:
             return None
         build = self.optimizer if callable(self.optimizer) else torch.optim.SGD
         return Optimization(parameters, build, self.rates, self.schedule)
@@ -308,6 +347,58 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
             counts.pop(getattr(self.loss, "ignore_index", IGNORED), None)
             weights = {label: 1 / rows for label, rows in counts.items()}
         return structs.replace(self, loss=WeightedLoss(self.loss, weights), class_weights=None)
+
+
+class _Grouping(Struct, frozen=True):
+    """The task's `GroupTrainer`."""
+
+    task: LocalSGD
+
+    def block_size(
+        self,
+        model: nn.Module,
+        clients: Sequence[ClientData],
+        cohort: int,
+        config: Mapping[str, Any],
+    ) -> int | None:
+        own = _Grouping(self.task._configured(config))
+        if own._obstacle():
+            return None
+        return block.size_for(model, [each.train for each in clients], cohort, own._passes())
+
+    def train_block(
+        self,
+        model: nn.Module,
+        start: Weights,
+        clients: Sequence[ClientData],
+        seeds: Sequence[int],
+        config: Mapping[str, Any],
+        proximal: float,
+    ) -> Iterator[BlockPart]:
+        own = _Grouping(self.task._configured(config))
+        if obstacle := own._obstacle():
+            return iter([block.alone(range(len(clients)), obstacle)])
+        rates, data = Rates(**own.task.rates, proximal=proximal), [each.train for each in clients]
+        return block.train_block(
+            model.train(), start, data, seeds, loss=own._loss, passes=own._passes(), rates=rates
+        )
+
+    def takes_channels_last(self, model: nn.Module, data: ClientData) -> bool:
+        return block.takes_channels_last(model, self._loss, data.train, self._passes())
+
+    def _obstacle(self) -> str:
+        task = self.task
+        if type(task).train is not LocalSGD.train:
+            return f"{type(task).__name__} has a train() of its own"
+        named = (name for name in _NOT_IN_GROUPS if getattr(task, name) is not None)
+        return next((f"{name} is set" for name in named), "")
+
+    def _passes(self) -> Passes:
+        return Passes(**{name: getattr(self.task, name) for name in Passes.__struct_fields__})
+
+    def _loss(self, model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+        with _lone_row_allowed(model) if rows_in(batch) == 1 else nullcontext():
+            return score_batch(self.task.loss, model, batch).loss
 
 
 @contextmanager

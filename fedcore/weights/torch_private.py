@@ -7,8 +7,8 @@ its general path, which is slower and gives the same result.
 import ctypes
 import importlib
 import sys
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import torch
@@ -43,6 +43,14 @@ SKIPS_AUTOGRAD = (
     and _has(_MODULE, *_MODULE_HOOKS)
     and _has(nn.modules.module, *_GLOBAL_MODULE_HOOKS)
     and _has(torch, "_log_softmax_backward_data")
+)
+
+_FUNCTORCH = _found("torch._C", "_functorch")
+LEAVES_VMAP = TRACKS_TENSORS and _has(
+    _FUNCTORCH,
+    *("current_level", "_add_batch_dim", "_remove_batch_dim", "is_batchedtensor"),
+    *("pop_dynamic_layer_stack", "push_dynamic_layer_stack"),
+    *("_is_vmap_fallback_enabled", "_set_vmap_fallback_enabled"),
 )
 
 foreach_add: Any = _found("torch", "_foreach_add")
@@ -92,6 +100,49 @@ def is_hooked(module: nn.Module) -> bool:
 
 def optimizers_are_watched() -> bool:
     return not SKIPS_OPTIMIZERS or any(_OPTIMIZER_HOOKS)
+
+
+class VmapLevel:
+    """The `vmap` that is running, over `size` entries. Needs `LEAVES_VMAP`, as the next does."""
+
+    def __init__(self, size: int) -> None:
+        self._level, self._size = _FUNCTORCH.current_level(), size
+
+    def batched(self, whole: Tensor) -> Tensor:
+        """A tensor with the entries along its first axis, as the mapped function sees it."""
+        return cast(Tensor, _FUNCTORCH._add_batch_dim(whole, 0, self._level))
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return cast(Tensor, _FUNCTORCH._remove_batch_dim(tensor, self._level, self._size, 0))
+
+    def is_batched(self, tensor: Tensor) -> bool:
+        return bool(_FUNCTORCH.is_batchedtensor(tensor))
+
+    def __enter__(self) -> None:
+        """Step out of it: calls work on whole tensors, and may draw random numbers."""
+        self._left = _FUNCTORCH.pop_dynamic_layer_stack()
+
+    def __exit__(self, *failure: object) -> None:
+        _FUNCTORCH.push_dynamic_layer_stack(self._left)
+
+
+@contextmanager
+def no_vmap_loops() -> Iterator[None]:
+    """Where `vmap` has no rule for a call it raises, rather than warn and run a loop."""
+    before = _FUNCTORCH._is_vmap_fallback_enabled()
+    _FUNCTORCH._set_vmap_fallback_enabled(False)
+    try:
+        yield
+    finally:
+        _FUNCTORCH._set_vmap_fallback_enabled(before)
+
+
+def onednn_linear(x: Tensor, matrix: Tensor) -> Tensor:
+    """`x @ matrix.T` for float32 on a CPU, by oneDNN if torch has it."""
+    kernel = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    if kernel is None or not torch.backends.mkldnn.is_available():
+        return torch.mm(x, matrix.T)
+    return cast(Tensor, kernel(x, matrix, None, "none", [], ""))
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:

@@ -62,11 +62,14 @@ class ClientCall:
             log=log,
         )
 
+    def meet_stages(self, replica: Replica) -> None:
+        self.visits = [self._visit(place, replica) for place in range(len(self._terms.stages))]
+
     def hooked(self, replica: Replica) -> AbstractContextManager[object]:
         """Enter each stage's `training` or `testing`."""
         if not self._terms.stages:
             return nullcontext()
-        self.visits = [self._visit(place, replica) for place in range(len(self._terms.stages))]
+        self.meet_stages(replica)
         with ExitStack() as hooks:
             for stage, visit in zip(self._terms.stages, self.visits, strict=True):
                 hook = stage.training if self.split == "train" else stage.testing

@@ -1,11 +1,11 @@
 """One client's turn: train, test, or answer a stage's message."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
-from msgspec import structs
+from msgspec import Struct, structs
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -14,9 +14,9 @@ from fedcore.codec import states
 from fedcore.errors import InvalidInput
 from fedcore.metrics import Metrics, Split
 from fedcore.ports.executor import WorkerConfig
+from fedcore.ports.groups import ProximalStage
 from fedcore.ports.jobs import Assignment, Broadcast, Outcome
 from fedcore.ports.stage import InteractiveStage, Update
-from fedcore.ports.task import BlockTask
 from fedcore.results import TrainResult
 from fedcore.weights import Weights
 from fedcore.work import dynamic, notices, reporting, uploads
@@ -47,6 +47,14 @@ class Observer:
 
     def log_entry(self, entry: LogEntry) -> None:
         """In a worker process, user code wrote to a logger. The host should `handle` it."""
+
+
+class Prepared(Struct, frozen=True):
+    """What a turn need not do, since it was done for a whole block."""
+
+    data: ClientData
+    trained: tuple[TrainResult, Callable[[Weights], None]] | None = None
+    """Its result in a group, and a function that writes its trained tensors."""
 
 
 class ClientRunner:
@@ -82,7 +90,11 @@ class ClientRunner:
         return self._replica.model
 
     def train(
-        self, assignment: Assignment, broadcast: Broadcast, loaded: Weights | None = None
+        self,
+        assignment: Assignment,
+        broadcast: Broadcast,
+        loaded: Weights | None = None,
+        prepared: Prepared | None = None,
     ) -> tuple[Outcome, Update | None]:
         """The update is as it would be sent, and is valid until this object's next call.
 
@@ -91,38 +103,17 @@ class ClientRunner:
         started = time.time()
         notices.begin()
         try:
-            outcome, update = self._train(assignment, broadcast, loaded)
+            outcome, update = self._train(assignment, broadcast, loaded, prepared)
         except (Exception, SystemExit) as error:
             outcome, update = failure(assignment.client, error), None
         timing = {"started": started, "seconds": time.time() - started}
         return structs.replace(outcome, notices=notices.raised(), **timing), update
 
-    def train_together(
-        self, assignments: Sequence[Assignment], broadcast: Broadcast
-    ) -> dict[ClientId | None, tuple[Outcome, Update]]:
-        """What the task can train in one computation. The others are for `train`, one by one."""
-        terms, task, started = self._terms, cast(BlockTask, self._setup.task), time.time()
-        names = [each.client for each in assignments if each.client is not None]
-        try:
-            data = [self._data(name, broadcast) for name in names]
-            seeds = [seed_of(terms, "train", broadcast.round, name) for name in names]
-            self._replica.reset(broadcast.weights, {}, training=True)
-            trained = task.train_together(self._replica.model, data, seeds, broadcast.config)
-        except Exception:  # Alone, the client that is to blame fails, and the others do not.
-            return {}
-        found: dict[ClientId | None, tuple[Outcome, Update]] = {}
-        seconds = (time.time() - started) / max(1, len(names))
-        for place, (name, rows, each) in enumerate(zip(names, data, trained, strict=True)):
-            if each is not None and each[1].keys() == self._travelling.keys():
-                result, weights = each
-                examples = result.examples or 0
-                update = Update(
-                    client=name, examples=examples, weight=examples, delta={}, trained=weights
-                )
-                timing = {"started": started + place * seconds, "seconds": seconds}
-                more = {"unchanged": self._is_unchanged(weights, broadcast), **timing}
-                found[name] = self._outcome(result, rows, update, broadcast, **more), update
-        return found
+    def fresh_model(self) -> nn.Module:
+        """As a trainer would get it, but with any values in the tensors that travel."""
+        self._restore_torch()
+        self._replica.clean()
+        return self.model
 
     def test(self, assignment: Assignment, broadcast: Broadcast) -> Outcome:
         """Run the tester on each of the client's "val" and "test" splits that it has."""
@@ -146,13 +137,22 @@ class ClientRunner:
             return structs.replace(failure(client, error), status="failed")
 
     def _train(
-        self, assignment: Assignment, broadcast: Broadcast, loaded: Weights | None
+        self,
+        assignment: Assignment,
+        broadcast: Broadcast,
+        loaded: Weights | None,
+        prepared: Prepared | None,
     ) -> tuple[Outcome, Update]:
         terms, client = self._terms, assignment.client
         assert client is not None
-        data = self._data(client, broadcast)
+        data = self.data(client, broadcast) if prepared is None else prepared.data
         call = self._begin("train", data, assignment, broadcast, loaded)
-        result = self._call(call, self._setup.task.train, data, broadcast.config)
+        if in_group := prepared and prepared.trained:
+            result, write = in_group
+            call.meet_stages(self._replica)
+            write({name: tensor.data for name, tensor in self._replica.tensors.items()})
+        else:
+            result = self._call(call, self._setup.task.train, data, broadcast.config)
         examples = count_examples(result.examples, data.train, terms.max_examples)
         if not terms.client_metrics:
             examples = min(examples, 1)
@@ -163,7 +163,8 @@ class ClientRunner:
         }
         update = self._update(client, examples, trained.tensors, broadcast)
         for stage, visit in zip(terms.stages, call.visits, strict=True):
-            update = stage.send(update, visit)
+            if not (in_group and isinstance(stage, ProximalStage)):
+                update = stage.send(update, visit)
         return self._outcome(result, data, update, broadcast, **call.kept(), **more), update
 
     def _is_unchanged(self, trained: Weights, broadcast: Broadcast) -> bool:
@@ -211,7 +212,7 @@ class ClientRunner:
 
     def _test(self, assignment: Assignment, broadcast: Broadcast) -> Outcome:
         client, task = assignment.client, self._setup.task
-        data = self._data(client, broadcast)
+        data = self.data(client, broadcast)
         metrics: Metrics = {}
         examples: dict[Split, int] = {}
         for split in ("val", "test"):
@@ -226,7 +227,7 @@ class ClientRunner:
             examples[split] = 1 if unsized else count_examples(result.examples, rows, limit)
         return Outcome(client=client, metrics=metrics, examples=examples)
 
-    def _data(self, client: ClientId | None, broadcast: Broadcast) -> ClientData:
+    def data(self, client: ClientId | None, broadcast: Broadcast) -> ClientData:
         clients, central = self._setup.clients, self._setup.test_data
         if client is None:
             return central if isinstance(central, ClientData) else ClientData(test=central)
@@ -249,12 +250,7 @@ class ClientRunner:
         call = ClientCall(
             self._terms, split, assignment, broadcast, self._device, self._observer.logged
         )
-        if torch.get_num_threads() != self._setup.threads:
-            torch.set_num_threads(self._setup.threads)
-        if not torch.is_grad_enabled():
-            torch.set_grad_enabled(True)
-        if torch.get_default_dtype() is not self._dtype:
-            torch.set_default_dtype(self._dtype)
+        self._restore_torch()
         self._replica.reset(
             broadcast.weights,
             broadcast.announced.get(dynamic.PLACE, {}),
@@ -268,6 +264,14 @@ class ClientRunner:
             if isinstance(rows, DataLoader):
                 seed_loader(rows, call.context.seed)
         return call
+
+    def _restore_torch(self) -> None:
+        if torch.get_num_threads() != self._setup.threads:
+            torch.set_num_threads(self._setup.threads)
+        if not torch.is_grad_enabled():
+            torch.set_grad_enabled(True)
+        if torch.get_default_dtype() is not self._dtype:
+            torch.set_default_dtype(self._dtype)
 
     def _call(self, call: ClientCall, function: Callable[..., R], *arguments: Any) -> R:
         """`function(model, *arguments, context)`, inside the stages' and the framework's hooks."""

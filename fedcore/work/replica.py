@@ -54,11 +54,8 @@ class Replica:
 
         `loaded` are tensors from the last `trained` that have been given these weights since.
         """
-        if self._used:
-            self._undo()
-        if not self._sound:
-            self._rebuild()
-        self._used, self._weights, self._state = True, weights, state
+        self.clean()
+        self._weights, self._state = weights, state
         for name, data in self._data.items():
             if not loaded or loaded.get(name) is not data:
                 data.copy_(weights[name])
@@ -66,6 +63,14 @@ class Replica:
             dynamic.load(self.model, state)
         if not training:
             self.model.eval()
+
+    def clean(self) -> None:
+        """`reset`, but for the values of the layout's tensors."""
+        if self._used:
+            self._undo()
+        if not self._sound:
+            self._rebuild()
+        self._used = True
 
     def trained(self) -> Trained:
         """Take what the trainer did off the model."""

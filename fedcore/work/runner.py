@@ -9,12 +9,12 @@ from torch import nn
 from fedcore.errors import InvalidInput, InvalidUpdate
 from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Broadcast, Job, Outcome, Result
-from fedcore.ports.stage import Capability, Update, capabilities_of
-from fedcore.ports.task import together_of
+from fedcore.ports.stage import Update
 from fedcore.weights import Weights
-from fedcore.work import dynamic
-from fedcore.work.client import ClientRunner, Observer
+from fedcore.work.block_tasks import grouping_of
+from fedcore.work.client import ClientRunner, Observer, Prepared
 from fedcore.work.failures import failure
+from fedcore.work.groups import GroupRunner
 from fedcore.work.sums import Block
 from fedcore.work.validation import UpdateValidator
 
@@ -31,56 +31,56 @@ class Runner:
         self._device = torch.device(setup.device)
         self._observer = observer or Observer()
         self._validator = UpdateValidator(setup.terms)
-        compares = not self._validator.fusable or together_of(setup.task) > 1
+        compares = not self._validator.fusable
         self._client = ClientRunner(setup, self._observer, build, compares=compares)
         self._worker = worker
-        hooked = capabilities_of(*setup.terms.stages) & (
-            Capability.WRAPS_TRAINING | Capability.SENDS
-        )
-        self._batches = (
-            together_of(setup.task) > 1
-            and not hooked
-            and setup.client_timeout is None
-            and not dynamic.with_extra_state(self._client.model)
-        )
+        self._loaded: Weights = {}
+        trainer = None if self.terms.raw_updates else grouping_of(setup.task)
+        self._groups = trainer and GroupRunner(trainer, setup, self._client, self._observer, worker)
 
     def perform(self, job: Job, into: Weights | None = None) -> Result:
         """Run the job's clients in order. `into` is memory for their summed delta."""
-        broadcast = on_device(job.broadcast, self._device)
+        job = structs.replace(job, broadcast=on_device(job.broadcast, self._device))
+        self._loaded = {}
+        if self._groups is not None and job.kind == "train":
+            return self._groups.perform(job, into, self._turn)
         block = Block(self.terms, into)
-        together = {}
-        # After a crash, clients must be told apart, so they run one by one.
-        if self._batches and job.kind == "train" and not any(a.excuse for a in job.assignments):
-            self._observer.began(0)
-            together = self._client.train_together(job.assignments, broadcast)
-        loaded: Weights = {}
         for position, assignment in enumerate(job.assignments):
+            if job.kind == "train" and assignment.excuse is None:
+                self._turn(block, job, position)
+                continue
             self._observer.began(position)
             if assignment.excuse is not None:
                 block.add(assignment.excused())
             elif job.kind == "test":
-                block.add(self._client.test(assignment, broadcast))
-            elif job.kind == "ask":
-                block.add(self._client.answer(assignment))
-            elif assignment.client in together:
-                block.add(*self._checked(*together[assignment.client], broadcast))
+                block.add(self._client.test(assignment, job.broadcast))
             else:
-                outcome, update = self._client.train(assignment, broadcast, loaded)
-                if update is not None and self._validator.can_fuse(update, broadcast):
-                    outcome = structs.replace(outcome, worker=self._worker)
-                    block.add_trained(outcome, update, broadcast.weights)
-                    loaded = update.trained
-                else:
-                    block.add(*self._checked(outcome, update, broadcast, fitted=True))
-                    loaded = {}
+                block.add(self._client.answer(assignment))
         return block.result()
 
+    def _turn(
+        self, block: Block, job: Job, position: int, prepared: Prepared | None = None
+    ) -> Outcome:
+        """Train one client, check its update, and add it to the block."""
+        self._observer.began(position)
+        assignment, broadcast = job.assignments[position], job.broadcast
+        outcome, update = self._client.train(assignment, broadcast, self._loaded, prepared)
+        if update is not None and self._validator.can_fuse(update, broadcast):
+            outcome = structs.replace(outcome, worker=self._worker)
+            block.add_trained(outcome, update, broadcast.weights)
+            self._loaded = update.trained
+        else:
+            outcome, update = self._checked(outcome, update, broadcast)
+            block.add(outcome, update)
+            self._loaded = {}
+        return outcome
+
     def _checked(
-        self, outcome: Outcome, update: Update | None, broadcast: Broadcast, *, fitted: bool = False
+        self, outcome: Outcome, update: Update | None, broadcast: Broadcast
     ) -> tuple[Outcome, Update | None]:
         if update is not None and not self.terms.raw_updates:
             try:
-                update = self._validator.accept(update, broadcast, fitted=fitted)
+                update = self._validator.accept(update, broadcast, fitted=True)
             except InvalidUpdate as error:
                 outcome, update = failure(outcome.client, error), None
         return structs.replace(outcome, worker=self._worker), update

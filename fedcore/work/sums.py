@@ -1,9 +1,10 @@
 """Summing updates. Floating-point addition is not associative, so the order is part of the result.
 
-A block's updates are added in cohort order, and then the blocks' totals are, from the left.
+A block's updates are added in cohort order, after those of any groups, and then the blocks' totals
+are, from the left.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 import torch
 from msgspec import structs
@@ -95,7 +96,7 @@ class Sum:
 
 
 class Block:
-    """Builds a job's result from its clients' outcomes, which must be added in order."""
+    """Builds a job's result from its clients' outcomes, in the order in which they are added."""
 
     def __init__(self, terms: ProtocolConfig, into: Weights | None = None) -> None:
         self._collect = terms.collect or terms.raw_updates
@@ -119,6 +120,15 @@ class Block:
             self._updates.append(structs.replace(update, **kept))
             update = structs.replace(update, delta={})
         self._sum.add(update)
+
+    @property
+    def empty(self) -> bool:
+        return self._sum.empty
+
+    def add_total(self, outcomes: Iterable[Outcome], total: Total) -> None:
+        """The sum of several checked updates. The block may go on in its memory."""
+        self._outcomes += outcomes
+        self._sum.add(total, own=total.delta if self.empty else None)
 
     def add_trained(self, outcome: Outcome, update: Update, start: Weights) -> None:
         """For an update that `UpdateValidator.can_fuse`. See `Sum.add_trained`."""

@@ -32,12 +32,10 @@ def convolving():
     ("build", "task", "settings", "fused"),
     [
         (dense_only, {"weight_decay": 0.1, "epochs": 2}, {}, {True}),
-        (dense_only, {"weight_decay": 0.1, "together": 2}, {}, {True}),
         (convolving, {}, {}, {True}),
         (convolving, {"channels_last": True}, {}, {True}),
         (lambda: nn.Sequential(nn.MaxPool2d(2), *tail(18)), {}, {}, {True}),
         (convolving, {"momentum": 0.5}, {}, {False}),
-        (dense_only, {"momentum": 0.5, "together": 2}, {}, {False}),
         (convolving, {"max_grad_norm": 0.1}, {}, {False}),
         (convolving, {}, {"strategy": strategies.FedProx(1)}, {False}),
         (tied, {}, {}, set()),
@@ -53,9 +51,9 @@ def test_fusing_changes_only_the_rounding(monkeypatch, build, task, settings, fu
 
     seen, descend = set(), dense.DenseClassifier._descend
 
-    def watched(self, layers, *arguments, **options):
-        grad = descend(self, layers, *arguments, **options)
-        seen.add(layers[0][0].grad is None)
+    def watched(self, *arguments, **options):
+        grad = descend(self, *arguments, **options)
+        seen.add(self._layers[0][0].grad is None)
         return grad
 
     monkeypatch.setattr(dense.DenseClassifier, "_descend", watched)

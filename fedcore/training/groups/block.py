@@ -1,0 +1,120 @@
+"""One job's clients: those that can share a computation train in groups, the others are named."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedcore.ports.groups import BlockPart
+from fedcore.training.groups import rule, trials
+from fedcore.training.groups.group import Group, SharedModel
+from fedcore.training.groups.rows import ClientRows, Form, Passes
+from fedcore.training.groups.stacked import Rates
+from fedcore.training.groups.usage import Loss, Usage, guessed_usage
+from fedcore.weights import torch_private
+from fedcore.weights.modules import named_tensors, unwrap
+
+_NO_TENSORS = "their data is empty, or no TensorDataset, Subset of one or plain loader over one"
+
+
+def obstacle_in(model: nn.Module) -> str:
+    """What rules groups out, and can be seen without calling the model."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    kinds = {(t.dtype, t.device) for t in (*trained, *model.buffers()) if t.is_floating_point()}
+    if not torch_private.LEAVES_VMAP:
+        return "this release of torch lacks a function that groups need"
+    if (
+        len(kinds) != 1
+        or {p.dtype for p in trained} - {torch.float32, torch.float64}
+        or not trained
+    ):
+        return "the model's tensors are not all float32, or all float64, on one device"
+    if any(parameter.ndim > 3 and parameter.is_cpu for parameter in trained):
+        return "on a CPU, convolutions gain nothing from a group"
+    if any(any(torch_private.tensor_hooks(parameter)) for parameter in trained):
+        return "a parameter has a hook"
+    return ""
+
+
+def size_for(model: nn.Module, data: Sequence[Any], cohort: int, passes: Passes) -> int | None:
+    """How many clients a block should have, judged by a sample of them, if there is one."""
+    sample = [rows for each in data if (rows := ClientRows.of(each, passes)) is not None]
+    if obstacle_in(model) or 2 * len(sample) < len(data):
+        return None
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    return rule.block_size(sample, guessed_usage(model), trained, cohort)
+
+
+def takes_channels_last(model: nn.Module, loss: Loss, data: Any, passes: Passes) -> bool:
+    convolves = any(parameter.ndim == 4 for parameter in model.parameters())
+    rows = ClientRows.of(data, passes) if convolves else None
+    return rows is not None and trials.allows_channels_last(model, loss, rows.form)
+
+
+def train_block(
+    model: nn.Module,
+    start: Mapping[str, Tensor],
+    data: Sequence[Any],
+    seeds: Sequence[int],
+    *,
+    loss: Loss,
+    passes: Passes,
+    rates: Rates,
+) -> Iterator[BlockPart]:
+    model = unwrap(model)
+    live = {name: tensor for name, tensor in named_tensors(model) if name in start}
+    if obstacle := obstacle_in(model) or _obstacle_here(model, live):
+        yield alone(range(len(data)), obstacle)
+        return
+    shared = SharedModel(model=model, live=live, start=start, loss=loss, rates=rates)
+    forms: dict[Form, dict[int, ClientRows]] = defaultdict(dict)
+    for place, each in enumerate(data):
+        if (rows := ClientRows.of(each, passes)) is None:
+            yield alone([place], _NO_TENSORS)
+        else:
+            forms[rows.form][place] = rows
+    for form, clients in forms.items():
+        if (usage := trials.usage_in_groups(shared, form)).obstacle:
+            yield alone(list(clients), usage.obstacle)
+            continue
+        for choice in rule.choices(clients, usage, live):
+            yield _trained(choice, shared, usage, clients, seeds)
+
+
+def _trained(
+    choice: rule.Choice,
+    shared: SharedModel,
+    usage: Usage,
+    clients: Mapping[int, ClientRows],
+    seeds: Sequence[int],
+) -> BlockPart:
+    places, factored = choice.places, choice.factored
+    if factored is None:
+        return alone(places, choice.reason, considered=True)
+    try:
+        rows = [clients[place] for place in places]
+        group = Group(shared, usage, factored, rows, [seeds[place] for place in places])
+    except Exception as error:  # Alone, the client that is to blame fails, and no other.
+        return alone(places, f"their group raised {error!r:.200}", considered=True)
+    method = (
+        f"in groups, with factors for {', '.join(factored)} and copies of the rest: that costs "
+        "least at these row counts"
+        if factored
+        else "in groups, with copies of all tensors: factors would cost more at these row counts"
+    )
+    return BlockPart(places, method, group, considered=True)
+
+
+def _obstacle_here(model: nn.Module, live: Mapping[str, Tensor]) -> str:
+    if torch_private.optimizers_are_watched():
+        return "something in the process hooks optimizers"
+    travelling = set(map(id, live.values()))
+    if any(p.requires_grad and id(p) not in travelling for p in model.parameters()):
+        return "a trained parameter does not travel"
+    return ""
+
+
+def alone(places: Sequence[int], reason: str, *, considered: bool = False) -> BlockPart:
+    return BlockPart(places, f"one by one, because {reason}", considered=considered)

@@ -1,0 +1,226 @@
+"""A job whose task trains groups of clients: from the groups to checked updates and their sum."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from msgspec import Struct, structs
+from torch import nn
+
+from fedcore.clients import ClientData, ClientId
+from fedcore.ports.executor import WorkerConfig
+from fedcore.ports.groups import (
+    BlockPart,
+    GroupTrainer,
+    ProximalStage,
+    TrainedGroup,
+    stage_against_groups,
+)
+from fedcore.ports.jobs import Job, Outcome, Result
+from fedcore.ports.stage import Capability, Total, Update, capabilities_of
+from fedcore.ports.task import together_of
+from fedcore.weights import Weights
+from fedcore.work import dynamic, notices, reporting
+from fedcore.work.block_tasks import grouping_of
+from fedcore.work.call import seed_of
+from fedcore.work.client import ClientRunner, Observer, Prepared
+from fedcore.work.failures import failure
+from fedcore.work.sums import Block
+
+_MOST_NORM = 1e18
+"""Below it an update passes `check_finite`. Any other is made, and judged, alone."""
+_SAMPLE = 64
+
+Turn = Callable[[Block, Job, int, Prepared | None], Outcome]
+"""Takes one client of the job through its turn, and adds it to the block."""
+
+
+def block_size_for(
+    setup: WorkerConfig,
+    roster: Sequence[ClientId],
+    cohort: int,
+    config: Callable[[int], Mapping[str, Any]],
+) -> int | None:
+    """What suits the task's groups, if it has any. No data is loaded for this."""
+    if together_of(setup.task) > 1:
+        return together_of(setup.task)
+    if (trainer := grouping_of(setup.task)) is None or _obstacle_to_groups(setup, setup.model):
+        return None
+    held, stride = setup.clients, len(roster) // _SAMPLE + 1
+    sample = [held[name] for name in roster[::stride]] if isinstance(held, dict) else []
+    return trainer.block_size(setup.model, sample, cohort, config(1))
+
+
+def _obstacle_to_groups(setup: WorkerConfig, model: nn.Module) -> str:
+    if stage := stage_against_groups(setup.terms.stages):
+        return f"{type(stage).__name__} acts on each client's training"
+    if setup.client_timeout is not None:
+        return "client_timeout times each client"
+    return "the model has extra state" if dynamic.with_extra_state(model) else ""
+
+
+class GroupRunner:
+    """A client that is not accepted leaves no trace: the others are grouped again without it. So
+    the bytes depend on the accepted clients alone, and the log is enough to replay them."""
+
+    def __init__(
+        self,
+        trainer: GroupTrainer,
+        setup: WorkerConfig,
+        client: ClientRunner,
+        observer: Observer,
+        worker: int,
+    ) -> None:
+        self._terms = terms = setup.terms
+        self._trainer, self._client, self._observer = trainer, client, observer
+        self._worker = worker
+        self._device = torch.device(setup.device)
+        self._obstacle = _obstacle_to_groups(setup, client.model)
+        self._proximal = sum(s.mu for s in terms.stages if isinstance(s, ProximalStage))
+        others = capabilities_of(*(s for s in terms.stages if not isinstance(s, ProximalStage)))
+        single = others & (Capability.SENDS | Capability.RECEIVES | Capability.ADDS_EXTRAS)
+        self._sums = terms.client_metrics and not (single or terms.collect or terms.measure_bytes)
+        self._deltas = terms.layout.deltas()
+        self._travelling = terms.layout.having("parameter", "buffer", "counter")
+        self._size = sum(spec.nbytes for spec in self._travelling.values())
+
+    def perform(self, job: Job, into: Weights | None, turn: Turn) -> Result:
+        lost = {n: a.excused() for n, a in enumerate(job.assignments) if a.excuse is not None}
+        data: dict[int, ClientData] = {}
+        for position, assignment in enumerate(job.assignments):
+            if position not in lost and not self._obstacle:
+                self._observer.began(position)
+                try:
+                    data[position] = self._client.data(assignment.client, job.broadcast)
+                except (Exception, SystemExit) as error:
+                    lost[position] = failure(assignment.client, error)
+        apart: set[int] = set()
+        while True:
+            attempt = _Attempt(job, data, Block(self._terms, into), into)
+            self._attempt(attempt, lost, apart, turn)
+            failed = {n: each for n, each in attempt.considered.items() if each.status != "done"}
+            if failed:
+                lost, apart = lost | failed, set()
+            elif attempt.suspects:
+                apart |= attempt.suspects
+            else:
+                # A method tells of the clients' row counts.
+                methods = attempt.methods if self._terms.client_metrics else {}
+                return _in_order(attempt.block.result(), job, methods)
+
+    def _attempt(
+        self, attempt: "_Attempt", lost: Mapping[int, Outcome], apart: set[int], turn: Turn
+    ) -> None:
+        job, block = attempt.job, attempt.block
+        positions = [n for n in range(len(job.assignments)) if n not in lost and n not in apart]
+        alone = dict.fromkeys(apart, True)
+        notices.begin()
+        started = time.time()
+        for part in self._parts(attempt, positions) if positions else ():
+            members = [positions[place] for place in part.places]
+            attempt.methods[min(members)] = part.method
+            if (group := part.group) is None:
+                alone |= dict.fromkeys(members, part.considered)
+            elif not self._sums:
+                for number, position in enumerate(members):
+                    trained = group.results[number], partial(group.trained, number)
+                    prepared = Prepared(attempt.data[position], trained)
+                    attempt.considered[position] = turn(block, job, position, prepared)
+            elif not self._summed(attempt, group, members, started):
+                alone |= dict.fromkeys(attempt.suspects, True)
+            started = time.time()
+        for position in sorted(alone):
+            data = attempt.data.get(position)
+            outcome = turn(block, job, position, data and Prepared(data))
+            if alone[position]:
+                attempt.considered[position] = outcome
+        for outcome in lost.values():
+            block.add(outcome)
+
+    def _parts(self, attempt: "_Attempt", positions: list[int]) -> Iterator[BlockPart]:
+        broadcast, names = attempt.job.broadcast, [each.client for each in attempt.job.assignments]
+        if obstacle := self._obstacle or (
+            "the model has dynamic state" if dynamic.PLACE in broadcast.announced else ""
+        ):
+            return iter([BlockPart(range(len(positions)), f"one by one, because {obstacle}")])
+        self._observer.began(positions[0])
+        return self._trainer.train_block(
+            self._client.fresh_model(),
+            {name: broadcast.weights[name] for name in self._travelling},
+            [attempt.data[n] for n in positions],
+            [seed_of(self._terms, "train", broadcast.round, names[n]) for n in positions],
+            broadcast.config,
+            self._proximal,
+        )
+
+    def _summed(
+        self, attempt: "_Attempt", group: TrainedGroup, members: list[int], started: float
+    ) -> bool:
+        """Add the group's sum, unless one of its updates is in doubt."""
+        norms, counts = group.norms(), [result.examples or 0 for result in group.results]
+        suspects = {
+            position
+            for position, norm, count in zip(members, norms, counts, strict=True)
+            if not (norm < _MOST_NORM and count <= self._terms.max_examples)
+        }
+        if suspects:
+            attempt.suspects |= suspects
+            return False
+        free = attempt.into if attempt.block.empty and self._device.type == "cpu" else None
+        delta = {
+            name: free[name] if free else spec.zeros(self._device)
+            for name, spec in self._deltas.items()
+        }
+        counters = group.total(delta)
+        seconds, raised = (time.time() - started) / len(members), notices.raised()
+        outcomes = [
+            Outcome(
+                client=attempt.job.assignments[position].client,
+                metrics={"train": reporting.metrics_of(group.results[number])},
+                examples={"train": counts[number]},
+                size=self._size,
+                testable=attempt.data[position].val is not None
+                or attempt.data[position].test is not None,
+                unchanged=not norms[number],
+                notices=() if number else raised,
+                started=started + number * seconds,
+                seconds=seconds,
+                worker=self._worker,
+            )
+            for number, position in enumerate(members)
+        ]
+        clients = tuple(each.client for each in outcomes if each.client is not None)
+        total = Total(delta=delta, weight=sum(counts), clients=clients, counters=counters)
+        attempt.block.add_total(outcomes, total)
+        return True
+
+
+class _Attempt(Struct):
+    """One go at a job. The numbers are positions in it."""
+
+    job: Job
+    data: dict[int, ClientData]
+    block: Block
+    into: Weights | None
+    considered: dict[int, Outcome] = {}
+    suspects: set[int] = set()
+    methods: dict[int, str] = {}
+
+
+def _in_order(result: Result, job: Job, methods: Mapping[int, str]) -> Result:
+    position = {each.client: n for n, each in enumerate(job.assignments)}
+
+    def place(each: Outcome | Update) -> int:
+        return position[each.client]
+
+    outcomes, total = sorted(result.outcomes, key=place), result.total
+    for n, method in methods.items():
+        outcomes[n] = structs.replace(outcomes[n], method=method)
+    if total is not None:
+        total = structs.replace(
+            total, clients=tuple(sorted(total.clients, key=position.__getitem__))
+        )
+    updates = tuple(sorted(result.updates, key=place))
+    return Result(outcomes=tuple(outcomes), total=total, updates=updates)
