@@ -30,13 +30,13 @@ def data_folder(name: str) -> Path:
     return folder
 
 
-def peer_python(name: str, *requirements: str) -> Path:
-    """The interpreter of a peer's own venv, which is made on first use."""
+def peer_python(name: str, *requirements: str, base: str | None = None) -> Path:
+    """The interpreter of a peer's own venv, which `base` or this Python makes on first use."""
     venv = _PEERS / name
     python, done = venv / "bin" / "python", venv / "installed"
     if not done.exists() or done.read_text().split() != list(requirements):
         constraints = Path(__file__).parent.parent / "constraints.txt"
-        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        subprocess.run([base or sys.executable, "-m", "venv", venv], check=True)
         for batch in (["torch"], requirements):
             install = [str(python), "-m", "pip", "install", "-q", "-c", str(constraints), *batch]
             subprocess.run(install, check=True)

@@ -94,4 +94,4 @@ def _installed(runner: str) -> Path | None:
     requirement = RUNNERS[runner].requirement
     if requirement and not sandbox.available():
         raise OSError("its loopback-only sandbox needs Linux, root and iproute2.")
-    return peer_python(runner, requirement) if requirement else None
+    return peer_python(runner, requirement, base=RUNNERS[runner].python) if requirement else None

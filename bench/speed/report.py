@@ -8,12 +8,14 @@ from bench.speed.results import Figures, Results
 SPEED_TARGETS = [
     # The workload, the runner, its rival, and how many times as fast it is to be.
     ("mlp", "fedcore", "plain", 1.6),
-    ("mlp", "fedcore", "pfl", 1.5),
-    ("mlp", "fedcore-sgd", "pfl", 2.2),
+    ("mlp", "fedcore", "pfl", 1.3),
+    ("mlp", "fedcore-fast", "pfl", 5.0),
     ("mlp", "fedcore-durable", "fedcore", 1 / 1.1),
-    ("cnn", "fedcore-sgd", "pfl", 1.3),
-    ("linear", "fedcore-sgd", "pfl", 8.0),
-    ("noop", "fedcore", "pfl", 2.0),
+    ("own", "fedcore-fast", "pfl", 3.0),
+    ("text", "fedcore-fast", "pfl", 10.0),
+    ("cnn", "fedcore-fast", "pfl", 1.5),
+    ("linear", "fedcore-fast", "pfl", 10.0),
+    ("noop", "fedcore-tuned", "pfl", 3.0),
     ("big", "fedcore", "pfl", 2.0),
 ]
 

@@ -6,9 +6,13 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
+from bench.speed.workloads import WORKLOADS
+
 MOST_DRIFT = 0.05
 MOST_ACCURACY_GAP = 0.01
 """Runners sum in different orders, and training magnifies what that does to the last bits."""
+_WITH_DROPOUT = 3
+"""How many times as far apart runners may end if they draw different masks."""
 
 
 class Repeat(Struct, frozen=True, kw_only=True):
@@ -62,10 +66,11 @@ def disagreements(results: Results) -> list[str]:
     found = []
     for workload, runners in results.figures.items():
         repeats = [(name, each) for name, figures in runners.items() for each in figures.repeats]
+        slack = _WITH_DROPOUT if WORKLOADS[workload].draws else 1
         for name, repeat in repeats:
             first, yardstick = repeats[0]
             gap = abs((repeat.accuracy or 0) - (yardstick.accuracy or 0))
-            if not (repeat.drift <= MOST_DRIFT and gap <= MOST_ACCURACY_GAP):
+            if not (repeat.drift <= slack * MOST_DRIFT and gap <= slack * MOST_ACCURACY_GAP):
                 found.append(
                     f"{workload}: {name} disagrees with {first}, by {repeat.drift:.1%} in its "
                     f"weights and {gap:.1%} in accuracy."

@@ -10,26 +10,41 @@ class Runner(Struct, frozen=True, kw_only=True):
     flags: tuple[str, ...] = ()
     requirement: str | None = None
     """What a peer's venv holds. Peers open sockets, so they also run in the sandbox."""
+    python: str | None = None
+    """The interpreter to make it with, if not this one."""
     usual: tuple[str, ...] = tuple(WORKLOADS)
     """Its workloads when no runner is asked for by name, chosen to keep the whole run short."""
     repeats: int = 3
 
 
 RUNNERS = {
-    "plain": Runner(module="with_plain", usual=("mlp", "linear", "noop")),
+    "plain": Runner(module="with_plain", usual=("mlp", "own", "linear", "noop")),
     "plain-threads": Runner(module="with_plain", usual=("cnn", "big")),
-    "fedcore": Runner(module="with_fedcore", usual=("mlp", "linear", "noop", "big")),
-    "fedcore-sgd": Runner(module="with_fedcore", flags=("built-in",)),
+    "fedcore": Runner(module="with_fedcore", usual=("mlp", "own", "text", "noop", "big")),
+    "fedcore-fast": Runner(module="with_fedcore", flags=("fast",)),
+    "fedcore-tuned": Runner(module="with_fedcore", flags=("tuned",), usual=("mlp", "noop")),
     "fedcore-durable": Runner(module="with_fedcore", flags=("durable",), usual=("mlp",)),
     "pfl": Runner(module="with_pfl", requirement="pfl==0.6.*"),
-    "flower": Runner(module="with_flower", requirement="flwr[simulation]==1.42.*", repeats=1),
+    "flower": Runner(
+        module="with_flower",
+        requirement="flwr[simulation]==1.42.*",
+        usual=("mlp", "own", "cnn", "linear", "noop", "big"),
+        repeats=1,
+    ),
+    "blazefl": Runner(
+        module="with_blazefl",
+        requirement="blazefl[contrib,reproducibility]==3.0.*",
+        python="python3.14t",
+        usual=("mlp", "own", "text", "linear"),
+        repeats=2,
+    ),
 }
 
 
 def entrants(workload: str, asked: list[str] | None) -> list[str]:
     names = asked or [name for name, runner in RUNNERS.items() if workload in runner.usual]
     trains = WORKLOADS[workload].trains
-    return [name for name in names if trains or "built-in" not in RUNNERS[name].flags]
+    return [name for name in names if trains or "fast" not in RUNNERS[name].flags]
 
 
 def setting(

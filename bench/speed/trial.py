@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from bench.speed.workloads import BATCH, CLIENTS, EXAMPLES, WORKLOADS, Workload
+from bench.speed.workloads import BATCH, WORKLOADS, Workload
 
 WATCH, UNWATCH = "<the last round begins>", "<the last round is over>"
 """What a runner prints, for the process that samples its memory."""
@@ -52,12 +52,17 @@ class Trial:
         return model.to(self.device)
 
     def examples(self, client: int) -> tuple[Tensor, Tensor]:
-        images, labels = _examples(self.inputs if self.workload.trains else None)
-        rows = slice(client * EXAMPLES, (client + 1) * EXAMPLES)
-        return images[rows], labels[rows]
+        workload = self.workload
+        file = Path(self.inputs, f"{workload.data}.pt") if workload.trains else None
+        inputs, labels = _examples(file, workload.starts[-1])
+        rows = slice(workload.starts[client], workload.starts[client + 1])
+        return inputs[rows], labels[rows]
+
+    def datasets(self) -> list[TensorDataset]:
+        return [TensorDataset(*self.examples(client)) for client in range(self.workload.clients)]
 
     def loaders(self) -> list[DataLoader[Any]]:
-        return [DataLoader(TensorDataset(*self.examples(c)), BATCH) for c in range(CLIENTS)]
+        return [DataLoader(each, BATCH) for each in self.datasets()]
 
     def begin(self, round: int) -> list[int]:
         """The round's cohort. A watched round waits for the first sample, as it may be short."""
@@ -81,10 +86,10 @@ class Trial:
 
 
 @cache
-def _examples(inputs: str | None) -> tuple[Tensor, Tensor]:
-    if inputs is None:
-        return torch.zeros(CLIENTS * EXAMPLES), torch.zeros(CLIENTS * EXAMPLES)
+def _examples(file: Path | None, rows: int) -> tuple[Tensor, Tensor]:
+    if file is None:
+        return torch.zeros(rows), torch.zeros(rows)
     # Mapped, so that a runner's processes share it; and read once, so that all of it counts.
-    images, labels = torch.load(Path(inputs, "train.pt"), mmap=True, weights_only=True)
-    images.sum()
-    return images, labels
+    inputs, labels = torch.load(file, mmap=True, weights_only=True)
+    inputs[:rows].sum()
+    return inputs, labels

@@ -1,29 +1,27 @@
 """fedcore as users run it: worker processes, the event log, and every update validated.
 
-Like the peers, it is at its fastest settings: `overlap`, one block for each worker with the
-user's own trainer, and for `LocalSGD`, `channels_last`, `fused` and `together`.
+The settings are the defaults, except that "fast" is `LocalSGD(fast=True)`, "durable" adds a run
+folder, and "tuned" sets `overlap` and one block for each worker.
 """
 
 import math
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 from msgspec import Struct
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 from bench.speed.trial import Trial
-from bench.speed.workloads import BATCH, CLIENTS, LR
+from bench.speed.workloads import BATCH, LR
 from fedcore import ClientData, Context, Federation, FLTask, TrainResult, executors, federate
 from fedcore.events import RoundCompleted
 from fedcore.ports.policy import SampleRequest
 from fedcore.ports.task import Task
 from fedcore.subscribers import Subscription
 from fedcore.training import LocalSGD
-
-_ON_A_CPU = {"mlp": 5, "cnn": 1}
-"""How many clients to train together, if not a worker's whole share: what fits in the cache."""
 
 
 class SameCohorts(Struct, frozen=True):
@@ -44,22 +42,12 @@ def own_trainer(trial: Trial) -> Task:
     return FLTask.from_trainer_and_tester(train)
 
 
-def main(trial: Trial, *, built_in: bool, durable: bool) -> None:
-    data: list[Any]
-    share = math.ceil(trial.workload.cohort / trial.processes)
-    if built_in:
-        together = _ON_A_CPU.get(trial.name, share) if trial.device == "cpu" else share
-        task: Task = LocalSGD(
-            lr=LR,
-            batch_size=BATCH,
-            shuffle=False,
-            together=together,
-            channels_last=True,
-            fused=True,
-        )
-        data = [TensorDataset(*trial.examples(client)) for client in range(CLIENTS)]
-    else:
-        task, data = own_trainer(trial), trial.loaders()
+def main(trial: Trial, flags: list[str]) -> None:
+    fast, tuned = "fast" in flags, "tuned" in flags
+    task = (
+        LocalSGD(lr=LR, batch_size=BATCH, shuffle=False, fast=True) if fast else own_trainer(trial)
+    )
+    data: Sequence[Any] = trial.datasets() if fast else trial.loaders()
     federation = Federation(
         task,
         trial.model(),
@@ -68,13 +56,13 @@ def main(trial: Trial, *, built_in: bool, durable: bool) -> None:
         cohort=trial.workload.cohort,
         sampler=SameCohorts(trial),
         executor=executors.Processes(workers=trial.processes),
-        overlap=trial.name != "big",  # It would hold one more copy of the weights.
-        block_size=None if built_in else share,
+        overlap=tuned or None,
+        block_size=math.ceil(trial.workload.cohort / trial.processes) if tuned else None,
         subscribers=[Subscription(lambda event: trial.end(event.time), kinds=(RoundCompleted,))],
-        run_dir=Path(trial.outputs, "run") if durable else None,
+        run_dir=Path(trial.outputs, "run") if "durable" in flags else None,
     )
     trial.finish(federation.run().weights)
 
 
 if __name__ == "__main__":
-    main(Trial.given(), built_in="built-in" in sys.argv, durable="durable" in sys.argv)
+    main(Trial.given(), sys.argv[2:])

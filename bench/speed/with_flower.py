@@ -14,7 +14,6 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from bench.speed.trial import Trial
-from bench.speed.workloads import EXAMPLES
 
 
 @cache
@@ -31,7 +30,7 @@ def train(message: Any, context: Any) -> Any:
     client = config["cohort"][int(context.node_config["partition-id"])]
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     loss = trial.workload.train(model, loaders[client], torch.device(trial.device))
-    metrics = MetricRecord({"num-examples": EXAMPLES, "loss": loss})
+    metrics = MetricRecord({"num-examples": trial.workload.sizes[client], "loss": loss})
     content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
     return Message(content, reply_to=message)
 

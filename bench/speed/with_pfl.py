@@ -1,6 +1,6 @@
-"""Run in pfl's venv, at its fastest: sliced tensors, and no evaluation, printing or weighting.
+"""Run in pfl's venv, at its fastest: sliced tensors, and no evaluation or printing.
 
-The clients are all of one size, so its plain mean is FedAvg's.
+Where the clients are all of one size, its plain mean is FedAvg's, so it is spared the weighting.
 """
 
 import os
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from bench.speed.trial import Trial
-from bench.speed.workloads import BATCH, CLIENTS, LR, nudge
+from bench.speed.workloads import BATCH, LR, nudge
 
 
 class Classifier(nn.Module):
@@ -27,9 +27,21 @@ class Classifier(nn.Module):
         return {}
 
 
+def _balanced(cohort: list[int], sizes: list[int], processes: int) -> list[int]:
+    """pfl deals clients out in turn. In this order, its processes get nearly equal work."""
+    ranked, loads, order = sorted(cohort, key=lambda client: -sizes[client]), [0] * processes, []
+    for first in range(0, len(ranked), processes):
+        takers = sorted(range(processes), key=loads.__getitem__)
+        dealt = dict(zip(takers, ranked[first : first + processes], strict=True))
+        order += [dealt[process] for process in range(processes)]
+        loads = [load + sizes[dealt[process]] for process, load in enumerate(loads)]
+    return order
+
+
 def simulate(trial: Trial, *, leads: bool) -> None:
     # pfl joins its other processes when it is imported.
     from pfl.aggregate.simulate import SimulatedBackend
+    from pfl.aggregate.weighting import WeightByDatapoints
     from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
     from pfl.callback.base import TrainingProcessCallback
     from pfl.data.dataset import Dataset
@@ -48,9 +60,12 @@ def simulate(trial: Trial, *, leads: bool) -> None:
     model.evaluate = lambda *_: Metrics()  # No setting spares the first round its evaluation.
     if not trial.workload.trains:
         model.do_multiple_epochs_of = lambda *_: nudge(module)
-    clients = [Dataset(trial.examples(client), user_id=str(client)) for client in range(CLIENTS)]
+    sizes = trial.workload.sizes
+    clients = [Dataset(trial.examples(each), user_id=str(each)) for each in range(len(sizes))]
     draw = trial.begin if leads else trial.workload.draw
-    order = (client for round in range(1, trial.rounds + 1) for client in draw(round))
+    cohorts = (draw(round) for round in range(1, trial.rounds + 1))
+    order = (each for cohort in cohorts for each in _balanced(cohort, sizes, trial.processes))
+    weighting = [WeightByDatapoints()] if trial.workload.spread else []
     data = FederatedDataset(clients.__getitem__, order.__next__)
     FederatedAveraging().run(
         algorithm_params=NNAlgorithmParams(
@@ -59,7 +74,7 @@ def simulate(trial: Trial, *, leads: bool) -> None:
             train_cohort_size=trial.workload.cohort,
             val_cohort_size=0,
         ),
-        backend=SimulatedBackend(data, data),
+        backend=SimulatedBackend(data, data, postprocessors=weighting),
         model=model,
         model_train_params=NNTrainHyperParams(
             local_num_epochs=1, local_learning_rate=LR, local_batch_size=BATCH

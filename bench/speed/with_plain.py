@@ -3,12 +3,12 @@
 import torch
 
 from bench.speed.trial import Trial
-from bench.speed.workloads import EXAMPLES
 
 
 def main(trial: Trial) -> None:
     torch.set_num_threads(trial.threads)
     model, loaders, device = trial.model(), trial.loaders(), torch.device(trial.device)
+    sizes = trial.workload.sizes
     local = model.state_dict()
     weights = {name: tensor.clone() for name, tensor in local.items()}
     for round in range(1, trial.rounds + 1):
@@ -19,8 +19,9 @@ def main(trial: Trial) -> None:
                 tensor.copy_(weights[name])
             trial.workload.train(model, loaders[client], device)
             for name, tensor in local.items():
-                sums[name].add_(tensor, alpha=EXAMPLES)
-        weights = {name: total.div_(EXAMPLES * len(cohort)) for name, total in sums.items()}
+                sums[name].add_(tensor, alpha=sizes[client])
+        rows = sum(sizes[client] for client in cohort)
+        weights = {name: total.div_(rows) for name, total in sums.items()}
         trial.end()
     trial.finish(weights)
 

@@ -1,18 +1,20 @@
 """The work that every runner does. The peers' venvs import this, so it needs only torch."""
 
+import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-CLIENTS = 1000
 EXAMPLES = 50
-"""Of each client. They come in one order, as pfl takes them, so all runners end up alike."""
+"""Of a client, on average. They come in one order, as pfl takes them, so all runners end alike."""
+WORDS, TOKENS = 20_000, 32
 BATCH = 10
 LR = 0.1
 
@@ -22,13 +24,28 @@ class Workload:
     model: Callable[[], nn.Module]
     cohort: int
     rounds: int
+    clients: int = 1000
+    data: Literal["fashion-mnist", "banking77"] = "fashion-mnist"
+    spread: float = 0.0
+    """The deviation of the logarithm of a client's rows."""
+    draws: bool = False
+    """It has dropout, which each runner draws in its own way."""
     trains: bool = True
     """If not, a client changes one number, which shows that its update was averaged."""
     threads_pay: bool = False
     """Whether a lone process is fastest with a thread for each core, rather than with one."""
 
+    @cached_property
+    def sizes(self) -> list[int]:
+        rng, center = random.Random(0), math.log(EXAMPLES) - self.spread**2 / 2
+        return [max(1, round(rng.lognormvariate(center, self.spread))) for _ in range(self.clients)]
+
+    @cached_property
+    def starts(self) -> list[int]:
+        return [0, *accumulate(self.sizes)]
+
     def draw(self, round: int) -> list[int]:
-        return sorted(random.Random(round).sample(range(CLIENTS), self.cohort))
+        return sorted(random.Random(round).sample(range(self.clients), self.cohort))
 
     def train(self, model: nn.Module, loader: DataLoader[Any], device: torch.device) -> float:
         """The user's own trainer, written as tutorials write it. It returns the mean loss."""
@@ -69,8 +86,31 @@ def _cnn() -> nn.Sequential:
     )
 
 
+class _Residual(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.norm = nn.Linear(784, 200), nn.LayerNorm(200)
+        self.second, self.dropout = nn.Linear(200, 200), nn.Dropout(0.1)
+        self.last = nn.Linear(200, 10)
+
+    def forward(self, images: Tensor) -> Any:
+        hidden = nn.functional.gelu(self.norm(self.first(images.flatten(1))))
+        return self.last(hidden + self.dropout(nn.functional.gelu(self.second(hidden))))
+
+
+class _MeanOfWords(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.table, self.last = nn.Embedding(WORDS, 128), nn.Linear(128, 77)
+
+    def forward(self, words: Tensor) -> Any:
+        return self.last(self.table(words).mean(1))
+
+
 WORKLOADS = {
     "mlp": Workload(model=lambda: _dense(784, 200, 200, 10), cohort=50, rounds=24),
+    "own": Workload(model=_Residual, cohort=50, rounds=24, spread=1.0, draws=True),
+    "text": Workload(model=_MeanOfWords, cohort=50, rounds=8, clients=200, data="banking77"),
     "cnn": Workload(model=_cnn, cohort=50, rounds=4, threads_pay=True),
     "linear": Workload(model=lambda: _dense(784, 10), cohort=50, rounds=40),
     "noop": Workload(model=lambda: _dense(10, 2), cohort=100, rounds=40, trains=False),
