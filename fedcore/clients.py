@@ -27,17 +27,43 @@ class ClientData(Struct, frozen=True):
     batch_size: int = 32
 
 
+def is_loader_or_dataset(value: Any) -> bool:
+    """Of torch, or of a library that uses the same names."""
+    return any(base.__name__ in ("DataLoader", "Dataset") for base in type(value).__mro__)
+
+
+def as_client_data(client: ClientId, data: Any) -> ClientData:
+    """Anything but a `ClientData`, or a dict of its fields, is the training data."""
+    if isinstance(data, ClientData):
+        return data
+    if isinstance(data, Mapping) and data.keys() & {"train", "val", "test"}:
+        splits = {"val" if k in ("valid", "validation") else k: v for k, v in data.items()}
+        for key in splits.keys() - set(ClientData.__struct_fields__):
+            raise InvalidInput(
+                f"Client {client!r} has the split {key!r}. Name them 'train', 'val' and 'test', "
+                "or pass all of it to the trainer with ClientData(train=...)."
+            )
+        return ClientData(**splits)
+    first = data[0] if isinstance(data, tuple | list) and data else None
+    if is_loader_or_dataset(first):
+        raise InvalidInput(
+            f"Client {client!r} has several loaders or data sets. Say what each is for: "
+            "ClientData(train=..., val=..., test=...)."
+        )
+    return ClientData(train=data)
+
+
 class LazyClients(Mapping[int, ClientData]):
     """Clients `0` to `count - 1`, whose data `load` makes in a worker when it is needed."""
 
-    def __init__(self, count: int, load: Callable[[int], ClientData]) -> None:
+    def __init__(self, count: int, load: Callable[[int], Any]) -> None:
         self._names = range(count)
         self._load = load
 
     def __getitem__(self, client: int) -> ClientData:
         if not isinstance(client, int) or client not in self._names:
             raise KeyError(client)
-        return self._load(client)
+        return as_client_data(client, self._load(client))
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._names)

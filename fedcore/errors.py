@@ -38,19 +38,19 @@ class InvalidReturnType(InvalidTask):
 
 
 class MissingNetParam(InvalidTask):
-    """No parameter of the function is annotated as a model."""
+    """No parameter of the function takes the model."""
 
 
 class MissingDataParam(InvalidTask):
-    """No parameter of the function is annotated as data."""
+    """No parameter of the function takes the data."""
 
 
 class MissingTrainerSpec(InvalidTask):
-    """The function given as a trainer was not decorated as one."""
+    """The function given as a trainer is marked as a tester."""
 
 
 class MissingTesterSpec(InvalidTask):
-    """The function given as a tester was not decorated as one."""
+    """The function given as a tester is marked as a trainer."""
 
 
 class NetTypeMismatch(InvalidTask):

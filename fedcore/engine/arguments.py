@@ -4,12 +4,13 @@ import statistics
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from importlib.metadata import entry_points
 from itertools import islice
-from typing import Any, TypeVar
+from numbers import Number
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
-from fedcore.clients import ClientData, ClientId, Roster
+from fedcore.clients import ClientData, ClientId, Roster, as_client_data, is_loader_or_dataset
 from fedcore.compression import TopK
 from fedcore.compression.lossy import Lossy
 from fedcore.errors import InvalidInput, UnsoundMix
@@ -21,8 +22,9 @@ from fedcore.ports.task import Task
 from fedcore.samplers import Uniform
 from fedcore.stores.event_codec import by_name
 from fedcore.subscribers import Subscription
-from fedcore.work.client import as_client_data
-from fedcore.work.examples import length_of
+from fedcore.tasks import FLTask
+from fedcore.tasks.optimizers import with_specs
+from fedcore.work.examples import is_pair, length_of
 
 T = TypeVar("T")
 
@@ -59,20 +61,40 @@ def config_by_round(
         if frozenset(values) not in accepted:
             task.check(model, values)
             accepted.add(frozenset(values))
-        return values
+        return with_specs(values, model) if isinstance(task, FLTask) else values
 
     of_round(1)
     return of_round
 
 
 def checked_clients(clients: Any) -> Iterable[Any]:
-    if isinstance(clients, str) or not isinstance(clients, Iterable):
-        raise InvalidInput("clients must be a mapping of each client's name to its ClientData.")
+    """A dict of `ClientData`, a lazy mapping, or names alone. Data in a list is named by place."""
+    one_client = is_loader_or_dataset(clients) or is_pair(clients)
+    if isinstance(clients, str) or one_client or not isinstance(clients, Iterable):
+        raise InvalidInput(
+            f"clients= cannot be one {type(clients).__name__}. Pass a list of the clients' loaders "
+            "or data sets, or a dict of them by name."
+        )
+    clients = clients if isinstance(clients, Collection) else list(clients)
+    if not isinstance(clients, Mapping):
+        if _is_name(next(iter(clients), "")):
+            return cast(Iterable[Any], clients)
+        if all(type(each) is tuple and len(each) == 2 and _is_name(each[0]) for each in clients):
+            Roster([name for name, _ in clients])  # It refuses a name that is listed twice.
+            clients = dict(clients)
+        else:
+            clients = dict(enumerate(clients))
     if isinstance(clients, dict):
+        if not all(isinstance(data, ClientData) for data in clients.values()):
+            clients = {name: as_client_data(name, data) for name, data in clients.items()}
         for name, data in clients.items():
-            if (as_client_data(name, data).val is None) and data.test is None:
+            if data.val is None and data.test is None:
                 check_trainable(name, data)
-    return clients if isinstance(clients, Collection) else list(clients)
+    return cast(Iterable[Any], clients)
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str | bytes | Number)
 
 
 def check_trainable(name: ClientId, data: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec import MsgspecError, msgpack, structs
 
-from fedcore.clients import ClientData, ClientId, Roster
+from fedcore.clients import ClientData, ClientId, Roster, as_client_data
 from fedcore.engine import arguments
 from fedcore.engine.run_config import RunConfig
 from fedcore.engine.steering import Command, RoundSetup, Steering, given_values
@@ -127,7 +127,8 @@ class Controls:
 
     def add_clients(self, clients: Mapping[Any, ClientData] | Iterable[ClientId]) -> int:
         names = _names(clients)
-        data = {name: clients[name] for name in names} if isinstance(clients, Mapping) else {}
+        data = clients if isinstance(clients, Mapping) else {}
+        data = {name: as_client_data(name, data[name]) for name in data}
         for name, given in data.items():
             arguments.check_trainable(name, given)
         with self._next_round() as first:

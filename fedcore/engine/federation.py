@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from msgspec import structs
-from torch import nn
 
 from fedcore.checkpointing import ComposedCheckpointingStrategy, KeepBest, KeepLastN
 from fedcore.checkpointing.strategy import DefaultRetention
@@ -28,6 +27,7 @@ from fedcore.errors import InvalidInput
 from fedcore.metrics import Merge, Metrics, merge_rule
 from fedcore.platform import checked_platform, get_platform
 from fedcore.ports.executor import Executor, ProtocolConfig, WorkerConfig
+from fedcore.ports.model import BindsModel, as_given
 from fedcore.ports.plan import ENDLESS, Mechanism, Plan, StrategyLike
 from fedcore.ports.platform import Mirror, Platform
 from fedcore.ports.policy import Checkpointing, Sampler, Schedule, Stopping
@@ -36,6 +36,7 @@ from fedcore.ports.task import Task
 from fedcore.settings import checks
 from fedcore.settings.run import RunSettings, checked_settings, fill
 from fedcore.strategies import FedAvg, Strategy
+from fedcore.tasks import bind
 from fedcore.weights import modules
 from fedcore.work import advice
 from fedcore.work.groups import block_size_for
@@ -49,9 +50,9 @@ class Federation(RunSettings):
     of times: from the beginning without a `run_dir`, and from where it was with one.
     """
 
-    task: Task
-    model: nn.Module
-    clients: Mapping[Any, ClientData] | Iterable[ClientId]
+    task: Task | BindsModel | Callable[..., Any]
+    model: Any
+    clients: Mapping[Any, Any] | Iterable[Any]
     rounds: int | None
     _: KW_ONLY
     strategy: StrategyLike | Stage | None = None
@@ -132,7 +133,7 @@ class Federation(RunSettings):
         if run_dir is None:
             own["snapshots"] = None
         if not isinstance(self.clients, Collection):  # It has run dry.
-            own["clients"] = parent.roster
+            own["clients"] = parent.setup.clients or parent.roster
         fork = dataclasses.replace(self, **own | settings)
         added = {} if "clients" in settings else dict(parent.added)
         child = structs.replace(fork._run_config, added=added)
@@ -147,7 +148,7 @@ class Federation(RunSettings):
     def __repr__(self) -> str:
         run_config = self._run_config
         facts = {
-            "model": type(self.model).__name__,
+            "model": type(as_given(run_config.setup.model)).__name__,
             "clients": len(run_config.roster) + len(run_config.test_only),
             "rounds": self.rounds,
             "cohort": self.cohort or "all",
@@ -169,18 +170,18 @@ def _updated(config: Any, changes: dict[str, Any]) -> Any:
 
 
 def _checked(given: Federation) -> RunConfig:
-    task = one("task", given.task, "train", "FLTask.from_trainer_and_tester(train, test)")
-    model = modules.without_parallelism(one("model", given.model, "state_dict", "Net()"))
-    configure = arguments.config_by_round(given.config, task, model)
+    settings = checked_settings(given)
     roster = Roster(clients := arguments.checked_clients(given.clients))
     if not roster:
         raise InvalidInput("There are no clients. Pass clients={name: ClientData(train=...)}.")
-    held = clients.items() if isinstance(clients, dict) else ()
-    test_only = frozenset(name for name, data in held if data.train is None)
+    data = clients if isinstance(clients, Mapping) else None
+    task, model, data = structs.astuple(bind(given.task, given.model, data, settings.seed))
+    configure = arguments.config_by_round(given.config, task, model)
+    held = data.items() if isinstance(data, dict) else ()
+    test_only = frozenset(name for name, own in held if own.train is None)
     roster = roster.changed((), test_only)
     if given.test_data is not None and not task.tests:
         raise InvalidInput("test_data needs a tester. Pass one to the task, or drop test_data.")
-    settings = checked_settings(given)
     schedules = several("schedules", given.schedules, "adjust", 'schedules.Plateau("lr")')
     bare_plan = _plan(given, settings, max(len(roster), 1), schedules)
     privacy = several("privacy", given.privacy, "adapt", "privacy.CentralDP(...)")
@@ -207,10 +208,10 @@ def _checked(given: Federation) -> RunConfig:
         terms=terms,
         task=task,
         model=model,
-        clients=given.clients if isinstance(given.clients, Mapping) else None,
+        clients=data,
         test_data=given.test_data,
         test_timeout=settings.test_timeout
-        or arguments.test_timeout(settings.client_timeout, given.clients, given.test_data),
+        or arguments.test_timeout(settings.client_timeout, data, given.test_data),
         device=arguments.checked_device(given.device, model),
     )
     keeping = several("checkpointing", given.checkpointing, "checkpointing", "KeepLastN(1)")

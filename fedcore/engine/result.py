@@ -1,6 +1,6 @@
 """What a run gives in the end."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from msgspec import Struct
@@ -10,6 +10,7 @@ from fedcore.clients import ClientId
 from fedcore.errors import InvalidInput
 from fedcore.events import ModelTested, RunStarted, WarningRaised
 from fedcore.metrics import Direction, Metrics, Split
+from fedcore.ports.model import as_given
 from fedcore.stores import Store
 from fedcore.weights import Layout, Weights, weights_sha256
 from fedcore.weights.modules import named_tensors
@@ -26,8 +27,8 @@ _USUAL: list[Criterion] = [
 
 
 class RunResult(Struct, frozen=True, kw_only=True, eq=False):
-    model: nn.Module
-    """A whole copy of the model, with the final weights."""
+    model: Any
+    """A whole copy of the model, with the final weights: a module, an estimator or arrays."""
     weights: Weights
     """The model's `state_dict` on the CPU, without its frozen and local tensors."""
     rounds: int
@@ -40,6 +41,8 @@ class RunResult(Struct, frozen=True, kw_only=True, eq=False):
     """`weights` as the run stores them, with each tied tensor once."""
     best_by: Criterion | None = None
     """The metric, direction and split of the run's `KeepBest`."""
+    module: nn.Module | None = None
+    """`model` as the engine holds it, if that differs."""
 
     @property
     def metrics(self) -> Metrics:
@@ -66,7 +69,7 @@ class RunResult(Struct, frozen=True, kw_only=True, eq=False):
             "checkpointing=KeepBest(name, direction)."
         )
 
-    def model_at(self, round: int | Literal["best"]) -> nn.Module:
+    def model_at(self, round: int | Literal["best"]) -> Any:
         """A copy of the model with the weights of a round that is kept."""
         number = self.best_round if round == "best" else round
         if not isinstance(number, int):
@@ -77,17 +80,17 @@ class RunResult(Struct, frozen=True, kw_only=True, eq=False):
                 "Keep others with checkpointing=, such as KeepBest(...), or rebuild this one with "
                 f"federation.fork(at={number}, rounds={number}).run().model."
             )
-        return dynamic.with_weights(self.model, weights, self._layout())
+        return as_given(dynamic.with_weights(self._module(), weights, self._layout()))
 
-    def client_model(self, client: ClientId) -> nn.Module:
+    def client_model(self, client: ClientId) -> Any:
         """A copy of the final model with this client's own local layers."""
-        model, local = copy_of(self.model), self._layout().having("local")
+        model, local = copy_of(self._module()), self._layout().having("local")
         live = dict(named_tensors(model))
         for owner, part in self.store.state_parts(client, readable=bool(local)).items():
             for name in () if owner == "user" else local.keys() & part.keys():
                 with torch.no_grad():
                     live[name].copy_(part[name])
-        return model
+        return as_given(model)
 
     def __repr__(self) -> str:
         codes = list(dict.fromkeys(each.code for each in self.warnings))
@@ -97,6 +100,9 @@ class RunResult(Struct, frozen=True, kw_only=True, eq=False):
         }
         facts = f"rounds={self.rounds}, reason={self.reason!r}, metrics={metrics}"
         return f"RunResult({facts}, warnings={codes})" if codes else f"RunResult({facts})"
+
+    def _module(self) -> nn.Module:
+        return self.model if self.module is None else self.module
 
     def _layout(self) -> Layout:
         if (started := self.store.last(RunStarted)) is None:

@@ -11,9 +11,8 @@ import anyio
 from anyio import to_thread
 from anyio.abc import TaskGroup
 from msgspec import structs
-from torch import nn
 
-from fedcore.clients import ClientData, ClientId
+from fedcore.clients import ClientId
 from fedcore.engine.bus import Bus, Stream
 from fedcore.engine.controls import Controls
 from fedcore.engine.driver import Driver, OpenedRun
@@ -23,6 +22,7 @@ from fedcore.engine.subscriber_runner import SubscriberRunner
 from fedcore.errors import InvalidInput
 from fedcore.events import Event, WarningRaised
 from fedcore.ports.jobs import Notice
+from fedcore.ports.model import ModelHolder, as_given
 from fedcore.ports.store import E
 from fedcore.stores import event_codec
 
@@ -116,7 +116,7 @@ class Run:
         changes = partial(self.controls.configure, config=config, cohort=cohort)
         return await to_thread.run_sync(partial(changes, server_lr=server_lr, rounds=rounds))
 
-    async def add_clients(self, clients: Mapping[Any, ClientData] | Iterable[ClientId]) -> int:
+    async def add_clients(self, clients: Mapping[Any, Any] | Iterable[ClientId]) -> int:
         """Return the first round that may draw them. Real sites are given by name alone, and so
         may be a client that was removed."""
         return await to_thread.run_sync(self.controls.add_clients, clients)
@@ -125,9 +125,9 @@ class Run:
         """Return the first round without them. Their states are kept, in case they come back."""
         return await to_thread.run_sync(self.controls.remove_clients, clients)
 
-    def model(self) -> nn.Module:
+    def model(self) -> Any:
         """A copy of the model with the newest committed weights."""
-        return self._driver.model()
+        return as_given(self._driver.model())
 
     def __repr__(self) -> str:
         paused = self._opened.controls is not None and self._opened.controls.is_paused
@@ -150,7 +150,8 @@ class Run:
         self._driver.warnings.raise_if_strict()
         final, model, weights = outcome
         self._result = self._result or RunResult(
-            model=model,
+            model=as_given(model),
+            module=model if isinstance(model, ModelHolder) else None,
             weights=weights,
             stored=final.weights,
             rounds=final.rounds,

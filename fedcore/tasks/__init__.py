@@ -1,6 +1,16 @@
 """The user's train and test functions, made into a task."""
 
+from fedcore.tasks.binding import bind
 from fedcore.tasks.decorators import federate
+from fedcore.tasks.loaders import as_loader, columns_of
 from fedcore.tasks.task import FLTask, HuggingFaceFLTask, PyTorchFLTask
 
-__all__ = ["FLTask", "HuggingFaceFLTask", "PyTorchFLTask", "federate"]
+__all__ = [
+    "FLTask",
+    "HuggingFaceFLTask",
+    "PyTorchFLTask",
+    "as_loader",
+    "bind",
+    "columns_of",
+    "federate",
+]

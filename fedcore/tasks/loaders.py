@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    Dataset,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
@@ -20,8 +21,28 @@ from torch.utils.data import (
     default_collate,
 )
 
+from fedcore.tasks.annotations import lineage
 from fedcore.weights import is_plain
 from fedcore.work.examples import drawn_rows, length_of
+
+
+def as_loader(rows: Any, batch_size: int, *, shuffle: bool) -> Any:
+    """A loader over a data set, or over a tuple of tensors. Anything else holds batches already."""
+    if isinstance(rows, tuple) and rows and all(isinstance(each, Tensor) for each in rows):
+        rows = TensorDataset(*rows)
+    if isinstance(rows, Dataset) or "Dataset" in lineage(type(rows)):
+        return loader_for(rows, batch_size, shuffle=shuffle)
+    return rows
+
+
+def columns_of(data: Dataset[Any] | DataLoader[Any]) -> Any:
+    """All of its rows as one batch, in the data set's order."""
+    rows: Any = rows_of(data) if isinstance(data, DataLoader) else data
+    if type(rows) is TensorDataset:
+        return rows.tensors
+    if isinstance(rows, IterableDataset):
+        return default_collate(list(rows))
+    return default_collate([rows[index] for index in range(len(rows))])
 
 
 def loader_for(rows: Any, batch_size: int, *, shuffle: bool) -> DataLoader[Any]:

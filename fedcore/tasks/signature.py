@@ -13,7 +13,7 @@ from fedcore.errors import InvalidReturnType, InvalidTask, MissingDataParam, Mis
 from fedcore.results import TestResult, TrainResult
 from fedcore.tasks.annotations import Leaf, leaves, lineage, scope_of
 
-Wants = Literal["loader", "dataset", "either"]
+Wants = Literal["loader", "dataset", "either", "anything"]
 
 _MODELS = ("Module", "PreTrainedModel", "PeftModel", "SentenceTransformer")
 
@@ -63,6 +63,32 @@ def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
+def free_parameters(
+    function: Callable[..., Any], caller: Mapping[str, Any]
+) -> dict[str, list[Leaf]]:
+    """Those that no `partial` has filled, each with the classes that its annotation allows."""
+    scope = scope_of(function, caller)
+    bound = function.keywords if isinstance(function, functools.partial) else {}
+    return {
+        p.name: [] if p.annotation is p.empty else list(leaves(p.annotation, scope))
+        for p in _named(function)
+        if p.name not in bound
+    }
+
+
+def context_among(free: Mapping[str, list[Leaf]]) -> str | None:
+    return next((n for n, found in free.items() if Context in found or "Context" in found), None)
+
+
+def _named(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    return [
+        parameter
+        for place, parameter in enumerate(inspect.signature(function).parameters.values())
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        and not (place == 0 and parameter.name in ("self", "cls"))
+    ]
+
+
 def _read(
     function: Callable[..., Any], result: type, caller: Mapping[str, Any], loaders: int
 ) -> tuple[dict[str, Any], list[str], list[str]]:
@@ -78,22 +104,15 @@ def _read(
             f"{title}() must return a {result.__name__}. Annotate it with '-> {result.__name__}', "
             f"and return {result.__name__}(loss=...)."
         )
-    parameters = [
-        parameter
-        for place, parameter in enumerate(signature.parameters.values())
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        and not (place == 0 and parameter.name in ("self", "cls"))
-    ]
-    bound = function.keywords if isinstance(function, functools.partial) else {}
-    free = {p.name: list(leaves(p.annotation, scope)) for p in parameters if p.name not in bound}
+    free = free_parameters(function, caller)
     listing = f"Its parameters are: {', '.join(free) or 'none'}."
 
-    wants = {name: wanted for name, found in free.items() if (wanted := _wants(found))}
-    context = next((n for n, found in free.items() if Context in found or "Context" in found), None)
+    wants = {name: wanted for name, found in free.items() if (wanted := wanted_form(found))}
+    context = context_among(free)
     others = {name: found for name, found in free.items() if name not in wants and name != context}
     # A class that is defined further down cannot be looked up yet; failing all else, it is that.
     net, classes = (
-        _first(others, _is_model) or _first(others, lambda x: isinstance(x, str)) or ("", [])
+        _first(others, is_model) or _first(others, lambda x: isinstance(x, str)) or ("", [])
     )
     if not net:
         raise MissingNetParam(
@@ -113,7 +132,7 @@ def _read(
         "context_parameter": context,
         "wants": wants,
     }
-    return shared, data, [p.name for p in parameters if p.name not in (net, context, *data)]
+    return shared, data, [p.name for p in _named(function) if p.name not in (net, context, *data)]
 
 
 def _first(
@@ -125,11 +144,11 @@ def _first(
     return None
 
 
-def _is_model(leaf: Leaf) -> bool:
+def is_model(leaf: Leaf) -> bool:
     return leaf in _MODELS if isinstance(leaf, str) else issubclass(leaf, nn.Module)
 
 
-def _wants(found: list[Leaf]) -> Wants | None:
+def wanted_form(found: list[Leaf]) -> Wants | None:
     names = [name for leaf in found for name in lineage(leaf)]
     loader = "DataLoader" in names
     dataset = any(name.endswith("Dataset") or name == "DatasetDict" for name in names)

@@ -1,108 +1,50 @@
 """A trainer and a tester, and how to call them."""
 
-import inspect
+import copy
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self
 
-import anyio
-from msgspec import structs
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
 
 from fedcore.clients import ClientData
 from fedcore.context import Context
 from fedcore.errors import (
-    InvalidReturnType,
+    InvalidInput,
     InvalidTask,
     MissingTesterSpec,
     MissingTrainerSpec,
     NetTypeMismatch,
 )
 from fedcore.metrics import Split
+from fedcore.ports.model import Binding
 from fedcore.results import TestResult, TrainResult
 from fedcore.settings.checks import did_you_mean
 from fedcore.tasks.annotations import lineage
+from fedcore.tasks.arrays import ArrayModel, is_tree
 from fedcore.tasks.decorators import federate
-from fedcore.tasks.loaders import loader_for, rows_of
-from fedcore.tasks.signature import Spec, TesterSpec, TrainerSpec, name_of
+from fedcore.tasks.function import PlainFunction, UserFunction, function_for
+from fedcore.tasks.signature import name_of
 from fedcore.weights.modules import unwrap
-from fedcore.work.examples import RowCounter
 
-R = TypeVar("R", TrainResult, TestResult)
-
-
-class _Function:
-    """A marked function, with the parameters that the engine fills and those that `config` may."""
-
-    def __init__(self, function: Callable[..., Any], spec: Spec, data: list[str | None]) -> None:
-        self.function = function
-        self.spec = spec
-        self.title = f"{name_of(function)}()"
-        self._data = data
-        parameters = inspect.signature(function).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self.filled = {spec.net_parameter, spec.context_parameter, *data} - {None}
-        self.extras = {p.name: p.default is p.empty for p in named if p.name not in self.filled}
-        self.open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._positional = [(p.name, p.default) for p in named if p.kind is p.POSITIONAL_ONLY]
-
-    def call(
-        self,
-        result: type[R],
-        model: nn.Module,
-        splits: list[Any],
-        batch_size: int,
-        config: Mapping[str, Any],
-        context: Context,
-    ) -> R:
-        arguments: dict[Any, Any] = {**config, self.spec.net_parameter: model}
-        for place, (name, rows) in enumerate(zip(self._data, splits, strict=True)):
-            if name is not None:
-                shuffle = result is TrainResult and place == 0
-                arguments[name] = self._as_wanted(name, rows, batch_size, shuffle)
-        first = cast(str, self._data[0])
-        counter = RowCounter(arguments[first], batches=self.spec.wants[first] == "loader")
-        arguments[first] = counter.data
-        if self.spec.context_parameter is not None:
-            arguments[self.spec.context_parameter] = context
-        positional = [arguments.pop(name, default) for name, default in self._positional]
-        returned = self.function(*positional, **arguments)
-        if not isinstance(returned, result) and inspect.isawaitable(pending := returned):
-            returned = anyio.run(lambda: pending)
-        if not isinstance(returned, result):
-            raise InvalidReturnType(
-                f"{self.title} returned a {type(returned).__name__}. "
-                f"Return {result.__name__}(loss=...)."
-            )
-        if returned.examples is None:
-            return structs.replace(returned, examples=counter.rows())
-        return returned
-
-    def _as_wanted(self, name: str, rows: Any, batch_size: int, shuffle: bool) -> Any:
-        wants = self.spec.wants[name]
-        if wants == "dataset" and isinstance(rows, DataLoader):
-            return rows_of(rows)
-        if wants == "loader" and (isinstance(rows, Dataset) or "Dataset" in lineage(type(rows))):
-            return loader_for(rows, batch_size, shuffle=shuffle)
-        return rows
+_HUGGINGFACE = {"PreTrainedModel", "PeftModel", "SentenceTransformer"}
 
 
 class FLTask:
-    """The functions that a federation runs. Without a tester, nothing is tested."""
+    """A federation's functions, plain or marked. Without a tester, nothing is tested."""
 
     def __init__(
         self, trainer: Callable[..., Any], tester: Callable[..., Any] | None = None
     ) -> None:
-        spec = federate.trainer.spec_of(trainer)
-        if not isinstance(spec, TrainerSpec):
-            raise MissingTrainerSpec(_unmarked(trainer, "trainer"))
-        self._trainer = _Function(trainer, spec, [spec.train_data_param, spec.val_data_param])
+        marks = federate.trainer.spec_of, federate.tester.spec_of
+        if marks[1](trainer) and not marks[0](trainer):
+            raise MissingTrainerSpec(_marked_otherwise(trainer, "trainer"))
+        if marks[0](tester) and not marks[1](tester):
+            raise MissingTesterSpec(_marked_otherwise(tester, "tester"))
+        self._trainer = function_for(trainer, marks[0](trainer), trains=True)
         self._tester = None
+        self._framework = self._trainer.spec.framework
         if tester is not None:
-            other = federate.tester.spec_of(tester)
-            if not isinstance(other, TesterSpec):
-                raise MissingTesterSpec(_unmarked(tester, "tester"))
-            self._tester = _Function(tester, other, [other.test_data_param])
+            self._tester = function_for(tester, marks[1](tester), trains=False)
             _check_related(self._trainer, self._tester)
 
     @classmethod
@@ -119,11 +61,20 @@ class FLTask:
 
     @property
     def framework(self) -> str:
-        return self._trainer.spec.framework
+        return self._framework
 
     @property
     def tests(self) -> bool:
         return self._tester is not None
+
+    def bind(self, model: Any, clients: Mapping[Any, ClientData] | None) -> Binding:
+        task, module = copy.copy(self), _as_module(model)
+        task._trainer = self._trainer.for_model(module)
+        task._tester = self._tester and self._tester.for_model(module)
+        unmarked = isinstance(self._trainer, PlainFunction)
+        if unmarked and _HUGGINGFACE.intersection(lineage(type(unwrap(module)))):
+            task._framework = "huggingface"
+        return Binding(task, module, clients)
 
     def check(self, model: nn.Module, config: Mapping[str, Any]) -> None:
         functions = [self._trainer, *([self._tester] if self._tester else [])]
@@ -178,14 +129,26 @@ class HuggingFaceFLTask(FLTask):
     """`FLTask`, under fed-rag's name."""
 
 
-def _unmarked(function: Callable[..., Any], role: str) -> str:
+def _marked_otherwise(function: Any, role: str) -> str:
     return (
-        f"{name_of(function)}() is not marked as a {role}. Decorate it with "
-        f"@federate.{role}.pytorch or @federate.{role}.huggingface, and pass the trainer first."
+        f"{name_of(function)}() is given as the {role}, but is marked as the other. Pass the "
+        f"trainer first, or decorate it with @federate.{role}.pytorch."
     )
 
 
-def _check_related(trainer: _Function, tester: _Function) -> None:
+def _as_module(model: Any) -> nn.Module:
+    if isinstance(model, nn.Module):
+        return model
+    if is_tree(model):
+        return ArrayModel(model)
+    raise InvalidInput(
+        f"model= cannot be a {type(model).__name__}. Pass a torch.nn.Module, or a dict or a list "
+        "of arrays, such as Keras's get_weights(). For an estimator, pass "
+        "task=fedcore_adapters.sklearn.SklearnTask()."
+    )
+
+
+def _check_related(trainer: UserFunction, tester: UserFunction) -> None:
     pairs = [(a, b) for a in trainer.spec.net_lineages for b in tester.spec.net_lineages]
     if pairs and not any(a[0] in b or b[0] in a for a, b in pairs):
         raise NetTypeMismatch(
@@ -193,7 +156,7 @@ def _check_related(trainer: _Function, tester: _Function) -> None:
         )
 
 
-def _check_model(function: _Function, model: nn.Module) -> None:
+def _check_model(function: UserFunction, model: nn.Module) -> None:
     inner = unwrap(model)
     # A PEFT model stands in for the one that it wraps.
     forms = [model, *(inner.modules() if hasattr(inner, "peft_config") else [inner])]
@@ -206,6 +169,6 @@ def _check_model(function: _Function, model: nn.Module) -> None:
         )
 
 
-def _takes(function: _Function) -> str:
+def _takes(function: UserFunction) -> str:
     spec = function.spec
     return f"{function.title} takes '{spec.net_parameter}: {spec.net_parameter_class_name}'"

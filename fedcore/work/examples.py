@@ -29,22 +29,42 @@ def length_of(data: Any) -> int | None:
             return None
         return count - count % batches.batch_size if batches.drop_last else count
     columns = list(data.values()) if isinstance(data, Mapping) else data
-    if (
-        isinstance(data, tuple | Mapping)
-        and columns
-        and isinstance(columns[0], Tensor | np.ndarray)
-    ):
+    if (isinstance(data, tuple | Mapping) and columns and _is_array(columns[0])) or is_pair(data):
         data = columns[0]
     try:
+        if _is_array(data):  # A sparse matrix has no `len`.
+            return int(data.shape[0])
         return len(data) if isinstance(data, Sized) else None
     except Exception:  # A data set may refuse in any way.
         return None
 
 
+def _is_array(value: Any) -> bool:
+    """Of any library, and a table too."""
+    return hasattr(value, "shape") and hasattr(value, "ndim") and not isinstance(value, Dataset)
+
+
+def is_pair(data: Any) -> bool:
+    """Whether it is inputs and as many targets, rather than two arrays of a kind."""
+    if not isinstance(data, tuple | list) or len(data) != 2 or not all(map(_is_array, data)):
+        return False
+    x, y = (tuple(each.shape) for each in data)
+    return x[:1] == y[:1] and x != y
+
+
+def _is_batch(item: Any) -> bool:
+    """Whether it has inputs of two or more axes, beside as many targets."""
+    fields = list(item.values()) if isinstance(item, Mapping) else item
+    if not isinstance(fields, list | tuple) or not all(map(_is_array, fields)):
+        return False
+    sizes = {tuple(each.shape[:1]) for each in fields}
+    return len(sizes) == 1 and any(each.ndim > 1 for each in fields)
+
+
 def _holds_batches(data: Any) -> bool:
     """Whether it may be a row of ready batches. A tuple of tensors holds columns."""
     if isinstance(data, tuple):
-        return not any(isinstance(each, Tensor | np.ndarray) for each in data[:1])
+        return not any(map(_is_array, data[:1]))
     return isinstance(data, list | deque)
 
 
@@ -66,18 +86,24 @@ def rows_in(batch: Any) -> int:
     if isinstance(batch, Mapping):
         batch = [batch[key] for key in TARGET_KEYS if key in batch] or [*batch.values()][::-1]
     if isinstance(batch, tuple | list):
-        fields = [each for each in batch if isinstance(each, Tensor | np.ndarray | Mapping | list)]
+        fields = [each for each in batch if _is_array(each) or isinstance(each, Mapping | list)]
         if fields:
             return rows_in(fields[-1])
         return max(len(batch), 1) if isinstance(batch, list) else 1
-    return len(batch) if isinstance(batch, Tensor | np.ndarray) and batch.ndim else 1
+    return int(batch.shape[0]) if _is_array(batch) and batch.ndim else 1
 
 
 class RowCounter:
     """Hand `data` to the code that reads it, and then ask `rows`."""
 
-    def __init__(self, data: Any, *, batches: bool) -> None:
-        """`batches` says that what is neither a loader nor a data set holds ready batches."""
+    def __init__(self, data: Any, *, batches: bool | None) -> None:
+        """`batches` says that what is neither a loader nor a data set holds ready batches. None
+        leaves that to the look of its items."""
+        self._unsure = batches is None and not isinstance(data, DataLoader)
+        if batches is None and isinstance(data, list | tuple | deque):
+            batches = bool(data) and _is_batch(data[0])
+        elif batches is None:
+            batches = not hasattr(data, "__getitem__")
         self.data = self._given = data
         self._batches = isinstance(data, DataLoader) or (batches and not isinstance(data, Dataset))
         self._passes: list[int] = []
@@ -86,7 +112,7 @@ class RowCounter:
             indexed = data.batch_sampler is not None and not streamed
             self._watched = not indexed and length_of(data) is None
         else:
-            whole = isinstance(data, list | tuple | deque | Mapping | Tensor | np.ndarray | range)
+            whole = isinstance(data, list | tuple | deque | Mapping | range) or _is_array(data)
             unknown = self._batches or length_of(data) is None
             self._watched = unknown and not whole and isinstance(data, Iterable)
         if self._watched and hasattr(data, "__dict__") and not isinstance(data, Iterator):
@@ -123,7 +149,8 @@ class RowCounter:
         self._passes.append(0)
         place = len(self._passes) - 1
         for item in items:
-            self._passes[place] += rows_in(item) if self._batches else 1
+            batch = _is_batch(item) if self._unsure else self._batches
+            self._passes[place] += rows_in(item) if batch else 1
             yield item
 
 

@@ -21,3 +21,7 @@ class ProcessLock:
     def __exit__(self, *failure: object) -> None:
         if self._lock.locked():
             self._lock.release()
+
+
+GLOBAL_GENERATORS = ProcessLock()
+"""User code in the host draws on the process's global generators, so federations take turns."""

@@ -164,7 +164,7 @@ REFUSED = {
     "a client twice": ({}, "add_clients", {"clients": {"c0": WEST}}, "a client already"),
     "a number among names": ({}, "add_clients", {"clients": {7: WEST}}, "all with integers"),
     "no data": ({}, "add_clients", {"clients": ["west"]}, "has no data"),
-    "bare rows": ({}, "add_clients", {"clients": {"w": small.rows(3)}}, "Wrap it"),
+    "no rows": ({}, "add_clients", {"clients": {"w": None}}, "no training data"),
     "one name": ({}, "remove_clients", {"clients": "c0"}, "in a list"),
     "a stranger": ({}, "remove_clients", {"clients": ["c1", "C0"]}, "Did you mean 'c0'"),
     "everyone": ({}, "remove_clients", {"clients": small.clients()}, "No client would be left"),

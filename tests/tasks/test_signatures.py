@@ -151,7 +151,7 @@ def test_bad_tasks_name_the_fix():
     with pytest.raises(errors.MissingTrainerSpec, match=r"@federate\.trainer"):
         FLTask.from_trainer_and_tester(evaluate, open_ended)
     with pytest.raises(errors.MissingTesterSpec, match=r"@federate\.tester"):
-        FLTask.from_trainer_and_tester(open_ended, fill)
+        FLTask.from_trainer_and_tester(open_ended, open_ended)
     with pytest.raises(errors.NetTypeMismatch, match=r"Net.*Conv1d"):
         FLTask.from_trainer_and_tester(open_ended, evaluate)
     with pytest.raises(errors.NetTypeMismatch, match="is a Sequential"):
