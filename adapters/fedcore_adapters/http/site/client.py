@@ -1,9 +1,10 @@
 """A site and its coordinator: hear of a run, join or decline it, and wait for the next."""
 
+import itertools
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import anyio
 from msgspec import Struct, structs
@@ -14,7 +15,7 @@ from fedcore.weights import Weights
 from fedcore_adapters.http.protocol import Join, RequestRejected, RunEnded, RunInfo, Status, Wait
 from fedcore_adapters.http.site.offer import SiteSetup
 from fedcore_adapters.http.site.runner import SiteConfig, SiteRunner
-from fedcore_adapters.http.site.transport import HttpTransport
+from fedcore_adapters.http.site.transport import CoordinatorLost, HttpTransport
 from fedcore_adapters.http.site.turns import LEAVING_SECONDS, RunDeclined, TurnTaker
 from fedcore_adapters.http.spool import outcome_of
 
@@ -81,6 +82,11 @@ class SiteClient:
             except RunDeclined as declined:
                 _log.warning("Declined the run: %s", declined.error)
                 part = structs.replace(self._part, reason="declined", problem=str(declined.error))
+            except CoordinatorLost as lost:
+                if stays is not True:
+                    raise
+                _log.warning("%s This standing site goes on waiting.", lost)
+                part, self._session = _NO_PART, None
             await self._leave()
             if callable(stays) and not await self._turns.in_thread(stays, part):
                 return part
@@ -90,7 +96,7 @@ class SiteClient:
     async def _next_run(self, *, standing: bool, dry_run: bool) -> Participation:
         past, self._part = self._session, _NO_PART
         while True:
-            answer = await self._transport.poll("terms", None, RunInfo | Wait | RunEnded)
+            answer = await self._news(standing=standing and not dry_run)
             if isinstance(answer, RunEnded):
                 if self._joined or not (standing or dry_run):
                     return self._ended(answer, None)
@@ -107,6 +113,20 @@ class SiteClient:
                 except RequestRejected as rejection:
                     if rejection.status != Status.JOIN_FIRST:
                         raise
+
+    async def _news(self, *, standing: bool) -> RunInfo | Wait | RunEnded:
+        """A standing site sits out a run that is for other sites."""
+        for attempt in itertools.count():
+            try:
+                answer = await self._transport.poll("terms", None, RunInfo | Wait | RunEnded)
+                break
+            except RequestRejected as rejection:
+                if not standing or rejection.status != Status.FORBIDDEN:
+                    raise
+                if not attempt:
+                    _log.warning("%s It waits for the next.", rejection)
+                await anyio.sleep(_ASKING_AGAIN_SECONDS)
+        return cast(RunInfo | Wait | RunEnded, answer)
 
     async def _review(self, info: RunInfo, *, standing: bool, dry_run: bool) -> None:
         """Build the site's side of the run, and check the run against it."""

@@ -128,6 +128,7 @@ class SiteRunner:
         if self._session is not None:
             return
         assert self._info is not None
+        self._states.begin(f"{self._info.run}/{self._info.client}")
         setup, given = self.guard.setup, self._own.device is not None
         self._advice = list(before_starting(setup, device_given=given))
         cluster = ClusterInfo(roster=[self._info.client], cohort=1)

@@ -1,20 +1,23 @@
 """A client's state, which never leaves its site.
 
 The coordinator knows only a random key for each version, and names in every assignment the last one
-that counted. An update that is rejected or lost is so rolled back without a word.
+that counted. An update that is rejected or lost is so rolled back without a word. A key begins with
+a tag of its run, so that one run's versions never push out another's.
 """
 
-import os
+import hashlib
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
-from fedcore.errors import InvalidInput
 from fedcore.stores import replace_file
 
 _SUFFIX = ".state"
 # A coordinator that recovers may go back to a round before the last.
 _COUNTED_KEPT = 3
 _UNCOUNTED_KEPT = 2
+_OTHER_RUNS_KEPT = 8
+_TAG_BYTES = 4
 
 
 class SiteStateStore:
@@ -25,13 +28,18 @@ class SiteStateStore:
         self._uncounted: list[bytes] = []
         self._inherited: list[bytes] = []
         self._lost: set[bytes] = set()
-        if folder is not None:
-            try:
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                files = sorted(folder.glob("[0-9a-f]" * 32 + _SUFFIX), key=os.path.getmtime)
-                self._inherited = [bytes.fromhex(file.stem) for file in files]
-            except OSError as error:
-                raise InvalidInput(f"state_dir cannot be used: {error}") from None
+        self._tag = b""
+
+    def begin(self, run: str) -> None:
+        """Go on with this run's versions, and drop those of all but the latest other runs."""
+        tag = hashlib.sha256(run.encode()).digest()[:_TAG_BYTES]
+        if tag == self._tag:
+            return
+        self._tag, self._counted, self._uncounted, self._lost = tag, [], [], set()
+        keys = self._keys()
+        self._inherited = [key for key in keys if key.startswith(tag)]
+        latest = [*dict.fromkeys([tag, *(key[:_TAG_BYTES] for key in reversed(keys))])]
+        self._trim([key for key in keys if key[:_TAG_BYTES] in latest[1 + _OTHER_RUNS_KEPT :]], 0)
 
     def get(self, key: bytes | None) -> bytes | None:
         """Raises `LookupError` for a state that is lost, once; after that it counts as empty."""
@@ -48,13 +56,14 @@ class SiteStateStore:
         for keys in (self._counted, self._uncounted, self._inherited):
             if key in keys:
                 keys.remove(key)
-        self._counted.append(key)
-        self._trim(self._counted, _COUNTED_KEPT)
+        if key.startswith(self._tag):  # A fork begins with a version that its parent still needs.
+            self._counted.append(key)
+            self._trim(self._counted, _COUNTED_KEPT)
         return state
 
     def put(self, state: bytes) -> bytes:
         """The new version's key. It is durable before the coordinator can hear of it."""
-        key = secrets.token_bytes(16)
+        key = self._tag + secrets.token_bytes(16 - _TAG_BYTES)
         if self._folder is None:
             self._held[key] = state
         else:
@@ -65,6 +74,16 @@ class SiteStateStore:
         room = _COUNTED_KEPT + _UNCOUNTED_KEPT - len(self._counted) - len(self._uncounted)
         self._trim(self._inherited, room)
         return key
+
+    def _keys(self) -> list[bytes]:
+        """Of all versions, the oldest first."""
+        if self._folder is None:
+            return list(self._held)
+        written = {}
+        for file in self._folder.glob("[0-9a-f]" * 32 + _SUFFIX):
+            with suppress(FileNotFoundError):  # Another process may serve another run from here.
+                written[bytes.fromhex(file.stem)] = file.stat().st_mtime_ns
+        return sorted(written, key=written.__getitem__)
 
     def _trim(self, keys: list[bytes], kept: int) -> None:
         while len(keys) > kept:

@@ -52,6 +52,10 @@ class _RetryableError(Exception):
         self.pause = pause
 
 
+class CoordinatorLost(RunFailed):
+    """It gave no answer for `patience`."""
+
+
 class HttpTransport:
     """No body leaves before the audit log has it. Sending the same bytes again adds no entry."""
 
@@ -82,7 +86,7 @@ class HttpTransport:
     def rename(self) -> None:
         """Call as a new process from now on, which is not told of the last run's end again."""
         self._headers[PROCESS_HEADER] = secrets.token_hex(16)
-        self._run, self._audited = {}, {}
+        self._run, self._heard = {}, time.monotonic()
 
     async def post(self, path: str, message: Any, answer: Any = None, **details: Any) -> Any:
         """`details` are for the audit log."""
@@ -203,7 +207,7 @@ class HttpTransport:
                 "certificate authority as ca=, or the site's bundle."
             ) from None
         if self._patience is not None and time.monotonic() - self._heard > self._patience:
-            raise RunFailed(
+            raise CoordinatorLost(
                 f"The coordinator at {url} gave no answer for patience={self._patience:g} "
                 f"seconds ({error!r}). Check that it runs and can be reached, and join again."
             ) from None
