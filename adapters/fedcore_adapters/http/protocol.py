@@ -121,6 +121,8 @@ class Poll(Struct, frozen=True):
     hold: Annotated[float, Meta(ge=0)]
     working: Name | None = None
     """The assignment that the site was given last."""
+    standing: bool = False
+    """It would rather wait than be refused, while a run for other sites is open."""
 
 
 class SiteAssignment(Struct, frozen=True, kw_only=True, tag="Order"):

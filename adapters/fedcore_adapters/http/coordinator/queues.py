@@ -169,8 +169,11 @@ class AssignmentQueues:
 
     # The sites' side.
 
+    def is_member(self, client: ClientId) -> bool:
+        return client in self._queues
+
     def check_member(self, client: ClientId) -> None:
-        if client not in self._queues:
+        if not self.is_member(client):
             raise RequestRejected(
                 Status.FORBIDDEN, f"The site {client!r} is not a client of this run."
             )

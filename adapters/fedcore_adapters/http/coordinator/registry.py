@@ -39,11 +39,13 @@ class SessionRegistry:
         return session
 
     def enter(
-        self, client: ClientId, process: str, wakeup: Wakeup | None
+        self, client: ClientId, process: str, wakeup: Wakeup | None, *, standing: bool
     ) -> SiteSession | RunEnded | None:
         """The open run; or the last one's end, for a site that missed it; or else wait."""
         with self._lock:
             session = self.session
+            if standing and session is not None and not session.queues.is_member(client):
+                session = None
             if session is not None and not (session.end and client in session.queues.departed()):
                 return session
             if self._end is not None and self._told.setdefault(client, process) == process:

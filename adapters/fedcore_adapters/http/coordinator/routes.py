@@ -72,7 +72,8 @@ class SiteRoutes:
     async def terms(self, request: Request) -> Response:
         client, process = _caller(request)
         poll = await self._message(request, Poll)
-        found = await self._held(request, poll, partial(self._registry.enter, client, process))
+        enter = partial(self._registry.enter, client, process, standing=poll.standing)
+        found = await self._held(request, poll, enter)
         if not isinstance(found, SiteSession):
             return _reply(found)
         found.queues.check_member(client)

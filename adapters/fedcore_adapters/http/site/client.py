@@ -1,10 +1,9 @@
 """A site and its coordinator: hear of a run, join or decline it, and wait for the next."""
 
-import itertools
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any
 
 import anyio
 from msgspec import Struct, structs
@@ -21,6 +20,7 @@ from fedcore_adapters.http.spool import outcome_of
 
 _log = logging.getLogger(__name__)
 _ASKING_AGAIN_SECONDS = 0.5
+_NEWS = RunInfo | Wait | RunEnded
 
 
 class Participation(Struct, frozen=True, kw_only=True):
@@ -96,7 +96,7 @@ class SiteClient:
     async def _next_run(self, *, standing: bool, dry_run: bool) -> Participation:
         past, self._part = self._session, _NO_PART
         while True:
-            answer = await self._news(standing=standing and not dry_run)
+            answer = await self._transport.poll("terms", None, _NEWS, standing=standing)
             if isinstance(answer, RunEnded):
                 if self._joined or not (standing or dry_run):
                     return self._ended(answer, None)
@@ -113,20 +113,6 @@ class SiteClient:
                 except RequestRejected as rejection:
                     if rejection.status != Status.JOIN_FIRST:
                         raise
-
-    async def _news(self, *, standing: bool) -> RunInfo | Wait | RunEnded:
-        """A standing site sits out a run that is for other sites."""
-        for attempt in itertools.count():
-            try:
-                answer = await self._transport.poll("terms", None, RunInfo | Wait | RunEnded)
-                break
-            except RequestRejected as rejection:
-                if not standing or rejection.status != Status.FORBIDDEN:
-                    raise
-                if not attempt:
-                    _log.warning("%s It waits for the next.", rejection)
-                await anyio.sleep(_ASKING_AGAIN_SECONDS)
-        return cast(RunInfo | Wait | RunEnded, answer)
 
     async def _review(self, info: RunInfo, *, standing: bool, dry_run: bool) -> None:
         """Build the site's side of the run, and check the run against it."""

@@ -17,6 +17,8 @@ _SUFFIX = ".state"
 _COUNTED_KEPT = 3
 _UNCOUNTED_KEPT = 2
 _OTHER_RUNS_KEPT = 8
+_OTHER_RUNS_HELD = 1
+"""In memory, where only a fork's parent is of use."""
 _TAG_BYTES = 4
 
 
@@ -36,10 +38,13 @@ class SiteStateStore:
         if tag == self._tag:
             return
         self._tag, self._counted, self._uncounted, self._lost = tag, [], [], set()
-        keys = self._keys()
-        self._inherited = [key for key in keys if key.startswith(tag)]
-        latest = [*dict.fromkeys([tag, *(key[:_TAG_BYTES] for key in reversed(keys))])]
-        self._trim([key for key in keys if key[:_TAG_BYTES] in latest[1 + _OTHER_RUNS_KEPT :]], 0)
+        runs: dict[bytes, list[bytes]] = {}
+        for key in reversed(self._keys()):
+            runs.setdefault(key[:_TAG_BYTES], []).insert(0, key)
+        self._inherited = runs.pop(tag, [])
+        kept = _OTHER_RUNS_HELD if self._folder is None else _OTHER_RUNS_KEPT
+        for age, keys in enumerate(runs.values()):
+            self._trim(keys, 1 + _UNCOUNTED_KEPT if age < kept else 0)
 
     def get(self, key: bytes | None) -> bytes | None:
         """Raises `LookupError` for a state that is lost, once; after that it counts as empty."""

@@ -99,13 +99,13 @@ class HttpTransport:
             self._audited[what] = path, body
         return await self._call("POST", path, body, answer)
 
-    async def poll(self, path: str, working: str | None, answer: Any) -> Any:
+    async def poll(self, path: str, working: str | None, answer: Any, *, standing: bool = False) -> Any:
         """A request that the coordinator holds until it has news."""
 
         async def attempt() -> Any:
             began = time.monotonic()
             try:
-                found = await self.post_once(path, Poll(self._hold, working), answer)
+                found = await self.post_once(path, Poll(self._hold, working, standing), answer)
             except (httpx.ReadError, httpx.RemoteProtocolError, _RetryableError):
                 # Something on the way may cut idle connections, so ask for shorter holds.
                 if (lasted := time.monotonic() - began) > 2 * _SHORTEST_HOLD:
