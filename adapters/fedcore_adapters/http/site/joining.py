@@ -8,14 +8,11 @@ from typing import Any
 
 import httpx
 from anyio import to_thread
-from torch import nn
 
-from fedcore.clients import ClientData
 from fedcore.errors import InvalidInput
 from fedcore.executors import Processes
 from fedcore.ports.executor import Executor
 from fedcore.ports.stage import Stage
-from fedcore.ports.task import Task
 from fedcore.settings import number, whole_number
 from fedcore_adapters.http.addresses import is_loopback
 from fedcore_adapters.http.site.audit import AuditLog
@@ -36,9 +33,9 @@ _POOL = httpx.Limits(keepalive_expiry=25)
 async def join(
     url: str,
     *,
-    task: Task | None = None,
-    model: nn.Module | None = None,
-    data: ClientData | None = None,
+    task: Any = None,
+    model: Any = None,
+    data: Any = None,
     setup: Callable[[RunOffer], Mapping[str, Any]] | None = None,
     policy: SitePolicy | None = None,
     columns: Sequence[str] | None = None,
@@ -60,6 +57,7 @@ async def join(
 ) -> Participation:
     """Take part in the run at `url` until it ends. Cancel it to leave.
 
+    task, model, data: as a `Federation` takes them. A table alone as `data` answers studies.
     setup: called on a thread for each run, with its offer. It returns a dict that holds any of
         task, model, data, columns, stages, device, policy and own_config, or raises to decline.
     policy: what this site allows. A run that does not fit raises `PolicyRefused`.
@@ -75,7 +73,8 @@ async def join(
     stages: classes of your own that the run's strategy uses.
     approve: sees the stages that would run here, with their settings, and may decline.
     executor: runs the trainer; the default is one worker process.
-    patience: seconds without an answer after which to give up; None is never.
+    patience: seconds without an answer after which to give up; None is never. With
+        `standing=True` the site gives up that run alone.
     proxy: the default follows HTTPS_PROXY and NO_PROXY.
     insecure: allow plain HTTP to an address that is not loopback.
     """
@@ -88,7 +87,8 @@ async def join(
             "SitePolicy.from_toml(path)."
         )
     policy = policy or SitePolicy(share_errors=True)
-    if state_dir is None and (policy.privacy or any(each.epsilon for each in policy.require)):
+    budget = policy.privacy or any(each.epsilon for each in policy.require)
+    if budget and state_dir is None and not dry_run:
         raise InvalidInput("The policy has a privacy budget. Pass state_dir=, to keep its ledger.")
     patience = None if patience is None else number("patience", patience, above=0)
     given = {"task": task, "model": model, "data": data, "policy": policy, "columns": columns}

@@ -6,11 +6,11 @@ from typing import Any
 from msgspec import Struct, structs
 from torch import nn
 
-from fedcore.clients import ClientData, ClientId
+from fedcore.clients import ClientData, ClientId, as_client_data
 from fedcore.errors import InvalidInput
 from fedcore.ports.stage import Stage
 from fedcore.ports.task import Task
-from fedcore.weights.modules import without_parallelism
+from fedcore.tasks import bind
 from fedcore_adapters.http.site.policy import SitePolicy
 
 
@@ -43,18 +43,9 @@ class SiteSetup(Struct, frozen=True, kw_only=True):
             raise InvalidInput(f"setup= gave {min(unknown)!r}. It can give {known}.")
         if missing := [key for key in ("task", "model", "data") if given.get(key) is None]:
             raise InvalidInput(f"The site has no {missing[0]}. Pass it, or return it from setup=.")
-        own = cls(**given)
-        if not isinstance(own.data, ClientData):
-            kind = type(own.data).__name__
-            raise InvalidInput(f"data= is a {kind}. Wrap it: ClientData(train=...).")
-        if not isinstance(own.model, nn.Module):
-            kind = type(own.model).__name__
-            raise InvalidInput(f"model= is a {kind}. Pass an instance of nn.Module.")
-        if not all(hasattr(own.task, part) for part in ("check", "train", "test")):
-            raise InvalidInput(
-                "task= is not a task. Use FLTask.from_trainer_and_tester(train, test)."
-            )
-        return structs.replace(own, model=without_parallelism(own.model), columns=_columns(own))
+        bound, data = bind(given["task"], given["model"]), as_client_data("data=", given["data"])
+        own = cls(**{**given, "task": bound.task, "model": bound.model, "data": data})
+        return structs.replace(own, columns=_columns(own))
 
 
 def _columns(own: SiteSetup) -> tuple[str, ...] | None:
@@ -62,7 +53,8 @@ def _columns(own: SiteSetup) -> tuple[str, ...] | None:
     if own.columns is not None:
         return (own.columns,) if isinstance(own.columns, str) else tuple(map(str, own.columns))
     splits = [each for each in (own.data.train, own.data.val, own.data.test) if each is not None]
-    named: list[Any] = [getattr(each, "columns", None) for each in splits]
+    tables = [each[0] if isinstance(each, tuple) and each else each for each in splits]  # (X, y)
+    named: list[Any] = [getattr(each, "columns", None) for each in tables]
     if any(each is None for each in named):
         return None
     return tuple(dict.fromkeys(str(column) for each in named for column in each))
