@@ -60,7 +60,8 @@ class RunHealth:
         client, why = outcome.client, None
         assert client is not None
         if outcome.status != "done":
-            why = "its turns failed" if outcome.status == "failed" else outcome.problem
+            broken = outcome.status == "failed" and not outcome.absent
+            why = "its turns failed" if broken else outcome.problem
         elif not outcome.examples.get("train"):
             why = "it has no rows"
         else:
@@ -79,7 +80,14 @@ class RunHealth:
         """For any outcome: of training, of a test, or of a stage's message."""
         for notice in outcome.notices:
             self.channel.warn(notice)
-        if outcome.status == "failed":
+        if outcome.absent:
+            self.warn(
+                "client-failed",
+                f"Round {self.channel.round} went on without client {outcome.client!r}: "
+                f"{outcome.problem[:500].rstrip('.')}. ClientFailed marks each such turn.",
+                _cause(outcome.problem),
+            )
+        elif outcome.status == "failed":
             first, last = (
                 outcome.problem.partition("\n")[0],
                 outcome.problem.strip().rpartition("\n")[2],

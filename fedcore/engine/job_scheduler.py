@@ -131,8 +131,8 @@ class JobScheduler:
         self._session.abandon()
         self._open.clear()
 
-    def reason_to_end(self) -> str | None:
-        return None if self._retiring is None else self._retiring.reason_to_end()
+    def reason_to_end(self, quorum: int) -> str | None:
+        return None if self._retiring is None else self._retiring.reason_to_end(quorum)
 
     def keep_delta(self) -> Weights | None:
         """The summed delta of the last result, if the executor can spare a copy of it."""

@@ -142,7 +142,7 @@ class RoundLoop:
         """The reason to end. If there is none, the next round has begun, as commands see it."""
         gate = self._gate
         with gate.between_rounds(hold=self._next is None):
-            reason = self._reason_to_end() or scheduler.reason_to_end()
+            reason = self._reason_to_end() or scheduler.reason_to_end(self._run_config.plan.quorum)
             reason = reason or ("stopped" if gate.stopping else None)
             if reason is None:
                 gate.begun = gate.current = self.completed + 1

@@ -152,8 +152,8 @@ class SupportsNewClients(Protocol):
 class SupportsRetirement(Protocol):
     """A session whose clients may stop working for good."""
 
-    def reason_to_end(self) -> str | None:
-        """Asked before each round: why there can be no more, if no client is left."""
+    def reason_to_end(self, quorum: int) -> str | None:
+        """Asked before each round: why there can be no more, if too few clients are left."""
 
 
 @runtime_checkable

@@ -111,13 +111,20 @@ class Liveness:
             f"the site cannot join: {site.objection}" if site.objection else "the site never joined"
         )
 
-    def exhausted(self) -> bool:
-        """Whether no site is left to work, and some have retired. Raises if none has."""
-        if any(map(self._may_work, self.sites)):
-            return False
-        if any(site.refusal == "retired" for site in self.sites.values()):
-            return True
-        raise RunFailed(f"Every site has declined the run, or is revoked.{self.objections()}")
+    def reason_to_end(self, quorum: int) -> str | None:
+        """If sites have retired, and too few are left. Raises if they only declined."""
+        refusals = [site.refusal for site in self.sites.values() if site.refusal]
+        anyone = any(map(self._may_work, self.sites))
+        if anyone and (not refusals or len(self.sites) - len(refusals) >= quorum):
+            return None
+        if "retired" in refusals:
+            too_few = f"too few sites are left for the quorum of {quorum}, since others retired"
+            return too_few if anyone else "every site has retired or declined"
+        raise RunFailed(
+            f"So many sites have declined that quorum={quorum} cannot be met.{self.objections()}"
+            if anyone
+            else f"Every site has declined the run, or is revoked.{self.objections()}"
+        )
 
     def objections(self) -> str:
         said = [(name, site.objection) for name, site in self.sites.items() if site.objection]

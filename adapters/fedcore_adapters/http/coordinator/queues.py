@@ -111,12 +111,12 @@ class AssignmentQueues:
         with self._lock:
             taken = self._jobs.pop(job)
             if any(pending.outcome and pending.outcome.absent for pending in taken):
-                self._liveness.exhausted()
+                self._liveness.reason_to_end(1)  # Or a last round would hide that all declined.
             return taken
 
-    def exhausted(self) -> bool:
+    def reason_to_end(self, quorum: int) -> str | None:
         with self._lock:
-            return self._liveness.exhausted()
+            return self._liveness.reason_to_end(quorum)
 
     def tensors_wanted(self) -> set[str | None]:
         with self._lock:

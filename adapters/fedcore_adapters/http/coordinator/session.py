@@ -140,8 +140,8 @@ class SiteSession:
                 raise InvalidInput(f"The site {name!r} has no token. Grant it one first.")
         self.capacity += self.queues.expect(names)
 
-    def reason_to_end(self) -> str | None:
-        return "every site has retired or declined" if self.queues.exhausted() else None
+    def reason_to_end(self, quorum: int) -> str | None:
+        return self.queues.reason_to_end(quorum)
 
     def conclude(self, ending: FinalState) -> None:
         """A run that was stopped may be resumed, so its sites are left waiting."""

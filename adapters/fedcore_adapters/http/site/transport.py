@@ -99,7 +99,9 @@ class HttpTransport:
             self._audited[what] = path, body
         return await self._call("POST", path, body, answer)
 
-    async def poll(self, path: str, working: str | None, answer: Any, *, standing: bool = False) -> Any:
+    async def poll(
+        self, path: str, working: str | None, answer: Any, *, standing: bool = False
+    ) -> Any:
         """A request that the coordinator holds until it has news."""
 
         async def attempt() -> Any:
