@@ -63,6 +63,7 @@ class Algorithm:
         self._owns_delta = not (self._stages or run_config.plan.strategy.aggregator)
         self._round, self._roster = round, roster
         self._ask: Ask = lambda place, messages: {}
+        self._warn: Callable[[str, str], None] = lambda code, message: None
         saved = snapshot.server
         self._states: dict[int, dict[str, Any]] = saved.get("states", {})
         self._at_start: dict[int, dict[str, Any]] = {}
@@ -78,8 +79,8 @@ class Algorithm:
         for place, stage in self._stages:
             stage.start(self._server(place))
 
-    def begin(self, round: int, roster: Roster, ask: Ask) -> None:
-        self._roster = roster
+    def begin(self, round: int, roster: Roster, ask: Ask, warn: Callable[[str, str], None]) -> None:
+        self._roster, self._warn = roster, warn
         self._round, self._ask, self.metrics, self._generators = round, ask, {}, {}
         held = {place: state for place, state in self._states.items() if place != PACING}
         self._at_start = copy.deepcopy(held) if any(held.values()) else {}
@@ -232,6 +233,7 @@ class Algorithm:
             ask=lambda messages: self._ask(place, messages),
             generator=self._generators[place],
             clients=self._roster,
+            warn=self._warn,
         )
 
 

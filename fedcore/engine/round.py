@@ -98,7 +98,7 @@ class Round:
 
     def prepare(self) -> None:
         """Choose the cohort and set it training."""
-        self._algorithm.begin(self.number, self._setup.roster, self._ask)
+        self._algorithm.begin(self.number, self._setup.roster, self._ask, self._parts.health.warn)
         try:
             self._start_training()
         except RoundAborted as reason:
@@ -274,7 +274,8 @@ class Round:
             return Assignment(client, None, self._memories.get(client), {place: messages[client]})
 
         replies, scheduler = {}, self._parts.scheduler
-        broadcast = Broadcast(round=self.number, weights={}, config=self._settings.config)
+        config, added = self._settings.config, self._setup.data_of(messages)
+        broadcast = Broadcast(round=self.number, weights={}, config=config, clients=added)
         specs = self._specs(broadcast, list(messages))
         group = scheduler.start("ask", specs, assign, racing=self._deadline is not None)
         for result in scheduler.results(group, self._deadline):

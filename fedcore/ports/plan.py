@@ -1,13 +1,15 @@
 """A plan is a federation's whole algorithm: the strategy, with compression and privacy added."""
 
-from collections.abc import Callable, Sequence, Set
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any, Protocol, runtime_checkable
 
 from msgspec import Struct
+from torch import nn
 
 from fedcore.clients import ClientId
 from fedcore.ports.policy import Sampler, Stopping
 from fedcore.ports.stage import ServerContext, Stage, Update
+from fedcore.ports.task import Task
 from fedcore.weights import Weights
 
 ENDLESS = 2**62
@@ -73,6 +75,14 @@ class ChecksClients(Protocol):
 
     def check_clients(self, clients: Sequence[ClientId], cohort: int) -> None:
         """Raise `InvalidInput` to refuse a host's change of the clients or of the cohort."""
+
+
+@runtime_checkable
+class ChecksTask(Protocol):
+    """A privacy mechanism that cannot work with just any task and model."""
+
+    def check_task(self, task: Task, model: nn.Module, config: Mapping[str, Any]) -> None:
+        """Raise `InvalidInput` to refuse them."""
 
 
 class StrategyLike(Protocol):

@@ -14,16 +14,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import Flag, auto
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, NoReturn, Protocol, cast, runtime_checkable
 
 import torch
 from msgspec import Struct
 from torch import nn
 
-from fedcore.clients import ClientId, Roster
+from fedcore.clients import ClientData, ClientId, Roster
 from fedcore.context import Context
+from fedcore.errors import InvalidInput
 from fedcore.events import Event
 from fedcore.ports.store import EventStore
+from fedcore.ports.task import Task
+from fedcore.results import TestResult, TrainResult
 from fedcore.weights import Layout, Specs, Weights
 
 
@@ -75,6 +78,27 @@ class ReceiveContext:
 
 
 @dataclass(slots=True, kw_only=True)
+class Workload:
+    """What a client's turn runs, and on what."""
+
+    task: Task
+    data: ClientData
+    """A stage's `training` may replace it before the trainer starts."""
+    config: Mapping[str, Any]
+
+
+def _only_in_send(*arguments: Any) -> NoReturn:
+    raise InvalidInput("retrain() and evaluate() need the model, so call them in a stage's send().")
+
+
+OWN_MODEL = ":model"
+"""A key of `ClientContext.state`: tensors by name, which a result's `client_model` loads."""
+
+Around = Callable[["ClientContext"], AbstractContextManager[object]]
+"""A function of the form of `Stage.training`."""
+
+
+@dataclass(slots=True, kw_only=True)
 class ClientContext(ReceiveContext):
     """What a stage's client half knows of one client's turn."""
 
@@ -88,6 +112,15 @@ class ClientContext(ReceiveContext):
     """What this stage's `brief` wrote to this client."""
     memory: dict[str, Any] = field(default_factory=dict)
     """Shared by `answer`, `training` and `send` for this client and round, and never saved."""
+    workload: Workload = field(default=cast(Workload, None))
+    """All stages of a turn have the same one."""
+    result: TrainResult | None = None
+    """What the trainer returned, from the moment it has."""
+    retrain: Callable[[Around, dict[str, Any]], TrainResult] = _only_in_send
+    """In `send`, `retrain(around, state)` runs the trainer again from the global weights, inside
+    `around` and no stage's `training`, with `state` as `Context.state`. The update is unchanged."""
+    evaluate: Callable[[], TestResult] = _only_in_send
+    """In `send`, the tester's result for the round's starting weights on the training data."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -115,6 +148,8 @@ class ServerContext:
     """Seeded for this stage and round. Draw from it, and never from the host's global ones."""
     clients: Roster = field(default_factory=lambda: Roster(()))
     """The names of this round's clients, which a host may change."""
+    warn: Callable[[str, str], None] = lambda code, message: None
+    """`warn(code, message)` raises one of the run's warnings, once for each code."""
 
 
 class Capability(Flag):
@@ -135,6 +170,8 @@ class Capability(Flag):
     BRIEFS = auto()
     """It has `brief`, so a round cannot begin until the last one is committed."""
     ANSWERS = auto()
+    NOISES = auto()
+    """It adds privacy noise at the client, so a site lets nothing else leave."""
     CLIENT_HALF = WRAPS_TRAINING | WRAPS_TESTING | SENDS | ANSWERS
     """With any of these, real sites need the stage's class."""
 
@@ -237,6 +274,14 @@ class InteractiveStage(Stage, frozen=True, kw_only=True):
     def answer(self, message: bytes, client: ClientId, memory: dict[str, Any]) -> bytes:
         """A client's reply to `ServerContext.ask`. `memory` is its `ClientContext.memory`."""
         return b""
+
+
+@runtime_checkable
+class AnswersFromWorkload(Protocol):
+    """An interactive stage whose replies depend on the client's task and data."""
+
+    def answer_from(self, message: bytes, workload: Workload) -> bytes:
+        """Called in place of `answer`."""
 
 
 def capabilities_of(*stages: Stage) -> Capability:

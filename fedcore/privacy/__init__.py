@@ -2,7 +2,15 @@
 
 from fedcore.privacy.central import CentralDP, SimulatedCohort
 from fedcore.privacy.clipping import AdaptiveClipping
+from fedcore.privacy.example.mechanism import ExampleDP
 from fedcore.privacy.local import LocalDP
 from fedcore.privacy.secure.mechanism import SecureAggregation
 
-__all__ = ["AdaptiveClipping", "CentralDP", "LocalDP", "SecureAggregation", "SimulatedCohort"]
+__all__ = [
+    "AdaptiveClipping",
+    "CentralDP",
+    "ExampleDP",
+    "LocalDP",
+    "SecureAggregation",
+    "SimulatedCohort",
+]

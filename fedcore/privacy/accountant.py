@@ -1,16 +1,18 @@
 """Epsilon for repeated Gaussian releases on Poisson samples, from Google's `dp-accounting`.
 
-A multiplier here is the noise's deviation over the most that one client can change a release.
+A multiplier here is the noise's deviation over the most that one client, or one row, can change a
+release.
 Every answer is an upper bound.
 """
 
 import math
 import sys
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 SMALLEST_DELTA = 1e-11
 """Below this, rounding in the Fourier transforms is no longer negligible."""
@@ -18,6 +20,14 @@ SMALLEST_DELTA = 1e-11
 _FAINT = 0.1
 """With less noise than this, epsilon is in the dozens, and a loss distribution overflows."""
 _MOST_POINTS = 20_000
+
+
+class Releases(Struct, frozen=True):
+    """Some releases with one noise and one sampling rate."""
+
+    multiplier: float
+    rate: float
+    count: int
 
 
 def epsilon_of(multiplier: float, rate: float, releases: int, delta: float) -> float:
@@ -33,7 +43,25 @@ def epsilon_of(multiplier: float, rate: float, releases: int, delta: float) -> f
     return min(unsampled, _sampled(multiplier, rate, releases + -releases % stride, delta))
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=1024)
+def epsilon_of_all(kinds: tuple[Releases, ...], delta: float) -> float:
+    if len(kinds) < 2:
+        return sum((epsilon_of(k.multiplier, k.rate, k.count, delta) for k in kinds), 0.0)
+    if (least := min(kind.multiplier for kind in kinds)) < 1e-6:
+        return math.inf
+    unsampled = _unsampled(sum(k.count / k.multiplier**2 for k in kinds) ** -0.5, 1, delta)
+    if least < _FAINT or all(kind.rate == 1 for kind in kinds):
+        return unsampled
+    finest = min(_interval(kind.multiplier, kind.rate) for kind in kinds)
+    interval = max(finest, *(_widest(kind.multiplier, kind.rate) / _MOST_POINTS for kind in kinds))
+    parts = (
+        _one_release(k.multiplier, k.rate, delta, interval).self_compose(k.count) for k in kinds
+    )
+    losses = reduce(lambda first, second: first.compose(second), parts)
+    return min(unsampled, float(losses.get_epsilon_for_delta(delta)))
+
+
+@lru_cache(maxsize=1024)
 def multiplier_for(epsilon: float, rate: float, releases: int, delta: float) -> float:
     """The least noise, to within 0.1%, with which `releases` stay within `epsilon`."""
     import dp_accounting as dp
@@ -81,21 +109,28 @@ def _unsampled(multiplier: float, releases: int, delta: float) -> float:
 
 @lru_cache(maxsize=512)
 def _sampled(multiplier: float, rate: float, releases: int, delta: float) -> float:
-    losses = _one_release(multiplier, rate, delta).self_compose(releases)
-    return float(losses.get_epsilon_for_delta(delta))
+    losses = _one_release(multiplier, rate, delta, _interval(multiplier, rate))
+    return float(losses.self_compose(releases).get_epsilon_for_delta(delta))
 
 
-@lru_cache(maxsize=2)
-def _one_release(multiplier: float, rate: float, delta: float) -> Any:
-    from dp_accounting.pld import privacy_loss_distribution
-
+def _interval(multiplier: float, rate: float) -> float:
     # The library's fixed grid is too coarse for a large population and far too fine for a small
     # one. A tenth of the loss's own deviation keeps the error near 0.1% for both.
     spread = min(rate * math.sqrt(math.expm1(multiplier**-2)), 0.2)
-    widest = math.log1p(rate * math.expm1((0.5 / multiplier + 9) / multiplier))
+    return max(spread / 10, _widest(multiplier, rate) / _MOST_POINTS)
+
+
+def _widest(multiplier: float, rate: float) -> float:
+    return math.log1p(rate * math.expm1((0.5 / multiplier + 9) / multiplier))
+
+
+@lru_cache(maxsize=32)
+def _one_release(multiplier: float, rate: float, delta: float, interval: float) -> Any:
+    from dp_accounting.pld import privacy_loss_distribution
+
     return privacy_loss_distribution.from_gaussian_mechanism(
         multiplier,
         sampling_prob=rate,
-        value_discretization_interval=max(spread / 10, widest / _MOST_POINTS),
+        value_discretization_interval=interval,
         log_mass_truncation_bound=math.log(delta) - 23,
     )

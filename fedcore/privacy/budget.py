@@ -10,7 +10,7 @@ from fedcore.ports.stage import ServerContext
 from fedcore.ports.store import EventStore
 from fedcore.privacy.accountant import epsilon_of, multiplier_for
 
-_FORMAT = 1
+FORMAT = 1
 
 
 class Exposure(Struct, frozen=True, kw_only=True):
@@ -47,7 +47,7 @@ class Budget(Struct, frozen=True, kw_only=True):
 
         Spreading the crumbs of a budget over the rounds of an extension would drown the model.
         """
-        if (earlier := _last_charge(store)) is not None:
+        if (earlier := last_charge(store)) is not None:
             return float(earlier.details["noise_multiplier"])
         if self.noise_multiplier is not None:
             return self.noise_multiplier
@@ -70,12 +70,12 @@ class Budget(Struct, frozen=True, kw_only=True):
 
     def charge(self, server: ServerContext, *, repeat: bool = False, **marks: str) -> None:
         """Pay for a release, durably, before it is made. An exact repeat of one costs nothing."""
-        store, earlier = server.store, _last_charge(server.store)
+        store, earlier = server.store, last_charge(server.store)
         releases = _releases(store) + (not repeat)
         spent = self._epsilon(self.exposure, releases, store)
         spent = max(spent, earlier.epsilon) if earlier else spent
         details: dict[str, Any] = {
-            "format": _FORMAT,
+            "format": FORMAT,
             "releases": releases,
             "noise_multiplier": self.multiplier(store),
             "sampling_rate": self.exposure.rate,
@@ -92,9 +92,9 @@ class Budget(Struct, frozen=True, kw_only=True):
         return epsilon_of(multiplier, exposure.rate, releases, self.delta)
 
 
-def _last_charge(store: EventStore) -> PrivacySpent | None:
+def last_charge(store: EventStore) -> PrivacySpent | None:
     last = store.last(PrivacySpent)
-    if last is not None and last.details.get("format") != _FORMAT:
+    if last is not None and last.details.get("format") != FORMAT:
         raise NewerFormat(
             "This run's last PrivacySpent was not written by this release of fedcore, so its "
             "budget cannot be continued. Upgrade fedcore, and publish no PrivacySpent of your own."
@@ -103,5 +103,5 @@ def _last_charge(store: EventStore) -> PrivacySpent | None:
 
 
 def _releases(store: EventStore) -> int:
-    last = _last_charge(store)
+    last = last_charge(store)
     return int(last.details["releases"]) if last else 0

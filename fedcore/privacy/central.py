@@ -6,8 +6,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from fedcore.clients import ClientId
-from fedcore.errors import InvalidInput, RoundAborted
-from fedcore.events import PrivacySpent
+from fedcore.errors import InvalidInput
 from fedcore.formats import identifier
 from fedcore.ports.plan import Plan
 from fedcore.ports.policy import SampleRequest
@@ -16,9 +15,10 @@ from fedcore.ports.store import EventStore
 from fedcore.privacy.budget import Budget, Exposure
 from fedcore.privacy.clipping import REACH, VOTE, AdaptiveClipping, Clip, norm_of
 from fedcore.privacy.compatibility import refuse, require_plain_sum
-from fedcore.privacy.gaussian import GaussianMechanism
+from fedcore.privacy.gaussian import ClientLevelMechanism
 from fedcore.privacy.primitives import Keystream
 from fedcore.privacy.randomness import KeyDeriver, coin_flips, salt_of, with_noise
+from fedcore.privacy.repeats import Repeats
 from fedcore.settings.checks import whole_number
 from fedcore.weights import Weights, as_real
 
@@ -34,7 +34,7 @@ class SimulatedCohort(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         whole_number("population", self.population, at_least=self.cohort)
 
 
-class CentralDP(GaussianMechanism, frozen=True, kw_only=True):
+class CentralDP(ClientLevelMechanism, frozen=True, kw_only=True):
     """The server adds noise to the sum of clipped updates, so the models hide each client."""
 
     adaptive: AdaptiveClipping | None = None
@@ -128,7 +128,8 @@ class CentralNoise(Stage, frozen=True, kw_only=True):
         return self.budget.settings() | {"divisor": self.divisor}
 
     def stopping(self, round: int, store: EventStore) -> str | None:
-        return None if self._released(round + 1, store) else self.budget.stopping(round, store)
+        paid = Repeats(self.deriver).earlier(round + 1, store)
+        return None if paid else self.budget.stopping(round, store)
 
     def combine(self, total: Total, server: ServerContext) -> Total:
         multiplier = self.budget.multiplier(server.store) / self.budget.exposure.sensitivity
@@ -136,38 +137,16 @@ class CentralNoise(Stage, frozen=True, kw_only=True):
         exact = total.delta | {VOTE: total.extras[VOTE]}
         context = (server.round, deviation, vote_deviation, *salt_of(server.store))
         key = self.deriver.key_for(exact, "noise", *context)
-        self._charge(server, key)
+        repeats = Repeats(self.deriver)
+        release = repeats.mark(key.hex())
+        repeat = repeats.of(server, release) is not None
+        self.budget.charge(server, repeat=repeat, **repeats.marks(server, release))
         stream = Keystream(key)
         delta = {n: with_noise(total.delta[n], deviation, stream) for n in server.layout.averaged()}
         vote = with_noise(total.extras[VOTE], vote_deviation, stream)
         if deviation:
             server.log("signal_to_noise", _signal_to_noise(delta, deviation))
         return Total(delta=delta, weight=self.divisor, clients=total.clients, extras={VOTE: vote})
-
-    def _charge(self, server: ServerContext, noise_key: bytes) -> None:
-        if not self.deriver.repeatable:
-            self.budget.charge(server)
-            return
-        release, earlier = self._mark(noise_key.hex()), self._released(server.round, server.store)
-        if earlier not in (None, release):
-            raise RoundAborted(
-                "An abandoned attempt at this round had the same key and another sum, "
-                "so this one is not released."
-            )
-        draw = self._mark(server.round, *salt_of(server.store))
-        self.budget.charge(server, repeat=earlier is not None, draw=draw, release=release)
-
-    def _released(self, round: int, store: EventStore) -> str | None:
-        """The mark of what an earlier attempt at this round released under this key."""
-        if self.deriver.repeatable:
-            for charge in store.events(PrivacySpent, round=round):
-                if charge.details.get("draw") == self._mark(round, *salt_of(store)):
-                    return str(charge.details["release"])
-        return None
-
-    def _mark(self, *of: int | str) -> str:
-        """A name for the log, which says nothing to one who lacks the key."""
-        return self.deriver.key("mark", *of)[:16].hex()
 
 
 def _signal_to_noise(noised: Weights, deviation: float) -> float:

@@ -1,4 +1,4 @@
-"""What central and local differential privacy share: their settings, and the tensors they touch."""
+"""What the mechanisms of differential privacy share: their settings, and the tensors they touch."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -21,13 +21,11 @@ from fedcore.weights.modules import named_tensors
 class GaussianMechanism(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     delta: float
     clip: float
-    """The largest L2 norm of an update, over all its tensors."""
+    """The largest L2 norm of an update, or of a row's gradient, over all its tensors."""
     epsilon: float | None = None
     """The budget of the whole run. Alone, it also sets the noise."""
     noise_multiplier: float | None = None
     """The noise's deviation over `clip`. Alone, epsilon is reported and has no limit."""
-    buffers: Literal["shared", "local"] = "shared"
-    """Whether float buffers are clipped and noised with the parameters, or never sent."""
     client_metrics: bool = False
     """Lets clients report their losses and example counts, which no noise protects."""
     key: bytes | str | None = None
@@ -45,8 +43,6 @@ class GaussianMechanism(Struct, frozen=True, kw_only=True, forbid_unknown_fields
             )
         if self.noise_multiplier is not None:
             number("noise_multiplier", self.noise_multiplier, at_least=0, at_most=1e12)
-        if self.buffers not in ("shared", "local"):
-            raise InvalidInput(f'buffers must be "shared" or "local", not {self.buffers!r}.')
         if not isinstance(self.client_metrics, bool):
             raise InvalidInput(f"client_metrics must be a bool, not {self.client_metrics!r}.")
         KeyDeriver(self.key)
@@ -62,10 +58,10 @@ class GaussianMechanism(Struct, frozen=True, kw_only=True, forbid_unknown_fields
     def _prepare(self, plan: Plan) -> Plan:
         name = type(self).__name__
         require(name, "dp_accounting", "cryptography")
-        if any(isinstance(stage, ClippingStage) for stage in plan.protection):
-            raise refuse(
-                name, "another CentralDP or LocalDP", "a run has one budget. Keep one of them"
-            )
+        noised = Capability.NOISES in capabilities_of(*plan.protection)
+        if noised or any(isinstance(stage, ClippingStage) for stage in plan.protection):
+            other = "another CentralDP or LocalDP or ExampleDP"
+            raise refuse(name, other, "a run has one budget. Keep one of them")
         for stage in plan.strategy.stages:
             if Capability.ADDS_EXTRAS in capabilities_of(stage):
                 raise refuse(
@@ -82,6 +78,18 @@ class GaussianMechanism(Struct, frozen=True, kw_only=True, forbid_unknown_fields
             )
         metrics = plan.client_metrics and self.client_metrics
         return structs.replace(plan, client_metrics=metrics, secret=name * (self.key is None))
+
+
+class ClientLevelMechanism(GaussianMechanism, frozen=True, kw_only=True):
+    """It hides all of a client's data, by clipping its update."""
+
+    buffers: Literal["shared", "local"] = "shared"
+    """Whether float buffers are clipped and noised with the parameters, or never sent."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.buffers not in ("shared", "local"):
+            raise InvalidInput(f'buffers must be "shared" or "local", not {self.buffers!r}.')
 
     def _budget(self, plan: Plan, exposure: Exposure, simulated: Exposure | None = None) -> Budget:
         epsilon, multiplier = self.epsilon, self.noise_multiplier

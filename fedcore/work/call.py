@@ -13,7 +13,8 @@ from fedcore.context import Context
 from fedcore.metrics import Split, as_name, as_number
 from fedcore.ports.executor import ProtocolConfig
 from fedcore.ports.jobs import Assignment, Broadcast
-from fedcore.ports.stage import ClientContext
+from fedcore.ports.stage import ClientContext, Workload
+from fedcore.results import TrainResult
 from fedcore.work.replica import Replica
 from fedcore.work.validation import context_fields
 
@@ -33,6 +34,7 @@ class ClientCall:
         self,
         terms: ProtocolConfig,
         split: Split,
+        workload: Workload,
         assignment: Assignment,
         broadcast: Broadcast,
         device: torch.device,
@@ -51,6 +53,7 @@ class ClientCall:
         self._state = unpacked(assignment.state, device)
         self._memory = unpacked(assignment.memory, device) if split == "train" else {}
         self.split = split
+        self.workload = workload
         self.visits: list[ClientContext] = []
         self.context = Context(
             client=client,
@@ -76,6 +79,12 @@ class ClientCall:
                 hooks.enter_context(hook(visit))
             return hooks.pop_all()
 
+    def returned(self, result: TrainResult) -> TrainResult:
+        """Show the trainer's result to the stages."""
+        for visit in self.visits:
+            visit.result = result
+        return result
+
     def kept(self) -> dict[str, bytes | None]:
         """The outcome's `state` and `memory`."""
         return {
@@ -92,6 +101,7 @@ class ClientCall:
             state=self._state.setdefault(place, {}),
             note=self._assignment.notes.get(place, b""),
             memory=self._memory.setdefault(place, {}),
+            workload=self.workload,
         )
 
 

@@ -1,23 +1,33 @@
 """One client's turn: train, test, or answer a stage's message."""
 
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
 
 import torch
 from msgspec import Struct, structs
 from torch import nn
-from torch.utils.data import DataLoader
 
-from fedcore.clients import ClientData, ClientId
+from fedcore.clients import ClientData, ClientId, as_client_data
 from fedcore.codec import states
-from fedcore.errors import InvalidInput
+from fedcore.context import Context
+from fedcore.errors import InvalidTask
 from fedcore.metrics import Metrics, Split
 from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.groups import ProximalStage
 from fedcore.ports.jobs import Assignment, Broadcast, Outcome
-from fedcore.ports.stage import InteractiveStage, Update
-from fedcore.results import TrainResult
+from fedcore.ports.stage import (
+    AnswersFromWorkload,
+    Around,
+    ClientContext,
+    InteractiveStage,
+    Update,
+    Workload,
+)
+from fedcore.results import TestResult, TrainResult
 from fedcore.weights import Weights
 from fedcore.work import dynamic, notices, reporting, uploads
 from fedcore.work.call import ClientCall, seed_of, unpacked
@@ -26,11 +36,10 @@ from fedcore.work.examples import count_examples, length_of
 from fedcore.work.failures import failure, timed_out
 from fedcore.work.frameworks import framework_named
 from fedcore.work.logs import LogEntry
+from fedcore.work.own_opacus import OpacusWatch, PublicNoise
 from fedcore.work.replica import Replica
-from fedcore.work.seeding import seed_globals, seed_loader
+from fedcore.work.seeding import loaders_in, seed_globals, seed_loader
 from fedcore.work.validation import check_finite, check_specs
-
-R = TypeVar("R")
 
 
 class Observer:
@@ -84,6 +93,7 @@ class ClientRunner:
         self._slow = self._device.type == "cpu" and reporting.slow_dtype(self._replica.model)
         self._deltas = terms.layout.deltas()
         self._sends_deltas = uploads.sends_deltas(terms)
+        self._opacus = OpacusWatch(terms, self._device)
 
     @property
     def model(self) -> nn.Module:
@@ -103,7 +113,10 @@ class ClientRunner:
         started = time.time()
         notices.begin()
         try:
-            outcome, update = self._train(assignment, broadcast, loaded, prepared)
+            try:
+                outcome, update = self._train(assignment, broadcast, loaded, prepared)
+            except PublicNoise:  # From now on the seed is secret.
+                outcome, update = self._train(assignment, broadcast, None, None)
         except (Exception, SystemExit) as error:
             outcome, update = failure(assignment.client, error), None
         timing = {"started": started, "seconds": time.time() - started}
@@ -124,13 +137,17 @@ class ClientRunner:
             outcome = structs.replace(failure(assignment.client, error), status="failed")
         return structs.replace(outcome, notices=notices.raised())
 
-    def answer(self, assignment: Assignment) -> Outcome:
-        client = assignment.client
+    def answer(self, assignment: Assignment, broadcast: Broadcast | None = None) -> Outcome:
+        client, broadcast = assignment.client, broadcast or Broadcast(round=0, weights={})
         assert client is not None
         try:
             ((place, message),) = assignment.notes.items()
             memory = unpacked(assignment.memory)
             stage = cast(InteractiveStage, self._terms.stages[place])
+            if isinstance(stage, AnswersFromWorkload):
+                data = self.data(client, broadcast)
+                workload = Workload(task=self._setup.task, data=data, config=broadcast.config)
+                return Outcome(client=client, reply=stage.answer_from(message, workload))
             reply = stage.answer(message, client, memory.setdefault(place, {}))
             return Outcome(client=client, reply=reply, memory=states.pack(memory))
         except (Exception, SystemExit) as error:
@@ -150,9 +167,11 @@ class ClientRunner:
         if in_group := prepared and prepared.trained:
             result, write = in_group
             call.meet_stages(self._replica)
+            call.returned(result)
             write({name: tensor.data for name, tensor in self._replica.tensors.items()})
         else:
-            result = self._call(call, self._setup.task.train, data, broadcast.config)
+            with call.hooked(self._replica):
+                result = call.returned(self._run_trainer(call.workload, call.context))
         examples = count_examples(result.examples, data.train, terms.max_examples)
         if not terms.client_metrics:
             examples = min(examples, 1)
@@ -162,10 +181,48 @@ class ClientRunner:
             "unchanged": self._is_unchanged(trained.tensors, broadcast),
         }
         update = self._update(client, examples, trained.tensors, broadcast)
+        turn = (data, assignment, broadcast, trained.tensors)
         for stage, visit in zip(terms.stages, call.visits, strict=True):
-            if not (in_group and isinstance(stage, ProximalStage)):
-                update = stage.send(update, visit)
+            if in_group and isinstance(stage, ProximalStage):
+                continue
+            retrain, evaluate = partial(self._retrain, *turn, visit), partial(self._evaluate, *turn)
+            update = stage.send(update, replace(visit, retrain=retrain, evaluate=evaluate))
         return self._outcome(result, data, update, broadcast, **call.kept(), **more), update
+
+    def _retrain(
+        self,
+        data: ClientData,
+        assignment: Assignment,
+        broadcast: Broadcast,
+        in_use: Weights,
+        first: ClientContext,
+        around: Around,
+        state: dict[str, Any],
+    ) -> TrainResult:
+        with _preserved(in_use):
+            call = self._begin("train", data, Assignment(assignment.client), broadcast)
+            visit = replace(
+                first,
+                model=self._replica.model,
+                tensors=self._replica.tensors,
+                context=replace(call.context, state=state, log=lambda name, value: None),
+                workload=call.workload,
+                result=None,
+            )
+            with around(visit):
+                visit.result = result = self._run_trainer(visit.workload, visit.context)
+            return result
+
+    def _evaluate(
+        self, data: ClientData, assignment: Assignment, broadcast: Broadcast, in_use: Weights
+    ) -> TestResult:
+        if not self._setup.task.tests:
+            raise InvalidTask("The strategy needs a tester's loss. Give the task a tester.")
+        with _preserved(in_use):
+            call = self._begin(
+                "test", structs.replace(data, test=data.train), assignment, broadcast
+            )
+            return self._run_tester(call, replace(call.context, log=lambda name, value: None))
 
     def _is_unchanged(self, trained: Weights, broadcast: Broadcast) -> bool:
         start = broadcast.weights
@@ -220,7 +277,7 @@ class ClientRunner:
             if rows is None or not task.tests or (client is not None and length_of(rows) == 0):
                 continue
             call = self._begin(split, data, assignment, broadcast)
-            result = self._call(call, task.test, data, split, broadcast.config)
+            result = self._run_tester(call, call.context)
             metrics[split] = reporting.metrics_of(result)
             unsized = result.examples is None and not length_of(rows)
             limit = self._terms.max_examples
@@ -247,8 +304,9 @@ class ClientRunner:
         loaded: Weights | None = None,
     ) -> ClientCall:
         """Wipe what the last client left, in the model and in the process."""
+        workload = Workload(task=self._setup.task, data=data, config=broadcast.config)
         call = ClientCall(
-            self._terms, split, assignment, broadcast, self._device, self._observer.logged
+            self._terms, split, workload, assignment, broadcast, self._device, self._observer.logged
         )
         self._restore_torch()
         self._replica.reset(
@@ -260,9 +318,8 @@ class ClientRunner:
         if self._slow:
             reporting.slow_matmuls(self._slow)
         seed_globals(call.context.seed, self._device)
-        for rows in (data.train, data.val, data.test):
-            if isinstance(rows, DataLoader):
-                seed_loader(rows, call.context.seed)
+        for loader in loaders_in(data):
+            seed_loader(loader, call.context.seed)
         return call
 
     def _restore_torch(self) -> None:
@@ -273,28 +330,41 @@ class ClientRunner:
         if torch.get_default_dtype() is not self._dtype:
             torch.set_default_dtype(self._dtype)
 
-    def _call(self, call: ClientCall, function: Callable[..., R], *arguments: Any) -> R:
-        """`function(model, *arguments, context)`, inside the stages' and the framework's hooks."""
-        model, context = self._replica.model, call.context
+    def _run_trainer(self, workload: Workload, context: Context) -> TrainResult:
+        model = self._replica.model
+        with self._opacus.watching(model, workload.data), self._calling(context):
+            return workload.task.train(model, workload.data, workload.config, context)
+
+    def _run_tester(self, call: ClientCall, context: Context) -> TestResult:
+        model, workload = self._replica.model, call.workload
+        with call.hooked(self._replica), self._calling(context):
+            return workload.task.test(model, workload.data, call.split, workload.config, context)
+
+    @contextmanager
+    def _calling(self, context: Context) -> Iterator[None]:
+        """The framework's hook and the time limit."""
         timeout, setting = self._setup.timeout_for(context.client)
-        with call.hooked(self._replica), self._framework.calling(model, context):
+        with self._framework.calling(self._replica.model, context):
             if timeout is None:
-                return function(model, *arguments, context)
+                yield
+                return
             self._observer.calling(True)
             started = time.monotonic()
             try:
-                result = function(model, *arguments, context)
+                yield
             finally:
                 self._observer.calling(False)
             # An executor that can end a call has done so by now. This is for those that cannot.
             if time.monotonic() - started > timeout:
                 raise TimeoutError(timed_out(timeout, setting))
-            return result
 
 
-def as_client_data(client: ClientId, data: Any) -> ClientData:
-    if not isinstance(data, ClientData):
-        raise InvalidInput(
-            f"clients[{client!r}] is a {type(data).__name__}. Wrap it: ClientData(train=...)."
-        )
-    return data
+@contextmanager
+def _preserved(tensors: Weights) -> Iterator[None]:
+    """An update lies in the model's own memory, which another call overwrites."""
+    saved = {name: tensor.clone() for name, tensor in tensors.items()}
+    try:
+        yield
+    finally:
+        for name, tensor in tensors.items():
+            tensor.copy_(saved[name])

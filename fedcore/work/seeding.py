@@ -1,7 +1,8 @@
 """Seeding the generators that user code draws on, so that no client inherits another's draws."""
 
+import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +10,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from fedcore.clients import ClientData
 from fedcore.weights import torch_private
+
+_STATE_BYTES, _TWISTER = 5056, slice(24, 24 + 624 * 8)
+"""The size of a CPU generator's state, and where its Mersenne twister's words lie."""
 
 
 def seed_globals(seed: int, device: torch.device) -> None:
@@ -25,10 +30,41 @@ def seed_loader(data: DataLoader[Any], seed: int) -> None:
     """A loader's own generator would otherwise remember which rounds this worker ran."""
     if data.persistent_workers:
         torch_private.end_persistent_workers(data)
-    for owner in (data, data.sampler, getattr(data.batch_sampler, "sampler", None)):
-        generator = getattr(owner, "generator", None)
-        if generator is not None and isinstance(generator, torch.Generator):
-            generator.manual_seed(seed)
+    for generator in _generators_of(data):
+        generator.manual_seed(seed)
+
+
+def loaders_in(data: ClientData) -> list[DataLoader[Any]]:
+    return [rows for rows in (data.train, data.val, data.test) if isinstance(rows, DataLoader)]
+
+
+def seed_secretly(key: bytes, device: torch.device, loaders: Iterable[DataLoader[Any]]) -> None:
+    """Set the same generators from a secret key.
+
+    A seed reaches only 2**32 of a CPU generator's states, few enough to try them all. So this
+    fills the whole state.
+    """
+
+    def expanded(purpose: str, size: int) -> bytearray:
+        return bytearray(hashlib.shake_256(key + purpose.encode()).digest(size))
+
+    random.seed(expanded("python", 32))
+    np.random.seed(np.frombuffer(expanded("numpy", 32), np.uint32))
+    if device.type != "cpu":
+        torch.manual_seed(int.from_bytes(expanded("device", 8)))
+    own = (generator for loader in loaders for generator in _generators_of(loader))
+    for place, generator in enumerate((torch.default_generator, *own)):
+        state = generator.manual_seed(int.from_bytes(expanded(f"seed {place}", 8))).get_state()
+        if len(state) == _STATE_BYTES:
+            words = expanded(f"state {place}", len(state[_TWISTER]))
+            state[_TWISTER] = torch.frombuffer(words, dtype=torch.uint8)
+            generator.set_state(state)
+
+
+def _generators_of(data: DataLoader[Any]) -> list[torch.Generator]:
+    owners = (data, data.sampler, data.batch_sampler, getattr(data.batch_sampler, "sampler", None))
+    found = (getattr(owner, "generator", None) for owner in owners)
+    return [each for each in found if each is not None and isinstance(each, torch.Generator)]
 
 
 @contextmanager

@@ -71,8 +71,11 @@ def test_the_messages_of_protocol_1_are_read_and_written_as_they_were():
                 secure.add(type(read))
     assert seen >= {protocol.RunInfo, protocol.SiteAssignment, protocol.RunEnded, protocol.Join}
     assert secure == set(messages.Message.__subclasses__())
-    assert stages == {*stage_specs._BUILT_IN, "Handshake"}
+    assert stages == {*stage_specs._BUILT_IN, "Handshake"} - LATER_STAGES
 
+
+LATER_STAGES = {"AccountedDPSGD"}
+"""Release 0.1.0 lacks them."""
 
 SECURE = (
     messages.Invitation

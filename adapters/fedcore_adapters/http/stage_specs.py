@@ -20,6 +20,7 @@ _BUILT_IN = {
     "TopK": "fedcore.compression.topk",
     "Clip": "fedcore.privacy.clipping",
     "LocalNoise": "fedcore.privacy.local",
+    "AccountedDPSGD": "fedcore.privacy.example.mechanism",
     "Masking": "fedcore.privacy.secure.mechanism",
     "FrozenA": "fedcore_adapters.huggingface.lora",
     "KeepOptimizer": "fedcore_adapters.huggingface.continuity",

@@ -1,0 +1,34 @@
+"""What one client has released under a local mechanism, and whether it can afford more."""
+
+from collections import Counter
+from typing import Self
+
+from msgspec import Struct
+
+from fedcore.privacy.accountant import Releases, epsilon_of_all
+
+_CRUMBS = 0.01
+
+
+class Account(Struct, frozen=True):
+    charges: tuple[Releases, ...] = ()
+    """One for each noise and rate."""
+    last: Releases | None = None
+
+    def plus(self, turn: Releases) -> Self:
+        counts = Counter[tuple[float, float]]()
+        for each in (*self.charges, turn):
+            counts[each.multiplier, each.rate] += each.count
+        return type(self)(tuple(Releases(*kind, n) for kind, n in counts.items() if n), turn)
+
+    def epsilon(self, delta: float) -> float:
+        return epsilon_of_all(self.charges, delta)
+
+    def affords(self, turn: Releases, epsilon: float | None, delta: float) -> bool:
+        """The crumbs of a budget buy no new noise, which would have to drown the model."""
+        if epsilon is None:
+            return True
+        louder = self.last is not None and turn.multiplier > self.last.multiplier
+        if louder and self.epsilon(delta) > (1 - _CRUMBS) * epsilon:
+            return False
+        return self.plus(turn).epsilon(delta) <= epsilon

@@ -1,0 +1,1 @@
+"""Differential privacy for single examples, by DP-SGD at each client."""

@@ -1,0 +1,252 @@
+"""The setting, and the stage that runs DP-SGD at a client and keeps a simulation's accounts."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from msgspec import Struct, convert, msgpack, structs, to_builtins
+from torch import Tensor, nn
+
+from fedcore.clients import ClientId
+from fedcore.errors import InvalidInput, InvalidTask, RoundAborted
+from fedcore.events import PrivacySpent
+from fedcore.formats import identifier
+from fedcore.ports.batching import DeclaresBatching
+from fedcore.ports.plan import Plan
+from fedcore.ports.stage import (
+    Capability,
+    ClientContext,
+    InteractiveStage,
+    ServerContext,
+    Workload,
+)
+from fedcore.ports.store import EventStore
+from fedcore.ports.task import Task
+from fedcore.privacy.account import Account
+from fedcore.privacy.accountant import Releases, multiplier_for
+from fedcore.privacy.budget import FORMAT, last_charge
+from fedcore.privacy.compatibility import require
+from fedcore.privacy.example.descent import PrivateDescent
+from fedcore.privacy.example.gradients import check_layers
+from fedcore.privacy.example.sampling import PoissonLoader, Sampling
+from fedcore.privacy.gaussian import GaussianMechanism
+from fedcore.privacy.primitives import Keystream
+from fedcore.privacy.randomness import KeyDeriver, salt_of, with_noise
+from fedcore.privacy.repeats import Repeats
+from fedcore.settings.checks import whole_number
+from fedcore.work.seeding import seed_secretly
+
+
+class ExampleDP(GaussianMechanism, frozen=True, kw_only=True):
+    """Hides each row of a client's data. `clip` bounds a row's gradient, and each client has the
+    whole budget for its own rows."""
+
+    epochs: int | None = None
+    """For a loop of your own: how many passes over its loader a turn makes. The default is 1."""
+    steps: int | None = None
+    """In place of `epochs`: how many steps a turn takes. A pass then has that many batches."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("epochs", "steps"):
+            if (value := getattr(self, name)) is not None:
+                structs.force_setattr(self, name, whole_number(name, value, at_least=1))
+        if self.epochs and self.steps:
+            raise InvalidInput("Give ExampleDP epochs or steps, not both.")
+
+    def adapt(self, plan: Plan) -> Plan:
+        plan = self._prepare(plan)
+        require("ExampleDP", "opacus")
+        # A client is seldom drawn more than two deviations above the mean.
+        share = min((plan.cohort or plan.population) / plan.population, 1)
+        turns = plan.rounds * share + 2 * math.sqrt(plan.rounds * share * (1 - share))
+        stage = AccountedDPSGD(
+            **structs.asdict(self.at_client(min(math.ceil(turns), plan.rounds))),
+            quorum=plan.quorum,
+        )
+        return structs.replace(
+            plan, protection=(*plan.protection, stage), stopping=(*plan.stopping, stage)
+        )
+
+    def check_task(self, task: Task, model: nn.Module, config: Mapping[str, Any]) -> None:
+        check_layers(model)
+        if isinstance(task, DeclaresBatching):
+            task.batching(config)
+            if self.epochs or self.steps:
+                raise InvalidInput(
+                    f"{type(task).__name__} knows its own epochs and steps. Set them there, and "
+                    "not in ExampleDP."
+                )
+
+    def at_client(self, turns: int) -> "DPSGD":
+        epsilon, multiplier = self.epsilon, self.noise_multiplier
+        return DPSGD(
+            clip=float(self.clip),
+            epsilon=None if epsilon is None else float(epsilon),
+            delta=float(self.delta),
+            noise_multiplier=None if multiplier is None else float(multiplier),
+            turns=turns,
+            epochs=self.epochs,
+            steps=self.steps,
+            deriver=None if self.key is None else KeyDeriver(self.key),
+        )
+
+
+class PaidTurn(Struct, frozen=True):
+    """The stage's note to a client. It never crosses the network: a site writes its own."""
+
+    releases: Releases
+    draw: str = ""
+    """Under a key, what sets this turn's random numbers apart."""
+
+
+@identifier("DPSGD")
+class DPSGD(InteractiveStage, frozen=True, kw_only=True):
+    """The client's half. Its turns are paid for by a site's ledger, or by the subclass."""
+
+    capabilities = Capability.WRAPS_TRAINING | Capability.NOISES
+
+    clip: float
+    epsilon: float | None
+    delta: float
+    noise_multiplier: float | None
+    turns: int
+    """How many turns the noise is calibrated for."""
+    epochs: int | None = None
+    steps: int | None = None
+    deriver: KeyDeriver | None = None
+    """No plain value, so it can reach the workers of a simulation but never a real site."""
+
+    def settings(self) -> dict[str, Any]:
+        """Without the turns: a run may be extended."""
+        names = ("clip", "epsilon", "delta", "noise_multiplier")
+        return {name: getattr(self, name) for name in names}
+
+    def sampling(self, workload: Workload) -> Sampling:
+        return Sampling.of(workload, self.epochs, self.steps)
+
+    def price(self, rate: float, steps: int) -> Releases:
+        """Of one turn."""
+        if (multiplier := self.noise_multiplier) is None:
+            assert self.epsilon is not None
+            multiplier = multiplier_for(self.epsilon, rate, max(steps * self.turns, 1), self.delta)
+        return Releases(multiplier, rate, steps)
+
+    @contextmanager
+    def training(self, visit: ClientContext) -> Iterator[None]:
+        workload, deriver = visit.workload, self.deriver or KeyDeriver()
+        sampling = self.sampling(workload)
+        note = msgpack.decode(visit.note, type=PaidTurn) if visit.note else None
+        if not note or (note.releases.rate, note.releases.count) != (sampling.rate, sampling.steps):
+            raise InvalidTask(
+                "ExampleDP has not paid for this turn's steps. A client's data must have the same "
+                "length each time it is loaded."
+            )
+        deviation = note.releases.multiplier * self.clip
+        turn = (note.draw, str(visit.context.client), deviation)
+
+        def add_noise(summed: Tensor, step: int) -> Tensor:
+            key = deriver.key_for({"": summed}, "noise", *turn, step)
+            return with_noise(summed, deviation, Keystream(key))
+
+        loader = PoissonLoader(sampling, Keystream(deriver.key("batches", *turn)))
+        workload.data = structs.replace(workload.data, train=loader)
+        # With known dropout masks, one more row would change the others' by shifting their places.
+        seed_secretly(deriver.key("generators", *turn), visit.context.device, ())
+        with PrivateDescent(visit, sampling, loader, self.clip, add_noise).enforced():
+            yield
+
+
+class _ClientAccounts(Struct, frozen=True):
+    """The details of a `PrivacySpent`. The last one holds all that was ever spent."""
+
+    accounts: dict[str, Account] = {}
+    paid: dict[str, Releases] = {}
+    """This round's turns."""
+    population: int = 0
+
+
+@identifier("AccountedDPSGD")
+class AccountedDPSGD(DPSGD, frozen=True, kw_only=True):
+    """Asks each client what its turn will take, and charges that to the log before it trains.
+
+    A real site gives no answer, since it keeps its own ledger.
+    """
+
+    capabilities = Capability.BRIEFS | Capability.ANSWERS
+
+    quorum: int = 1
+
+    def answer_from(self, message: bytes, workload: Workload) -> bytes:
+        try:
+            sampling = self.sampling(workload)
+        except InvalidInput:  # Its turn will fail with this error, and cost nothing.
+            return b""
+        return msgpack.encode((sampling.rate, sampling.steps))
+
+    def brief(self, cohort: Sequence[ClientId], server: ServerContext) -> Mapping[ClientId, bytes]:
+        replies, repeats = server.ask(dict.fromkeys(cohort, b"\x01")), Repeats(self.deriver)
+        shapes = {c: msgpack.decode(r, type=tuple[float, int]) for c, r in replies.items() if r}
+        release = repeats.mark_of(server.weights)
+        earlier = repeats.of(server, release)
+        free = convert(earlier.details, _ClientAccounts).paid if earlier else {}
+        accounts, paid = dict(self._ledger(server.store).accounts), {}
+        for client, shape in shapes.items():
+            name = str(client)
+            if name in free and shape == (free[name].rate, free[name].count):
+                paid[name] = free[name]
+                continue
+            account, turn = accounts.get(name, Account()), self.price(*shape)
+            if account.affords(turn, self.epsilon, self.delta):
+                accounts[name], paid[name] = account.plus(turn), turn
+            else:
+                self._retire(client, account, turn, server)
+                accounts[name] = structs.replace(account, last=turn)
+        admitted = [c for c in cohort if c in replies and (c not in shapes or str(c) in paid)]
+        if len(admitted) < self.quorum:
+            raise RoundAborted(
+                f"{len(admitted)} clients can train, below the quorum of {self.quorum}"
+            )
+        if paid:
+            spent = max(account.epsilon(self.delta) for account in set(accounts.values()))
+            ledger = to_builtins(_ClientAccounts(accounts, paid, server.population))
+            details = {"format": FORMAT, **ledger, **repeats.marks(server, release)}
+            server.record(PrivacySpent(spent, self.delta, details))
+            server.log("epsilon", spent)
+        draw = " ".join((str(server.round), release, *salt_of(server.store)))
+        notes = {name: msgpack.encode(PaidTurn(turn, draw)) for name, turn in paid.items()}
+        return {client: notes.get(str(client), b"") for client in admitted}
+
+    def stopping(self, round: int, store: EventStore) -> str | None:
+        if self.epsilon is None or Repeats(self.deriver).earlier(round + 1, store):
+            return None
+        ledger = self._ledger(store)
+        left = ledger.population - len(ledger.accounts)
+        for account in ledger.accounts.values():
+            if left >= max(self.quorum, 1):
+                break
+            assert account.last is not None
+            turn = self.price(account.last.rate, account.last.count)
+            left += turn.count > 0 and account.affords(turn, self.epsilon, self.delta)
+        if not ledger.accounts or left >= max(self.quorum, 1):
+            return None
+        return (
+            f"the privacy budget is spent: {f'only {left}' if left else 'none'} of the clients "
+            f"can take another turn within epsilon={self.epsilon:g}"
+        )
+
+    def _retire(
+        self, client: ClientId, account: Account, turn: Releases, server: ServerContext
+    ) -> None:
+        after = account.plus(turn).epsilon(self.delta)
+        server.warn(
+            "client-retired",
+            f"Client {client!r} takes no more turns: another would bring its epsilon to "
+            f"{after:.4g}, of a budget of {self.epsilon:g}. The run goes on without such clients. "
+            "For more turns, a run needs more noise or a larger epsilon from its start.",
+        )
+
+    def _ledger(self, store: EventStore) -> _ClientAccounts:
+        last = last_charge(store)
+        return convert(last.details, _ClientAccounts) if last else _ClientAccounts()
