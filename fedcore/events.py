@@ -198,18 +198,23 @@ class RunConfigured(Event, frozen=True):
     config: dict[str, Any] = {}
     replaces: dict[str, str] = {}
     """A digest of what the program had passed for each. A start that passes another value wins."""
+    tuples: list[list[Any]] = []
+    """The keys and indices that lead to each tuple in `config`, where it stands as a list."""
 
 
 @identifier("ClientsAdded")
 class ClientsAdded(Event, frozen=True):
     first_round: int
     clients: list[ClientId]
+    fingerprint: dict[str, str] = {}
+    """The entries of `RunStarted.fingerprint` about the clients, as they are from now on."""
 
 
 @identifier("ClientsRemoved")
 class ClientsRemoved(Event, frozen=True):
     first_round: int
     clients: list[ClientId]
+    fingerprint: dict[str, str] = {}
 
 
 @identifier("RunPaused")

@@ -20,7 +20,8 @@ def main(argv: list[str]) -> int:
         facts = {"first_difference": found.first_difference, "cause": found.cause}
         print(json_line({**facts, "rounds": len(found.rounds)}))
     elif found.first_difference is None:
-        print(f"The same weights as the log's, in {counted(len(found.rounds), 'round')}.")
+        rounds = counted(len(found.rounds), "round")
+        print(f"The same weights as the log's, in {rounds}. {found.cause}".strip())
     else:
         print(printable(f"Round {found.first_difference} is the first to differ. {found.cause}"))
     return int(found.first_difference is not None)

@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from types import EllipsisType
 from typing import Any
 
-import numpy as np
-from msgspec import MsgspecError, msgpack, structs
+from msgspec import structs
 
 from fedcore.clients import ClientData, ClientId, Roster, as_client_data
-from fedcore.engine import arguments
+from fedcore.engine import arguments, fingerprint, logged_config
 from fedcore.engine.run_config import RunConfig
 from fedcore.engine.steering import Command, RoundSetup, Steering, given_values
 from fedcore.errors import InvalidInput, UnsoundMix
@@ -23,9 +22,8 @@ from fedcore.events import (
     RunResumed,
 )
 from fedcore.ports.executor import Session, SupportsNewClients
-from fedcore.ports.plan import ChecksClients
+from fedcore.ports.plan import ENDLESS, ChecksClients
 from fedcore.settings import checks
-from fedcore.stores import event_codec
 from fedcore.stores.log import EventLog
 
 
@@ -114,7 +112,7 @@ class Controls:
                 )
         if server_lr is not None:
             settings["server_lr"] = checks.number("server_lr", server_lr, above=0)
-        values = {} if config is None else _plain(config)
+        values, tuples = logged_config.as_logged({} if config is None else config)
         if not (settings or values):
             raise InvalidInput(
                 "Nothing is to change. Pass config=, cohort=, server_lr= or rounds=."
@@ -122,7 +120,8 @@ class Controls:
         with self._next_round() as first:
             if (settings.get("rounds") or first) < (begun := self._gate.begun):
                 raise InvalidInput(f"rounds={rounds} is too few: round {begun} has begun.")
-            self._obey(configured(self._run_config, first, settings, values))
+            command = configured(self._run_config, first, settings, values)
+            self._obey(structs.replace(command, tuples=tuples))
             return first
 
     def add_clients(self, clients: Mapping[Any, ClientData] | Iterable[ClientId]) -> int:
@@ -190,6 +189,10 @@ class Controls:
             _check_sizes(self._run_config, after)
         if isinstance(command, ClientsAdded) and isinstance(self._session, SupportsNewClients):
             self._session.add_clients(command.clients, data)
+        if not isinstance(command, RunConfigured) and self._run_config.folder is not None:
+            last = self._steering.after(self._steering.at(ENDLESS), command, data)
+            marks = fingerprint.of_clients(self._run_config, last.roster, last.added)
+            command = structs.replace(command, fingerprint=marks)
         self._commit(command)
         self._steering.add(command, data)
 
@@ -229,22 +232,3 @@ def _names(clients: Any) -> list[ClientId]:
     if not (names := list(Roster(clients if isinstance(clients, Mapping) else list(clients)))):
         raise InvalidInput("No client is named. Name at least one.")
     return names
-
-
-def _plain(config: Any) -> dict[str, Any]:
-    """As a restart will read it from the log."""
-
-    def number(value: Any) -> Any:
-        if isinstance(value, np.generic):
-            return value.item()
-        raise TypeError(f"it holds a {type(value).__name__}")
-
-    try:
-        packed = msgpack.encode(config, enc_hook=number)
-        if len(packed) > event_codec.MAX_BYTES:
-            raise ValueError(f"it takes {len(packed):,} bytes")
-        return msgpack.decode(packed, type=dict[str, Any])
-    except (TypeError, ValueError, OverflowError, RecursionError, MsgspecError) as error:
-        raise InvalidInput(
-            f"config cannot be logged: {error}. Pass a small dict of numbers, text and lists."
-        ) from None

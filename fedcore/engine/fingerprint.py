@@ -1,6 +1,6 @@
 """What a run was trained with, in short, so that a later start can say what differs.
 
-Only entries that both starts have are compared. One that depends on the release of Python or torch
+Only entries that both starts know are compared. One that depends on the release of Python or torch
 has that in its key, after a "@".
 """
 
@@ -22,9 +22,10 @@ from msgspec import Struct, structs
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from fedcore.clients import ClientData
+from fedcore.clients import ClientData, ClientId, Roster
 from fedcore.engine.run_config import RunConfig
 from fedcore.settings.run import MAY_CHANGE
+from fedcore.tasks.optimizers import OptimizerSpec
 from fedcore.weights import is_plain, raw_bytes
 from fedcore.weights.modules import named_layers
 from fedcore.work.examples import length_of
@@ -54,12 +55,21 @@ def fingerprint(config: RunConfig) -> dict[str, str]:
     found["config"] = _shown(dict(config.config(1)))
     found["the sampler"] = type(config.plan.sampler).__name__ if config.plan.sampler else "Uniform"
     found |= {k: _shown(v) for k, v in vars(config.settings).items() if k not in MAY_CHANGE}
-    roster, data = config.roster, _DataDigest(values=setup.terms.client_metrics)
-    some = roster[:: -(-len(roster) // _MOST_CLIENTS)]
-    found["the number of clients"], found["the clients' names"] = str(len(roster)), _digest(*some)
-    if isinstance(setup.clients, dict):  # Any other mapping would load its data.
-        found["the clients' data"] = _digest(*(data.of(setup.clients[name]) for name in some))
-    found["test_data"] = _digest(data.of(setup.test_data))
+    found["test_data"] = _digest(_DataDigest(values=setup.terms.client_metrics).of(setup.test_data))
+    return found
+
+
+def of_clients(
+    config: RunConfig, roster: Roster, added: Mapping[ClientId, ClientData]
+) -> dict[str, str]:
+    """The entries that a host's commands change. `added` is the data that came with those."""
+    some, given = roster[:: -(-len(roster) // _MOST_CLIENTS) or 1], config.setup.clients
+    found = {"the number of clients": str(len(roster)), "the clients' names": _digest(*some)}
+    if isinstance(given, dict):  # Any other mapping would load its data.
+        data = _DataDigest(values=config.setup.terms.client_metrics)
+        held = [added.get(name, given.get(name)) for name in some]
+        whole = all(each is not None for each in held)  # A fork may leave a client's out.
+        found["the clients' data"] = _digest(*map(data.of, held)) if whole else ""
     return found
 
 
@@ -69,7 +79,7 @@ def of_value(value: Any) -> str:
 
 def differences(before: Mapping[str, str], now: Mapping[str, str]) -> Iterator[str]:
     for key, value in now.items():
-        if (earlier := before.get(key, value)) != value:
+        if value and (earlier := before.get(key) or value) != value:
             name = key.partition("@")[0]
             yield name if value.startswith("#") else f"{name} ({value:.120}, not {earlier:.120})"
 
@@ -88,6 +98,9 @@ def _shown(value: Any, depth: int = 3) -> str:
         return str(value)
     if isinstance(value, str):  # It may be a secret, or a path that differs between machines.
         return "text"
+    if isinstance(value, OptimizerSpec):
+        groups = [{k: v for k, v in group.items() if k != "params"} for group in value.groups]
+        return f"{value.kind.__name__}{_shown(groups)}"
     if isinstance(value, Mapping) and depth:
         items = sorted((str(k), _shown(v, depth - 1)) for k, v in islice(value.items(), 100))
         return "{" + ", ".join(f"{key}: {item}" for key, item in items) + "}"

@@ -4,9 +4,10 @@ import secrets
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from fedcore.clients import ClientId
 from fedcore.codec import states
@@ -15,6 +16,7 @@ from fedcore.engine.algorithm import AGGREGATOR, PACING
 from fedcore.engine.controls import configured
 from fedcore.engine.job_scheduler import StopRequested
 from fedcore.engine.recording import Recording
+from fedcore.engine.recovery import first_snapshot
 from fedcore.engine.run_config import Past, RunConfig
 from fedcore.engine.steering import COMMANDS, Steering
 from fedcore.errors import InvalidInput, RunFailed, RunMismatch, UnsoundMix
@@ -25,6 +27,7 @@ from fedcore.settings import checks
 from fedcore.stores import Store, open_run, run_id
 from fedcore.stores.saved_states import KEY_BYTES, Snapshot
 from fedcore.weights.modules import layout_of
+from fedcore.work.attributes import same_values
 
 
 class Fork:
@@ -43,6 +46,8 @@ class Fork:
         """`changed` names the settings that the fork is given, each key of `config` apart."""
         if isinstance(without, str) or not isinstance(without, Iterable):
             raise InvalidInput(f"without= takes a list of clients, such as [{without!r}].")
+        if "task" in changed:
+            changed = changed | {f"config.{key}" for key in _task_changes(parent, child)}
         self._parent, self._child, self._changed = parent, child, changed
         self._at = at = checks.whole_number("at", at, at_least=0)
         self._server_lr = (
@@ -57,6 +62,9 @@ class Fork:
                 if client not in child.roster and client not in known:
                     raise InvalidInput(f"without= names {client!r}, which is no client of the run.")
             self._without = sorted({*without, *steering.without})
+            rounds = child.plan.rounds if "rounds" in changed else steering.at(at + 1).rounds
+            given = {name.partition(".")[0] for name in changed} | {"without" * bool(without)}
+            self._unused = sorted(given & _OF_TRAINING) if rounds <= at else []
             if "rounds" in changed and child.plan.rounds < at:
                 raise InvalidInput(f"rounds counts from the parent's start. Pass {at} or more.")
             _check_settings(parent, child, at)
@@ -95,8 +103,29 @@ class Fork:
                 clients=clients,
                 history=past.history,
                 lasting=list(self._lasting(store)),
-                notices=() if known or recording.checked else (_UNCHECKED,),
+                notices=(
+                    *(() if known or recording.checked else (_UNCHECKED,)),
+                    *self._without_effect(past.snapshot),
+                ),
             )
+
+    def _without_effect(self, start: Snapshot) -> Iterator[Notice]:
+        if self._unused:
+            yield Notice(
+                "fork-setting-unused",
+                f"The run ends with round {self._at}, so the fork trains nothing, and what it is "
+                f"given has no effect: {', '.join(self._unused)}. Give it more rounds.",
+                "rounds",
+            )
+        if "model" in self._changed and not self._at:
+            own = first_snapshot(self._child.setup).weights
+            if any(n in own and not same_values(own[n], t) for n, t in start.weights.items()):
+                yield Notice(
+                    "fork-setting-unused",
+                    "A fork begins with its parent's weights, even at round 0, so those of its own "
+                    "model are not used. To begin with them, start a new run.",
+                    "model",
+                )
 
     def _exists(self) -> bool:
         """Whether the fork's folder holds it already. Any other run there is refused."""
@@ -160,11 +189,21 @@ class Fork:
         yield RunForked(parent, self._parent_id, self._without, secrets.token_hex(16), round=at)
 
 
+_OF_TRAINING = {"config", "server_lr", "cohort", "strategy", "sampler", "compression", "schedules"}
+_OF_TRAINING |= {"task", "seed", "without"}
 _UNCHECKED = Notice(
     "fork-unchecked",
     "The parent kept neither its starting weights, nor digests, nor a loss, so nothing shows that "
     "the fork has its past. Build the model from the seed that it had, or fork its last round.",
 )
+
+
+def _task_changes(parent: RunConfig, child: RunConfig) -> list[str]:
+    """The fields in which two tasks differ. A `config` of the same name would overrule each."""
+    tasks = parent.setup.task, child.setup.task
+    old, new = (structs.asdict(task) if isinstance(task, Struct) else {} for task in tasks)
+    described = partial(identity.describe_part, "")
+    return [key for key, value in new.items() if described(value) != described(old.get(key))]
 
 
 def _check_settings(parent: RunConfig, child: RunConfig, at: int) -> None:

@@ -5,7 +5,9 @@ import threading
 from collections import defaultdict
 from collections.abc import Sequence
 
+import torch
 from msgspec import Struct
+from torch import Tensor
 
 from fedcore.clients import ClientId
 from fedcore.events import (
@@ -20,9 +22,16 @@ from fedcore.ports.plan import ENDLESS, ArrivalScheduler, Plan
 from fedcore.stores import Store
 from fedcore.stores.metric_table import paged
 from fedcore.stores.saved_states import Snapshot
-from fedcore.weights import weights_digest
+from fedcore.weights import Weights, weights_digest
 
-_LOSS_TOLERANCE = 1e-6
+_ROUNDING = 1e-4
+_ROUNDED = (
+    "What release 0.1.0 kept of round {} differs by rounding alone, as it would on other hardware."
+)
+_OTHERWISE = (
+    "The code, the data, the settings or the machine is not that of then, or the trainer is not "
+    "deterministic."
+)
 
 
 class RoundRecord(Struct, frozen=True, kw_only=True):
@@ -90,26 +99,25 @@ class Recording:
     def compare(
         self, record: RoundRecord, done: RoundCompleted, snapshot: Snapshot, error: str
     ) -> None:
-        """Release 0.1.0 logged no digests, so there its kept weights and its losses tell."""
+        """Release 0.1.0 logged no digests, so there its kept weights and its losses tell. They
+        may differ by rounding, as other hardware makes them."""
         self.snapshot, logged = snapshot, record.done
-        if not (digest := logged.digest) and (kept := self._store.kept_weights(done.round)):
-            digest = weights_digest(kept)
+        kept = None if logged.digest else self._store.kept_weights(done.round)
         losses = [
             (values["loss"], done.metrics[split]["loss"])
             for split, values in logged.metrics.items()
             if math.isfinite(values.get("loss", math.nan)) and "loss" in done.metrics.get(split, ())
         ]
-        self.checked += bool(digest or losses)
-        if digest:
-            same = digest == done.digest
-        else:
-            same = all(math.isclose(*pair, rel_tol=_LOSS_TOLERANCE) for pair in losses)
+        self.checked += bool(logged.digest or kept or losses)
+        if logged.digest:
+            same = logged.digest == done.digest
+        elif kept is None:
+            same = all(math.isclose(*pair, rel_tol=_ROUNDING / 10) for pair in losses)
+        elif not (same := weights_digest(kept) == done.digest) and _close(kept, snapshot.weights):
+            same, self.cause = True, _ROUNDED.format(done.round)
         if not same:
             self.first_difference = done.round
-            self.cause = error or (
-                "The code, the data, the settings or the machine is not that of then, or the "
-                "trainer is not deterministic."
-            )
+            self.cause = error or f"{_OTHERWISE} {self.cause}".strip()
 
     def _rounds_in(self, round: RoundStarted) -> int | None:
         """What the round's trainers were told of the run's length."""
@@ -120,3 +128,12 @@ class Recording:
             if unknown_at_start and each.first_round <= round.round:
                 rounds = each.settings["rounds"]
         return rounds
+
+
+def _close(kept: Weights, now: Weights) -> bool:
+    def near(old: Tensor, new: Tensor) -> bool:
+        if not old.is_floating_point() or old.shape != new.shape:
+            return torch.equal(old, new)
+        return torch.allclose(old.double(), new.double(), rtol=_ROUNDING, atol=_ROUNDING / 10)
+
+    return kept.keys() == now.keys() and all(near(kept[name], now[name]) for name in kept)

@@ -83,7 +83,8 @@ def inherit(
     """Begin an empty run after another's rounds. It counts as empty until the last commit."""
     log, committer = storage.log, storage.committer
     committer.forget_unfinished_start()
-    _log_first_start(run_config, storage, _opening(run_config, guarded))
+    opening = _opening(run_config, guarded, Steering(run_config, storage.store))
+    _log_first_start(run_config, storage, opening)
     history = iter(past.history)
     while page := list(islice(history, _PAGE)):
         done = (each for each in page if isinstance(each, RoundCompleted))
@@ -99,7 +100,7 @@ def recover(
 ) -> tuple[int, Snapshot]:
     """Log the start, void what was unfinished, and return the newest round that is whole."""
     log, committer = storage.log, storage.committer
-    opening = _opening(run_config, guarded)
+    opening = _opening(run_config, guarded, steering)
     damage: list[StateDamaged] = []
     for round in committer.saved_rounds():
         try:
@@ -132,8 +133,11 @@ def first_snapshot(setup: WorkerConfig) -> Snapshot:
     return Snapshot(layout.shared(weights) | extra, {"weights": local} if local else {})
 
 
-def _opening(run_config: RunConfig, guarded: GuardedPlatform) -> RunStarted:
-    marks = {} if run_config.folder is None else fingerprint.fingerprint(run_config)
+def _opening(run_config: RunConfig, guarded: GuardedPlatform, steering: Steering) -> RunStarted:
+    marks, last = {}, steering.at(ENDLESS)
+    if run_config.folder is not None:
+        marks = fingerprint.fingerprint(run_config)
+        marks |= fingerprint.of_clients(run_config, last.roster, last.added)
     return structs.replace(identity.opening(run_config), context=guarded.context, fingerprint=marks)
 
 
@@ -160,10 +164,11 @@ def reopening_notices(run_config: RunConfig, store: Store, round: int) -> Iterat
     before = [each for each in earlier if each.seq < done.seq][-1]
     rounds = now.rounds or ENDLESS
     where, finished = run_config.folder, round >= rounds
-    marks = now.fingerprint
-    if store.events(ClientsAdded, ClientsRemoved, after=before.seq, limit=1):
-        marks = {key: value for key, value in marks.items() if "clients" not in key}
-    if found := "; ".join(fingerprint.differences(before.fingerprint, marks)):
+    kinds: tuple[type[ClientsAdded | ClientsRemoved], ...] = ClientsAdded, ClientsRemoved
+    marks = before.fingerprint
+    for command in store.events(*kinds, after=before.seq)[-1:]:
+        marks = marks | command.fingerprint
+    if found := "; ".join(fingerprint.differences(marks, now.fingerprint)):
         outcome = (
             "It has all its rounds, so nothing is trained, and its model and metrics are of then."
             if finished

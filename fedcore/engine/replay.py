@@ -33,7 +33,7 @@ class Replay(Struct, frozen=True, kw_only=True):
     first_difference: int | None
     """The first round whose weights are not the log's, if there is one."""
     cause: str
-    """What is known of why."""
+    """What is known of why; or that a run of release 0.1.0 agrees only up to rounding."""
     rounds: range
     """Those that were run again. A fork's begin after the round that it was forked at."""
 

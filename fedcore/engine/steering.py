@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from fedcore.clients import ClientData, ClientId, Roster
-from fedcore.engine import fingerprint
+from fedcore.engine import fingerprint, logged_config
 from fedcore.engine.run_config import RunConfig
 from fedcore.errors import InvalidInput
 from fedcore.events import ClientsAdded, ClientsRemoved, RunConfigured, RunForked
@@ -95,7 +95,7 @@ class Steering:
         settings = {key: value for key, value in command.settings.items() if holds(key)}
         if settings.get("rounds", 0) is None:
             settings["rounds"] = ENDLESS
-        config = {key: value for key, value in command.config.items() if holds(f"config.{key}")}
+        config = {k: v for k, v in logged_config.as_given(command).items() if holds(f"config.{k}")}
         return structs.replace(setup, **settings, config={**setup.config, **config})
 
     def add(self, command: Command, data: Mapping[ClientId, ClientData]) -> None:

@@ -12,12 +12,9 @@ from fedcore.metrics import Split
 from fedcore.ports.executor import ClusterInfo, WorkerConfig
 from fedcore.ports.jobs import Finished, Job, Progress, Result
 from fedcore.work.client import Observer
-from fedcore.work.locks import ProcessLock
+from fedcore.work.locks import GLOBAL_GENERATORS
 from fedcore.work.runner import Runner, require_data
 from fedcore.work.seeding import borrowed_globals
-
-# User code draws on the process's global generators, so two federations must take turns.
-_TURN = ProcessLock()
 
 
 class InProcess:
@@ -98,12 +95,12 @@ class _InProcessSession(Observer):
         self._news.put(Progress(self._current, client, split, name, value))
 
     def _work(self) -> None:
-        setup, runner = self._setup, None
+        setup, device, runner = self._setup, torch.device(self._setup.device), None
         try:
             while (job := self._jobs.get()) is not None:
                 results, self._current = self._results, job.id
                 try:
-                    with _TURN, borrowed_globals(setup.threads, torch.device(setup.device)):
+                    with GLOBAL_GENERATORS, borrowed_globals(setup.threads, device):
                         runner = runner or Runner(setup, self)
                         result = runner.perform(job)
                 except _Dropped:

@@ -1,11 +1,13 @@
 """`fedcore evaluate`, `fork` and `replay`."""
 
+import operator
 from pathlib import Path
 
 import pytest
 
-from fedcore import open_run
+from fedcore import harness, open_run
 from tests import small
+from tests.engine.test_steering import steered
 
 
 def test_a_run_is_replayed_forked_and_its_fork_resumed(fedcore, run):
@@ -24,6 +26,31 @@ def test_a_run_is_replayed_forked_and_its_fork_resumed(fedcore, run):
     assert resumed["weights_sha256"] == whole["weights_sha256"] != parent["weights_sha256"]
     assert f"after round 1 of {Path('a').resolve()}, without client-0" in fedcore("show", "b").out
     assert fedcore("replay", "b").status == 0
+
+
+def test_a_fork_follows_what_a_host_did_to_its_parent_but_for_its_flags(fedcore):
+    def federation(**changes):
+        table = {"rounds": 2, "workers": 0, "model": "linear", "task.batch_size": 200}
+        experiment = harness.Experiment().changed(table | {"data.clients": 4} | changes)
+        return harness.federation(experiment, run_dir=f"run of {changes}")
+
+    def commanded(federation, **settings):
+        remove = operator.methodcaller("remove_clients", ["client-0"])
+        configure = operator.methodcaller("configure", **settings)
+        return steered(federation, remove, configure).weights_sha256
+
+    def forked(*flags):
+        ended = fedcore("fork", "run of {}", "--at", 0, *flags, "--json").json
+        assert ended["warnings"] == []
+        return ended["weights_sha256"]
+
+    assert commanded(federation(), config={"lr": 0.5}, cohort=2) == forked()
+    assert commanded(federation(name="usual rate"), cohort=2) == forked("--lr", 0.1)
+    assert commanded(federation(cohort=3), config={"lr": 0.5}) == forked("--cohort", 3)
+    twice = commanded(federation(name="twice"), config={"lr": 0.5, "epochs": 2}, cohort=2)
+    assert twice == forked("--epochs", 2)
+    idle = fedcore("fork", "run of {}", "--at", 2, "--lr", 0.3, "--json").json["warnings"]
+    assert "fork-setting-unused" in str(idle)
 
 
 def test_a_trainer_that_is_not_deterministic_exits_1(fedcore):

@@ -52,6 +52,15 @@ def test_a_half_finished_run_is_forked(name, stored):
         torch.testing.assert_close(result.weights, expected, atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.parametrize("name", ["fedavg", "fedadam-ema", "scaffold", "fedbuff", "fedper"])
+def test_a_run_is_replayed_even_where_the_hardware_rounds_otherwise(name, stored):
+    model, folder = programs.net(), stored(f"runs/{name}")
+    model[0].weight.data += 1e-7
+    found = programs.federation(run_dir=folder, model=model, **programs.RUNS[name]()).replay()
+    assert (found.first_difference, found.rounds) == (None, range(1, programs.HALFWAY + 1))
+    assert "by rounding alone" in found.cause
+
+
 def test_a_fork_refuses_other_starting_weights_than_those_that_were_not_kept(stored):
     model = programs.net()
     next(model.parameters()).data += 0.1

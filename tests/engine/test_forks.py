@@ -144,6 +144,31 @@ def test_a_fork_follows_the_commands_of_its_parent_unless_it_is_told_otherwise(t
     assert (lost.rounds, lost.warnings) == (5, ())
 
 
+def test_a_forks_own_task_is_not_overruled_by_its_parents_commands(tmp_path):
+    def federation(task, **more):
+        return small.federation(task=task, rounds=2, **more)
+
+    parent = federation(LocalSGD(), run_dir=tmp_path)
+    steered(parent, lambda controls: controls.configure(config={"lr": 0.3, "epochs": 2}))
+    expected = federation(LocalSGD(lr=0.01, epochs=2)).run().weights_sha256
+    assert parent.fork(0, task=LocalSGD(lr=0.01)).run().weights_sha256 == expected
+
+
+def test_a_fork_takes_a_models_code_and_says_what_it_does_not_use(tmp_path):
+    def without_dropout(seed):
+        (model := small.net(seed))[3].p = 0.0
+        return model
+
+    (parent := small.federation(run_dir=tmp_path)).run()
+    expected = small.federation(model=without_dropout(0)).run().weights_sha256
+    for seed, codes in ((0, []), (1, ["fork-setting-unused"])):
+        result = parent.fork(0, model=without_dropout(seed)).run()
+        assert (result.weights_sha256, small.codes(result)) == (expected, codes)
+    assert parent.fork(1, model=without_dropout(1)).run().warnings == ()
+    (idle,) = parent.fork(3, config={"lr": 0.5}, without=["c0"]).run().warnings
+    assert "no effect: config, without. Give it more rounds" in idle.message
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

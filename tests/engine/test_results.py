@@ -121,6 +121,26 @@ def test_each_client_has_its_model_and_the_matrix_tests_all_on_all():
         result.client_model("west")
 
 
+def test_an_older_round_is_tested_with_the_local_layers_of_then_or_not_at_all(tmp_path):
+    def federation(seed):
+        settings = {"strategy": strategies.FedPer(), "rounds": 6, "run_dir": tmp_path}
+        keeping = {"checkpointing": KeepEvery(1), "snapshots": KeepEvery(2)}
+        model = small.net(seed)
+        return small.federation(model=model, clients=opposed(), **settings, **keeping)
+
+    result = federation(0).run()
+    later = federation(1)  # As in another process, whose model has other random numbers.
+    for round in (2, 5, 6):
+        (done,) = result.store.events(events.RoundCompleted, round=round)
+        for weights in (result.store.load(round), result.model_at(round)):
+            assert later.evaluate(weights) == {"test": done.metrics["test"]}
+    with pytest.raises(errors.InvalidInput, match=r"of round 3.*\[0, 2, 4, 5, 6\].*at=3"):
+        later.evaluate(result.store.load(3))
+    (done,) = result.store.events(events.RoundCompleted, round=3)
+    rebuilt = federation(0).fork(3, rounds=3)
+    assert rebuilt.evaluate(rebuilt.run()) == {"test": done.metrics["test"]}
+
+
 def test_a_client_state_can_be_read_and_without_local_layers_all_have_one_model():
     federation = small.federation(clients=opposed())
     result = federation.run()

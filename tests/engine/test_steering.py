@@ -1,6 +1,8 @@
 """A host's commands take effect between rounds, last through a restart, or are refused."""
 
 import asyncio
+import decimal
+import http
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -280,6 +282,45 @@ def test_a_restart_needs_the_data_of_a_client_that_was_added(tmp_path):
     result = small.federation(run_dir=tmp_path, clients=everyone, strict=True).run()
     del everyone["c0"]
     assert result.weights_sha256 == small.federation(clients=everyone).run().weights_sha256
+
+
+def test_a_restart_is_compared_with_the_clients_that_the_commands_left(tmp_path):
+    def differs(rounds, clients):
+        result = small.federation(rounds=rounds, run_dir=tmp_path, clients=clients).run()
+        return [each.message for each in result.warnings if each.round == rounds - 1]
+
+    first = small.federation(rounds=1, run_dir=tmp_path)
+    steered(first, lambda c: c.add_clients({"west": WEST}), lambda c: c.remove_clients(["c0"]))
+    everyone = small.clients() | {"west": WEST}
+    staying = {name: data for name, data in everyone.items() if name != "c0"}
+    (message,) = differs(2, everyone | {"west": everyone["c1"]})
+    assert "What differs: the clients' data." in message
+    assert len(differs(3, everyone | {"east": WEST})) == 1
+    differs(4, everyone)
+    assert differs(5, staying) == differs(6, everyone) == []
+
+
+def test_a_trainer_gets_a_changed_config_as_it_was_given_also_after_a_restart(tmp_path):
+    given, told = {"betas": (0.9, 0.99), "layers": [(1, [2, ()]), {3: ("a",)}]}, []
+
+    @federate.trainer.pytorch
+    def train(model: nn.Module, data: DataLoader, **config) -> TrainResult:
+        told.append(config)
+        return TrainResult()
+
+    def federation(rounds):
+        return small.federation(train, clients=small.clients(1), rounds=rounds, run_dir=tmp_path)
+
+    def configure(controls):
+        for altered in ({1, 2}, http.HTTPStatus.OK, decimal.Decimal(1), torch.Size([1])):
+            with pytest.raises(errors.InvalidInput, match=f"holds a {type(altered).__name__}"):
+                controls.configure(config={"value": [altered]})
+        controls.configure(config=given)
+
+    steered(federation(1), configure)
+    federation(2).run()
+    federation(2).fork(1).run()
+    assert told == [given] * 3
 
 
 def test_a_change_holds_until_the_program_passes_another_value(tmp_path):
