@@ -55,7 +55,7 @@ class Runner:
             elif job.kind == "test":
                 block.add(self._client.test(assignment, job.broadcast))
             else:
-                block.add(self._client.answer(assignment))
+                block.add(self._client.answer(assignment, job.broadcast))
         return block.result()
 
     def _turn(
