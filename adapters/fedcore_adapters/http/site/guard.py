@@ -1,6 +1,7 @@
 """A policy at work in one run: whether the run fits, whether a turn may run, and what may leave."""
 
 import logging
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,12 +9,15 @@ from typing import Any
 
 from msgspec import structs
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from fedcore.errors import FedcoreWarning, InvalidInput, PolicyRefused
 from fedcore.formats import identifier_of
+from fedcore.ports.batching import DeclaresBatching
 from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Broadcast, Kind, Notice, Outcome
-from fedcore.ports.stage import Stage
+from fedcore.ports.stage import Capability, Stage, capabilities_of
+from fedcore.privacy.site import BudgetSpent, SitePrivacy, invited_threshold
 from fedcore.work import length_of
 from fedcore_adapters.http.site.audit import AuditLog
 from fedcore_adapters.http.site.offer import SiteSetup
@@ -22,6 +26,7 @@ from fedcore_adapters.http.site.policy import LOCAL_MECHANISMS, Requirement, sam
 WITHHELD = "the reason stays at the site, whose own log has it"
 
 _log = logging.getLogger(__name__)
+_LONGEST_VALUE = 200
 
 
 class SiteRetired(PolicyRefused):
@@ -38,26 +43,18 @@ class PolicyGuard:
         self._audit = audit
         self._shown: dict[str, Any] = {}
         self._weighs_rows = setup.terms.client_metrics
-        self._ledgers: dict[str, Any] = {}
         policy.check_columns(own.columns)
         policy.check_rows(length_of(own.data.train))
-        if policy.noises:
-            raise InvalidInput("A local mechanism of the policy is not built yet.")
-        if policy.privacy is not None:
-            self._ledgers["privacy"] = None
+        required = {}
         for each in policy.require:
-            if each.name not in LOCAL_MECHANISMS:
+            if each.name in LOCAL_MECHANISMS:
+                required[each.name] = each.epsilon, each.delta
+            else:
                 _check_shared_mechanism(each, setup.terms.stages)
-            elif each.name != type(policy.privacy).__name__:
-                ledger = None
-                self._ledgers["require"] = ledger
-        for rule, ledger in self._ledgers.items():
-            try:
-                setup = ledger.protect(setup)
-            except InvalidInput as error:
-                raise PolicyRefused(rule, str(error)) from None
+        self._privacy = SitePrivacy(setup, state_dir, own=policy.privacy, required=required)
+        setup = self._privacy.setup
         terms = setup.terms
-        self.noised = "LocalNoise" in [identifier_of(type(s)) for s in terms.stages]
+        self.noised = Capability.NOISES in capabilities_of(*terms.stages)
         """A local mechanism is in force, be it the site's own or the run's."""
         self.shares_errors = policy.share_errors and not self.noised
         self.hides_counts = self.noised and not terms.client_metrics
@@ -67,11 +64,12 @@ class PolicyGuard:
             if self.hides_counts or not self._large_enough(getattr(own.data, split))
         }
         self.data = structs.replace(own.data, **small)
-        self.setup = structs.replace(
-            setup,
-            clients=dict.fromkeys(setup.clients or (), self.data),
-            terms=structs.replace(terms, dynamic_state=terms.dynamic_state and not policy.require),
-        )
+        if policy.require:  # No mechanism covers it.
+            terms = structs.replace(terms, dynamic_state=False)
+        if self.hides_counts:  # Or whether a turn fails would tell how many rows there are.
+            terms = structs.replace(terms, max_examples=sys.maxsize)
+        clients = dict.fromkeys(setup.clients or (), self.data)
+        self.setup = structs.replace(setup, clients=clients, terms=terms)
         if self.hides_counts and self._weighs_rows and policy.public_rows == 1:
             message = (
                 "This site's privacy hides its count of rows, and the run weighs updates by "
@@ -84,32 +82,28 @@ class PolicyGuard:
         own = self._own.own_config
         changed = {k: v for k, v in config.items() if not (k in own and same_value(v, own[k]))}
         self.policy.check_config(changed)
+        self._check_rows_seen(config)
         if (shown := plain_config(changed)) != self._shown:
             self._shown = shown
             said = (f"{k}={v}{f' (here {own[k]})' if k in own else ''}" for k, v in shown.items())
             _log.info("The coordinator sets %s.", ", ".join(said) or "no config")
 
+    def excuse(self, kind: Kind) -> str | None:
+        """Why a test is not run. A test of the starting model is one more than the turns."""
+        most = self.policy.max_turns
+        if kind == "test" and most is not None and self._audit.turns[kind] > most:
+            return str(PolicyRefused("max_turns", f"the site has run its {most + 1} tests."))
+        return None
+
     def begin(self, kind: Kind, notes: dict[int, bytes], broadcast: Broadcast) -> dict[int, bytes]:
         """Count and pay for a turn, durably, before it runs. Returns the notes to run it with."""
         if kind == "ask":
+            self._check_invitation(notes)
             return notes
-        most = self.policy.max_turns
-        # Tests are capped too. There may be one more of them, of the starting model.
-        if most is not None and self._audit.turns[kind] >= most + (kind == "test"):
-            raise SiteRetired("max_turns", f"the site has taken its {most} turns.")
-        for rule, ledger in self._ledgers.items() if kind == "train" else ():
-            try:
-                notes = ledger.charge(
-                    notes, broadcast.config, broadcast.rounds, broadcast.announced
-                )
-            except LookupError as error:
-                _log.warning("%s", error)
-                raise SiteRetired(rule, "the site's privacy budget is spent.") from None
-            except InvalidInput as error:  # Its text may hold a count.
-                _log.warning("%s", error)
-                raise PolicyRefused(
-                    rule, "the site cannot protect this turn as it must."
-                ) from error
+        if kind == "train":
+            if (most := self.policy.max_turns) is not None and self._audit.turns[kind] >= most:
+                raise SiteRetired("max_turns", f"the site has taken its {most} turns.")
+            notes = self._charge(notes, broadcast)
         self._audit.begin_turn(kind, self.in_force(broadcast.round, broadcast.config))
         return notes
 
@@ -161,7 +155,41 @@ class PolicyGuard:
         ]
 
     def spent(self) -> list[dict[str, Any]]:
-        return [ledger.spent() for ledger in self._ledgers.values()]
+        return self._privacy.spent()
+
+    def turns_taken(self) -> int:
+        return self._audit.turns["train"]
+
+    def _charge(self, notes: dict[int, bytes], broadcast: Broadcast) -> dict[int, bytes]:
+        try:
+            return self._privacy.charge(notes, broadcast)
+        except BudgetSpent as error:
+            raise SiteRetired(error.rule, error.message) from None
+        except PolicyRefused:
+            raise
+        except InvalidInput as error:
+            _log.warning("%s", error)  # Its text may hold a count, and so stays here.
+            rule = "privacy" if self.policy.privacy else "require"
+            raise PolicyRefused(rule, "the site cannot protect this turn as it must.") from error
+
+    def _check_invitation(self, notes: Mapping[int, bytes]) -> None:
+        """The threshold that counts is the one in each round's invitation."""
+        for required in self.policy.require:
+            for threshold in map(invited_threshold, notes.values()):
+                _check_threshold(required, threshold)
+
+    def _check_rows_seen(self, config: Mapping[str, Any]) -> None:
+        """One step on a small batch gives those rows away, however many the site has."""
+        task, least = self._own.task, self.policy.min_rows
+        own_batches = isinstance(self.data.train, DataLoader)
+        if least and not (self.noised or own_batches) and isinstance(task, DeclaresBatching):
+            batching = task.batching(config)
+            if batching.steps is not None and batching.steps * batching.batch_size < least:
+                raise PolicyRefused(
+                    "min_rows",
+                    f"steps={batching.steps} with batch_size={batching.batch_size} would make an "
+                    f"update from fewer than {least} rows.",
+                )
 
     def _large_enough(self, rows: Any) -> bool:
         return (length_of(rows) or 0) >= self.policy.min_cell
@@ -171,7 +199,9 @@ def plain_config(config: Mapping[str, Any]) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, Tensor):
             return f"a tensor of shape {list(value.shape)}"
-        return value if isinstance(value, str | int | float | None) else repr(value)
+        if isinstance(value, int | float | None):
+            return value
+        return (value if isinstance(value, str) else repr(value))[:_LONGEST_VALUE]
 
     return {str(key): plain(value) for key, value in config.items()}
 
@@ -187,8 +217,11 @@ def _check_shared_mechanism(required: Requirement, stages: Sequence[Stage]) -> N
         raise PolicyRefused("require", "the run has no SecureAggregation.")
     if names.index("Masking") != len(names) - 1:
         raise PolicyRefused("require", "a stage comes after the masks of SecureAggregation.")
-    count = stages[-1].settings()["count"]
-    if (2 if count is None else count) < (least := required.threshold or 2):
+    _check_threshold(required, stages[-1].settings()["count"])
+
+
+def _check_threshold(required: Requirement, threshold: int | None) -> None:
+    if threshold is not None and threshold < (least := required.threshold or 0):
         raise PolicyRefused(
-            "require", f"SecureAggregation must have a threshold of {least} or more, as a count."
+            "require", f"SecureAggregation has a threshold of {threshold}, and needs {least}."
         )

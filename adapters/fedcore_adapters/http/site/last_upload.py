@@ -12,9 +12,13 @@ from fedcore_adapters.http.spool import Spool
 _HEAD = b"fedcore upload 1\n"
 
 
-def turn_key(info: RunInfo, assignment: SiteAssignment) -> bytes:
-    """The same when a site or its coordinator has restarted, and the turn is asked for again."""
-    turn = (info.run or info.session, info.client, info.terms, structs.replace(assignment, id=""))
+def turn_key(info: RunInfo, assignment: SiteAssignment, stages: list[str]) -> bytes:
+    """The same when a site or its coordinator has restarted, and the turn is asked for again.
+
+    `stages` include the site's own, since bytes made under weaker noise may never have left.
+    """
+    asked = structs.replace(assignment, id="")
+    turn = (info.run or info.session, info.client, info.terms, stages, asked)
     return _HEAD + hashlib.sha256(msgpack.encode(turn, order="deterministic")).digest()
 
 

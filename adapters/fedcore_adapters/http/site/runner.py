@@ -148,10 +148,12 @@ class SiteRunner:
         assert self._info is not None
         assignment = active.assignment
         config = self._config(assignment.config, assignment.kind)
+        if excuse := self.guard.excuse(assignment.kind):
+            return _failure(excuse)
         try:
             state, memory = self._states.get(assignment.state), self._recall(assignment)
         except LookupError as error:
-            return LocalResult(SiteReport(status="failed", problem=str(error)), problem=str(error))
+            return _failure(str(error))
         broadcast = Broadcast(
             round=assignment.round,
             rounds=assignment.rounds,
@@ -271,6 +273,11 @@ class SiteRunner:
         update.trained.clear()
         base = uploads.base_for(self.guard.setup.terms, job.broadcast.weights)
         return LocalResult(report, tensors, base)
+
+
+def _failure(problem: str) -> LocalResult:
+    """For a problem of the site's own wording, which holds no data."""
+    return LocalResult(SiteReport(status="failed", problem=problem), problem=problem)
 
 
 def _same_run(one: RunInfo, other: RunInfo) -> bool:

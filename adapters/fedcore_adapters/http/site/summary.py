@@ -25,7 +25,7 @@ def summary_of(own: SiteSetup, guard: PolicyGuard, config: Mapping[str, Any]) ->
         "reads": _reads(own, guard),
         "runs": _runs(own, guard, config),
         "sends": _sends(own, guard),
-        "privacy": "; ".join(map(_settings, guard.spent())) or "no budget of the site's own",
+        "privacy": _privacy(guard),
     }
 
 
@@ -67,6 +67,13 @@ def _sends(own: SiteSetup, guard: PolicyGuard) -> str:
         if guard.data.val is not None or guard.data.test is not None:
             said.append("its test results")
     said.append("the text of errors" if guard.shares_errors else "that a turn failed, but not why")
+    return "; ".join(said)
+
+
+def _privacy(guard: PolicyGuard) -> str:
+    said = [*map(_settings, guard.spent())] or ["no budget is kept here"]
+    if (most := guard.policy.max_turns) is not None:
+        said.append(f"{guard.turns_taken():,} of its {most:,} turns are taken")
     return "; ".join(said)
 
 

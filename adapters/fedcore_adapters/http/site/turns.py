@@ -151,18 +151,16 @@ class TurnTaker:
 
     async def _carry_out(self, work: _AssignmentTask) -> None:
         assignment = work.active.assignment
-        noised = self._runner.guard.noised and assignment.kind == "train"
-        key = turn_key(self._info, assignment) if noised else None
+        guard, key = self._runner.guard, None
+        if guard.noised and assignment.kind == "train":
+            key = turn_key(self._info, assignment, guard.stages())
         if key and (kept := await self.in_thread(self._last_upload.get, key)):
             await self.in_thread((spool := self._spool()).write, kept)
-            (report, _), problem = read_report(spool, spool.size), ""
+            problem, details = "", {"repeat": True}
         else:
-            kept = None
-            spool, report, problem = await self._perform(work.active, key)
-        details = await self.in_thread(self._runner.in_force, assignment)
-        details |= {"repeat": True} if kept else {}
-        said = structs.asdict(report)
-        details |= {k: said[k] for k in ("examples", "metrics", "problem", "notices") if said[k]}
+            (spool, problem), details = await self._perform(work.active, key), {}
+        report, contents = await self.in_thread(_contents, spool)
+        details |= await self.in_thread(self._runner.in_force, assignment) | contents
         what = _ANSWERS[assignment.kind] if report.status == "done" else "failure"
         work.uploading = True
         await self._transport.upload(assignment.id, spool, what, **details)
@@ -172,10 +170,8 @@ class TurnTaker:
         else:
             _log.warning("Round %d: %s %s: %s", round, kind, report.status, problem)
 
-    async def _perform(
-        self, active: ActiveAssignment, key: bytes | None
-    ) -> tuple[Spool, SiteReport, str]:
-        """The upload, its report, and the whole text of any problem. It is kept under `key`."""
+    async def _perform(self, active: ActiveAssignment, key: bytes | None) -> tuple[Spool, str]:
+        """The upload, which is kept under `key`, and the whole text of any problem."""
         assignment = active.assignment
         await self._fetch("weights", assignment.weights)
         await self._fetch("announced", assignment.announced)
@@ -191,7 +187,7 @@ class TurnTaker:
         spool = await self.in_thread(write_upload, self._spool(), report, local.tensors, local.base)
         if key and report.status == "done":
             await self.in_thread(self._last_upload.put, key, spool)
-        return spool, report, local.problem
+        return spool, local.problem
 
     async def _fetch(self, slot: str, name: str | None) -> None:
         runner = self._runner
@@ -208,6 +204,21 @@ class TurnTaker:
 
     def _spool(self) -> Spool:
         return Spool(self._spool_dir)
+
+
+def _contents(upload: Spool) -> tuple[SiteReport, dict[str, Any]]:
+    """An upload's report, and what the audit log tells of it. It is read from the bytes to send."""
+    report, tensors = read_report(upload, upload.size)
+    said = {
+        "tensor_bytes": tensors.remaining,
+        "examples": report.examples,
+        "metrics": report.metrics,
+        "progress_points": len(report.log.points) if report.log else 0,
+        "extra_state_bytes": len(report.dynamic or b""),
+        "problem": report.problem,
+        "warnings": report.notices,
+    }
+    return report, {key: value for key, value in said.items() if value}
 
 
 def _first(error: Exception) -> Exception:
