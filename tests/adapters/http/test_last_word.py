@@ -70,9 +70,9 @@ REFUSED = {
     ),
     "a withheld column": (
         "withhold",
-        {"withhold": ["hiv"]},
+        {"withhold": ["hiv_status"]},
         lambda: Scripted({}),
-        {"data": (pd.DataFrame({"age": [1], " HIV": [0]}), [0])},
+        {"data": (pd.DataFrame({"age": [1], " HIV Status": [0]}), [0])},
     ),
     "columns that cannot be told": ("withhold", {"withhold": ["hiv"]}, lambda: Scripted({}), {}),
     **{

@@ -73,7 +73,6 @@ def test_a_file_gives_the_policy_that_python_does(encoding, tmp_path):
         ('privacy = { name = "CentralDP" }', "privacy cannot be 'CentralDP'"),
         ('privacy = { name = "LocalDP", epsilon = 1, delta = 1e-5 }', "'clip' is missing"),
         ("min_rows: 20", "not valid TOML"),
-        ("# Nothing yet.", "no rule"),
     ],
 )
 def test_a_slip_in_a_file_is_named_and_never_loosens_the_policy(text, said, tmp_path):

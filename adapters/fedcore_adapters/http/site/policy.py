@@ -1,6 +1,7 @@
 """A site's policy: what its steward allows, whatever the coordinator asks. There is no I/O here."""
 
 import math
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Set
 from numbers import Real
 from os import PathLike
@@ -115,8 +116,12 @@ class SitePolicy(Struct, frozen=True, kw_only=True):
         columns = _listed(self.withhold)
         if not all(isinstance(column, str) for column in columns):
             raise InvalidInput(f"withhold must list the names of columns, not {self.withhold!r}.")
+        if isinstance(self.withhold, str) and "," in self.withhold:
+            raise InvalidInput(f'withhold={self.withhold!r} is one name. List them: ["a", "b"].')
         structs.force_setattr(self, "withhold", tuple(columns))
         structs.force_setattr(self, "require", tuple(map(_requirement, _listed(self.require))))
+        if len({each.name for each in self.require}) < len(self.require):
+            raise InvalidInput("require names a mechanism twice. Keep the stricter of the two.")
         if self.config is not None:
             if not isinstance(self.config, Mapping):
                 raise InvalidInput(f"config must map keys to their bounds, not {self.config!r}.")
@@ -135,7 +140,7 @@ class SitePolicy(Struct, frozen=True, kw_only=True):
         from fedcore.harness import read_toml  # Slow to import, and a site may never need it.
 
         try:
-            return _built(cls, read_toml(Path(path)))
+            return _built(cls, read_toml(Path(path), "policy"))
         except InvalidInput as error:
             raise InvalidInput(f"The policy {path}: {error}") from None
 
@@ -145,8 +150,8 @@ class SitePolicy(Struct, frozen=True, kw_only=True):
         return bool(self.privacy) or any(each.name in LOCAL_MECHANISMS for each in self.require)
 
     def withholds(self, column: object) -> bool:
-        """Case and outer spaces do not count, so that "HIV " does not slip past "hiv"."""
-        return str(column).strip().casefold() in {c.strip().casefold() for c in self.withhold}
+        """Only letters and digits count, so that "HIV Status" does not slip past "hiv_status"."""
+        return _letters(str(column)) in map(_letters, self.withhold)
 
     def check_columns(self, columns: Iterable[object] | None) -> None:
         if self.withhold and columns is None:
@@ -186,6 +191,10 @@ def same_value(one: Any, other: Any) -> bool:
     """For values of `config`, which may be tensors. Those equal nothing."""
     plain = str | Real | None
     return isinstance(one, plain) and isinstance(other, plain) and one == other
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", name.casefold())))
 
 
 def _listed(given: Any) -> list[Any]:
@@ -229,6 +238,8 @@ def _requirement(given: Any) -> Requirement:
 def _bounds(key: str, given: Any) -> ConfigBounds:
     if isinstance(given, ConfigBounds):
         return given
+    if key in SitePolicy.__struct_fields__:
+        raise InvalidInput(f"{key} is a rule, and no key of config. Write it above [config].")
     if given is None:
         given = {}
     elif isinstance(given, Set):
