@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import types
 
 import pytest
@@ -24,7 +23,7 @@ def entries_in(folder):
 
 
 def listening(coordinator, heard):
-    """The coordinator behind a tap, which calls `heard(site, upload, body)` as each body arrives."""
+    """The coordinator, which calls `heard(site, upload, body)` as each body arrives."""
 
     async def app(scope, receive, send):
         token = dict(scope["headers"])[b"authorization"].decode().split()[1]
@@ -85,7 +84,7 @@ def test_each_byte_that_the_coordinator_receives_was_in_the_log_first(privacy, r
 
 def test_nothing_is_sent_that_the_disk_did_not_take(rig, tmp_path):
     def lose_the_disk(context):
-        os.rename(tmp_path / "audit.jsonl", tmp_path / "gone")
+        (tmp_path / "audit.jsonl").rename(tmp_path / "gone")
 
     coordinator = Scripted({})
     site = rig.join(

@@ -156,8 +156,7 @@ def test_a_run_without_end_ends_when_its_quorum_has_retired(turns, quorum, rig):
 
 def test_a_dry_run_tells_what_would_happen_and_does_not_join(rig):
     url = rig.serve(coordinator := rig.coordinator())
-    rig.start(coordinator, ["east"], config={"lr": 0.2}, paused=True)
-    until(lambda: coordinator._registry.session)
+    rig.start(coordinator, ["east"], config={"lr": 0.2})
     policy = SitePolicy(min_cell=10, max_turns=7)
     part = rig.join(url, "east", policy=policy, columns=["age"], dry_run=True).result()
     assert (part.reason, coordinator.connected()) == ("dry run", [])

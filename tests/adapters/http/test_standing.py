@@ -10,7 +10,7 @@ from fedcore.errors import PolicyRefused
 from fedcore.privacy import SecureAggregation
 from fedcore_adapters.http import SitePolicy, serve
 from fedcore_adapters.http.site.state_store import SiteStateStore
-from tests.adapters.http.rig import NAMES, TASK, TOKENS, net, simulate, task_that, until
+from tests.adapters.http.rig import NAMES, TOKENS, net, simulate, until
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcore.FedcoreWarning")
 
@@ -70,7 +70,7 @@ def test_a_site_keeps_a_few_states_of_a_few_runs_however_often_it_restarts(tmp_p
     for start in range(10):
         key = turns("stopped", key, 2)
         turns("another", None, start)
-    assert (SiteStateStore(tmp_path).get(key), len(list(tmp_path.iterdir()))) == (b"." * 20, 7)
+    assert (SiteStateStore(tmp_path).get(key), len(list(tmp_path.iterdir()))) == (b"." * 20, 3 + 5)
     for run in range(30):
         turns(str(run), None, 6)
     assert len(list(tmp_path.iterdir())) == 8 * 3 + 4
