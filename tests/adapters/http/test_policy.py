@@ -1,5 +1,8 @@
 """A policy as a steward writes it, and a real run at sites that have one."""
 
+import tomllib
+from pathlib import Path
+
 import anyio
 import pytest
 
@@ -172,3 +175,10 @@ def test_a_dry_run_tells_what_would_happen_and_does_not_join(rig):
         rig.join(url, "east", policy=SitePolicy(config={}), dry_run=True).result()
     rig.join(url, "east")
     until(coordinator.connected)  # The dry run's refusal was not sent, and bound no one.
+
+
+def test_the_policy_in_the_stewards_guide_has_every_rule(tmp_path):
+    guide = (Path(__file__).parents[3] / "docs" / "steward.md").read_text()
+    text = guide.partition("```toml\n")[2].partition("```")[0]
+    assert SitePolicy.from_toml(written(tmp_path, text)).config["batch_size"].min == 32
+    assert tomllib.loads(text).keys() == set(SitePolicy.__struct_fields__)
