@@ -32,6 +32,6 @@ def require_plain_sum(feature: str, plan: Plan) -> None:
             raise refuse(
                 feature,
                 stage,
-                "as in FedBuff, the server would rescale single updates, and only their sum is "
-                "protected. Use synchronous rounds, or LocalDP",
+                "as in FedBuff and FedDyn, the server would rescale single updates, and only "
+                "their sum is protected. Use a plain mean in synchronous rounds, or LocalDP",
             )

@@ -137,8 +137,8 @@ class ClientRunner:
             outcome = structs.replace(failure(assignment.client, error), status="failed")
         return structs.replace(outcome, notices=notices.raised())
 
-    def answer(self, assignment: Assignment, broadcast: Broadcast | None = None) -> Outcome:
-        client, broadcast = assignment.client, broadcast or Broadcast(round=0, weights={})
+    def answer(self, assignment: Assignment, broadcast: Broadcast) -> Outcome:
+        client = assignment.client
         assert client is not None
         try:
             ((place, message),) = assignment.notes.items()

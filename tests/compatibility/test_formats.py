@@ -74,7 +74,7 @@ def test_the_messages_of_protocol_1_are_read_and_written_as_they_were():
     assert stages == {*stage_specs._BUILT_IN, "Handshake"} - LATER_STAGES
 
 
-LATER_STAGES = {"AccountedDPSGD"}
+LATER_STAGES = {"AccountedDPSGD", "DynamicPenalty", "LossWeights", "OwnModel"}
 """Release 0.1.0 lacks them."""
 
 SECURE = (

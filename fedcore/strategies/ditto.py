@@ -1,0 +1,51 @@
+"""Ditto (Li et al., 2021): each client also trains a model of its own, near the global one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fedcore.formats import identifier
+from fedcore.ports.stage import OWN_MODEL, Capability, ClientContext, Stage, Update
+from fedcore.settings.checks import number
+from fedcore.strategies.steps import adding_to_gradients
+from fedcore.strategies.strategy import Strategy
+from fedcore.weights.modules import named_tensors
+from fedcore.work.validation import check_finite
+
+
+@identifier("Ditto")
+class Ditto(Strategy):
+    """A client's own model v minimizes its loss plus lam/2 * |v - global|^2, and is the one that
+    it tests. The global model is FedAvg's."""
+
+    def __init__(self, lam: float = 0.1, *, server_lr: float = 1.0) -> None:
+        super().__init__(OwnModel(lam=number("lam", lam, at_least=0)), server_lr=server_lr)
+
+
+@identifier("OwnModel")
+class OwnModel(Stage, frozen=True, kw_only=True):
+    capabilities = Capability.WRAPS_TESTING | Capability.SENDS
+
+    lam: float
+
+    @contextmanager
+    def testing(self, visit: ClientContext) -> Iterator[None]:
+        for name, own in visit.state.get(OWN_MODEL, {}).items():
+            visit.tensors[name].detach().copy_(own)
+        yield
+
+    def send(self, update: Update, visit: ClientContext) -> Update:
+        if update.examples:
+            visit.retrain(self._own_turn, visit.state.setdefault("trainer", {}))
+        return update
+
+    @contextmanager
+    def _own_turn(self, visit: ClientContext) -> Iterator[None]:
+        start = visit.weights
+        pull = adding_to_gradients("Ditto", visit, lambda name, v: self.lam * (v - start[name]))
+        with self.testing(visit), pull:
+            yield
+        live = dict(named_tensors(visit.model))
+        fitting = (name for name, tensor in start.items() if live[name].shape == tensor.shape)
+        own = {name: live[name].detach().to("cpu", copy=True) for name in fitting}
+        check_finite(own)  # It would spoil all of this client's later turns.
+        visit.state[OWN_MODEL] = own
