@@ -28,7 +28,7 @@ from fedcore.metrics import Merge, Metrics, merge_rule
 from fedcore.platform import checked_platform, get_platform
 from fedcore.ports.executor import Executor, ProtocolConfig, WorkerConfig
 from fedcore.ports.model import BindsModel, as_given
-from fedcore.ports.plan import ENDLESS, Mechanism, Plan, StrategyLike
+from fedcore.ports.plan import ENDLESS, ChecksTask, Mechanism, Plan, StrategyLike
 from fedcore.ports.platform import Mirror, Platform
 from fedcore.ports.policy import Checkpointing, Sampler, Schedule, Stopping
 from fedcore.ports.stage import Stage
@@ -186,6 +186,9 @@ def _checked(given: Federation) -> RunConfig:
     bare_plan = _plan(given, settings, max(len(roster), 1), schedules)
     privacy = several("privacy", given.privacy, "adapt", "privacy.CentralDP(...)")
     plan = arguments.with_privacy(bare_plan, privacy)
+    for mechanism in privacy:
+        if isinstance(mechanism, ChecksTask):
+            mechanism.check_task(task, model, configure(1))
     for stage in plan.stages:
         stage_checks.refuse_undeclared(stage)
     names = [name for name, _ in modules.named_tensors(model)]

@@ -51,7 +51,7 @@ class DenseClassifier:
         """
         if not torch_private.SKIPS_AUTOGRAD:
             return None
-        if type(model) is not nn.Sequential or not _is_cross_entropy(loss):
+        if type(model) is not nn.Sequential or not is_cross_entropy(loss):
             return None
         modules: list[Any] = list(model)
         cut = max((i for i, each in enumerate(modules) if type(each) is nn.Flatten), default=0)
@@ -128,7 +128,7 @@ def _pooling_first(modules: Sequence[nn.Module]) -> list[nn.Module]:
     return ordered
 
 
-def _is_cross_entropy(loss: Any) -> bool:
+def is_cross_entropy(loss: Any) -> bool:
     if type(loss) is not nn.CrossEntropyLoss or _is_hooked(loss):
         return loss is cross_entropy
     settings = (loss.reduction, loss.ignore_index, loss.label_smoothing)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from itertools import count, islice
 from typing import Any, ClassVar, Literal
@@ -42,11 +42,17 @@ from fedcore.training.descent import (
 from fedcore.training.groups import block
 from fedcore.training.groups.rows import Passes
 from fedcore.training.groups.stacked import Rates
-from fedcore.training.scoring import Criterion, Mean, SplitScore, WeightedLoss, score_batch
+from fedcore.training.scoring import (
+    Criterion,
+    Mean,
+    SplitScore,
+    WeightedLoss,
+    score_batch,
+    score_training_batch,
+)
 from fedcore.weights import Weights
 from fedcore.weights.modules import layout_of, named_tensors
-from fedcore.weights.torch_private import BATCH_NORMS
-from fedcore.work.examples import RowCounter, rows_in
+from fedcore.work.examples import RowCounter
 from fedcore.work.notices import notice
 from fedcore.work.reporting import slow_matmuls
 
@@ -239,11 +245,8 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
             if dense is not None and dense.takes(batch):
                 loss, rows = dense.backward(*batch), batch[1].shape[0]
             else:
-                with (
-                    _lone_row_allowed(model) if rows_in(batch) == 1 else nullcontext(),
-                    precision(),
-                ):
-                    scored = score_batch(task.loss, model, batch)
+                with precision():
+                    scored = score_training_batch(task.loss, model, batch)
                 propagate(scored.loss)
                 loss, rows = scored.loss.detach(), scored.rows
             mean.add(loss, rows)
@@ -364,7 +367,10 @@ class _Grouping(Struct, frozen=True):
         own = _Grouping(self.task._configured(config))
         if own._obstacle():
             return None
-        return block.size_for(model, [each.train for each in clients], cohort, own._passes())
+        rates, data = Rates(**own.task.rates), [each.train for each in clients]
+        return block.size_for(
+            model, data, cohort, loss=own.task.loss, passes=own._passes(), rates=rates
+        )
 
     def train_block(
         self,
@@ -380,11 +386,11 @@ class _Grouping(Struct, frozen=True):
             return iter([block.alone(range(len(clients)), obstacle)])
         rates, data = Rates(**own.task.rates, proximal=proximal), [each.train for each in clients]
         return block.train_block(
-            model.train(), start, data, seeds, loss=own._loss, passes=own._passes(), rates=rates
+            model.train(), start, data, seeds, loss=own.task.loss, passes=own._passes(), rates=rates
         )
 
     def takes_channels_last(self, model: nn.Module, data: ClientData) -> bool:
-        return block.takes_channels_last(model, self._loss, data.train, self._passes())
+        return block.takes_channels_last(model, self.task.loss, data.train, self._passes())
 
     def _obstacle(self) -> str:
         task = self.task
@@ -395,25 +401,3 @@ class _Grouping(Struct, frozen=True):
 
     def _passes(self) -> Passes:
         return Passes(**{name: getattr(self.task, name) for name in Passes.__struct_fields__})
-
-    def _loss(self, model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
-        with _lone_row_allowed(model) if rows_in(batch) == 1 else nullcontext():
-            return score_batch(self.task.loss, model, batch).loss
-
-
-@contextmanager
-def _lone_row_allowed(model: nn.Module) -> Iterator[None]:
-    """BatchNorm refuses one value a channel, so for a last batch of one it uses its statistics."""
-    paused: list[nn.Module] = []
-
-    def pause(layer: nn.Module, inputs: Any) -> None:
-        if layer.training and inputs[0].numel() == inputs[0].shape[1]:
-            paused.append(layer.eval())
-
-    with ExitStack() as hooks:
-        for layer in model.modules():
-            if isinstance(layer, BATCH_NORMS):
-                hooks.enter_context(layer.register_forward_pre_hook(pause))
-        yield
-    for layer in paused:
-        layer.train()

@@ -1,7 +1,8 @@
 """A split's loss, accuracy and further metrics, the same however it is cut into batches."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from fedcore.errors import InvalidInput, InvalidTask
 from fedcore.results import TestResult
 from fedcore.settings.checks import number, whole_number
 from fedcore.training.batches import IGNORED, parts_of
+from fedcore.weights.torch_private import BATCH_NORMS
 from fedcore.work.examples import rows_in
 from fedcore.work.notices import notice
 
@@ -36,6 +38,29 @@ def score_batch(loss: Criterion | None, model: nn.Module, batch: Any) -> Scored:
     _check_shapes(loss, outputs, targets)
     value = _field(result, "loss") if loss is None else loss(outputs, targets)
     return Scored(value, outputs, targets, rows_in(batch if targets is None else targets))
+
+
+def score_training_batch(loss: Criterion | None, model: nn.Module, batch: Any) -> Scored:
+    with _lone_row_allowed(model) if rows_in(batch) == 1 else nullcontext():
+        return score_batch(loss, model, batch)
+
+
+@contextmanager
+def _lone_row_allowed(model: nn.Module) -> Iterator[None]:
+    """BatchNorm refuses one value a channel, so for a last batch of one it uses its statistics."""
+    paused: list[nn.Module] = []
+
+    def pause(layer: nn.Module, inputs: Any) -> None:
+        if layer.training and inputs[0].numel() == inputs[0].shape[1]:
+            paused.append(layer.eval())
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, BATCH_NORMS):
+                hooks.enter_context(layer.register_forward_pre_hook(pause))
+        yield
+    for layer in paused:
+        layer.train()
 
 
 def _field(result: Any, name: str) -> Any:

@@ -9,7 +9,7 @@ import importlib
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,8 @@ SKIPS_AUTOGRAD = (
 _FUNCTORCH = _found("torch._C", "_functorch")
 LEAVES_VMAP = TRACKS_TENSORS and _has(
     _FUNCTORCH,
-    *("current_level", "_add_batch_dim", "_remove_batch_dim", "is_batchedtensor"),
+    *("_vmap_increment_nesting", "_vmap_decrement_nesting"),
+    *("_add_batch_dim", "_remove_batch_dim", "is_batchedtensor"),
     *("pop_dynamic_layer_stack", "push_dynamic_layer_stack"),
     *("_is_vmap_fallback_enabled", "_set_vmap_fallback_enabled"),
 )
@@ -103,13 +104,22 @@ def optimizers_are_watched() -> bool:
 
 
 class VmapLevel:
-    """The `vmap` that is running, over `size` entries. Needs `LEAVES_VMAP`, as the next does."""
+    """Entering it is `vmap` over `size` entries. Needs `LEAVES_VMAP`, as `no_vmap_loops` does."""
 
     def __init__(self, size: int) -> None:
-        self._level, self._size = _FUNCTORCH.current_level(), size
+        self._size = size
+        self.outside = _OutsideVmap()
+        """Inside this, calls work on whole tensors again, and may draw random numbers."""
+
+    def __enter__(self) -> Self:
+        self._level = _FUNCTORCH._vmap_increment_nesting(self._size, "error")
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        _FUNCTORCH._vmap_decrement_nesting()
 
     def batched(self, whole: Tensor) -> Tensor:
-        """A tensor with the entries along its first axis, as the mapped function sees it."""
+        """A tensor with the entries along its first axis, as a mapped function sees it."""
         return cast(Tensor, _FUNCTORCH._add_batch_dim(whole, 0, self._level))
 
     def whole(self, tensor: Tensor) -> Tensor:
@@ -118,8 +128,9 @@ class VmapLevel:
     def is_batched(self, tensor: Tensor) -> bool:
         return bool(_FUNCTORCH.is_batchedtensor(tensor))
 
+
+class _OutsideVmap:
     def __enter__(self) -> None:
-        """Step out of it: calls work on whole tensors, and may draw random numbers."""
         self._left = _FUNCTORCH.pop_dynamic_layer_stack()
 
     def __exit__(self, *failure: object) -> None:
@@ -129,6 +140,7 @@ class VmapLevel:
 @contextmanager
 def no_vmap_loops() -> Iterator[None]:
     """Where `vmap` has no rule for a call it raises, rather than warn and run a loop."""
+    torch.vmap(torch.neg)(torch.zeros(1, device="cpu"))  # Its first call registers further rules.
     before = _FUNCTORCH._is_vmap_fallback_enabled()
     _FUNCTORCH._set_vmap_fallback_enabled(False)
     try:

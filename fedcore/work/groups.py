@@ -22,7 +22,7 @@ from fedcore.ports.jobs import Job, Outcome, Result
 from fedcore.ports.stage import Capability, Total, Update, capabilities_of
 from fedcore.ports.task import together_of
 from fedcore.weights import Weights
-from fedcore.work import dynamic, notices, reporting
+from fedcore.work import dynamic, reporting
 from fedcore.work.block_tasks import grouping_of
 from fedcore.work.call import seed_of
 from fedcore.work.client import ClientRunner, Observer, Prepared
@@ -116,7 +116,6 @@ class GroupRunner:
         job, block = attempt.job, attempt.block
         positions = [n for n in range(len(job.assignments)) if n not in lost and n not in apart]
         alone = dict.fromkeys(apart, True)
-        notices.begin()
         started = time.time()
         for part in self._parts(attempt, positions) if positions else ():
             members = [positions[place] for place in part.places]
@@ -174,7 +173,7 @@ class GroupRunner:
             for name, spec in self._deltas.items()
         }
         counters = group.total(delta)
-        seconds, raised = (time.time() - started) / len(members), notices.raised()
+        seconds = (time.time() - started) / len(members)
         outcomes = [
             Outcome(
                 client=attempt.job.assignments[position].client,
@@ -184,7 +183,6 @@ class GroupRunner:
                 testable=attempt.data[position].val is not None
                 or attempt.data[position].test is not None,
                 unchanged=not norms[number],
-                notices=() if number else raised,
                 started=started + number * seconds,
                 seconds=seconds,
                 worker=self._worker,

@@ -235,10 +235,11 @@ def weighted(*weights):
         ({"drop_last": True}, SGD, {"drop_last": True}),
     ],
 )
-def test_each_setting_gives_the_bits_of_a_loop_by_hand_and_trains_alone(settings, optimizer, more):
+def test_each_setting_gives_the_bits_of_a_loop_by_hand(settings, optimizer, more):
     task, data = LocalSGD(shuffle=False, **settings), TensorDataset(X, Y)
     assert trained(task, data) == by_hand(optimizer, **more) != by_hand(SGD)
-    assert task.train_together(built(), [ClientData(data)] * 2, [0, 1], {}) == [None, None]
+    grouped = task.train_together(built(), [ClientData(data)] * 20, range(20), {})
+    assert (grouped == [None] * 20) == ("drop_last" not in settings)
 
 
 @pytest.mark.parametrize(("name", "share"), [("linear", 1 / 3), ("cosine", 0.25)])

@@ -38,13 +38,17 @@ def obstacle_in(model: nn.Module) -> str:
     return ""
 
 
-def size_for(model: nn.Module, data: Sequence[Any], cohort: int, passes: Passes) -> int | None:
+def size_for(
+    model: nn.Module, data: Sequence[Any], cohort: int, *, loss: Loss, passes: Passes, rates: Rates
+) -> int | None:
     """How many clients a block should have, judged by a sample of them, if there is one."""
     sample = [rows for each in data if (rows := ClientRows.of(each, passes)) is not None]
     if obstacle_in(model) or 2 * len(sample) < len(data):
         return None
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    return rule.block_size(sample, guessed_usage(model), trained, cohort)
+    return rule.block_size(
+        sample, rule.RuleInput(guessed_usage(model, loss), trained, rates), cohort
+    )
 
 
 def takes_channels_last(model: nn.Module, loss: Loss, data: Any, passes: Passes) -> bool:
@@ -79,7 +83,7 @@ def train_block(
         if (usage := trials.usage_in_groups(shared, form)).obstacle:
             yield alone(list(clients), usage.obstacle)
             continue
-        for choice in rule.choices(clients, usage, live):
+        for choice in rule.choices(clients, rule.RuleInput(usage, live, rates)):
             yield _trained(choice, shared, usage, clients, seeds)
 
 

@@ -8,20 +8,23 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedcore.training.groups.factored import FactoredEmbedding, FactoredLinear, FactoredTensor
-from fedcore.training.groups.rows import ClientGenerators, GroupStep
+from fedcore.training.groups.factored import FactoredEmbedding
+from fedcore.training.groups.linear import GroupLinear
+from fedcore.training.groups.rows import ClientGenerators
+from fedcore.training.groups.steps import GroupStep
 from fedcore.training.groups.usage import kind_of_call, replaced, tensors_in
 from fedcore.weights.torch_private import VmapLevel
 
 
 class GroupCalls(TorchFunctionMode):
-    """Make and enter it inside `vmap`. The tables are by the `id` of the model's tensor."""
+    """The tables are by the `id` of the model's tensor."""
 
     def __init__(
         self,
+        level: VmapLevel,
         step: GroupStep,
         stacked: Mapping[int, Tensor],
-        factored: Mapping[int, FactoredTensor],
+        layers: Mapping[int, object],
         generators: Sequence[ClientGenerators],
         one_by_one: set[Any],
         *,
@@ -29,10 +32,10 @@ class GroupCalls(TorchFunctionMode):
     ) -> None:
         """In a `trial`, a function that `vmap` cannot run is added to `one_by_one`."""
         super().__init__()
-        self._level = level = VmapLevel(len(step.places))
+        self._level = level
         self._step = step
         self._stacked = {key: level.batched(tensor) for key, tensor in stacked.items()}
-        self._factored = factored
+        self._layers = layers
         self._generators = generators
         self._one_by_one = one_by_one
         self._trial = trial
@@ -42,16 +45,14 @@ class GroupCalls(TorchFunctionMode):
     ) -> Any:
         arguments = replaced(arguments, self._own)
         options = replaced(options, self._own) if options else {}
-        if kind_of_call(function, arguments, options) and id(arguments[1]) in self._factored:
-            layer = self._factored[id(arguments[1])]
-            if isinstance(layer, FactoredLinear):
+        if kind_of_call(function, arguments, options):
+            layer = self._layers.get(id(arguments[1]))
+            if isinstance(layer, GroupLinear):
                 return self._linear(layer, *arguments, **options)
-            assert isinstance(layer, FactoredEmbedding)
-            return self._embedding(layer, arguments[0], options)
+            if isinstance(layer, FactoredEmbedding):
+                return self._embedding(layer, arguments[0], options)
         if function is functional.dropout:
             return self._dropout(*arguments, **options)
-        if function is functional.cross_entropy and _is_plain_mean(*arguments, **options):
-            return self._cross_entropy(*arguments, options["ignore_index"])
         # `vmap` would spare the padding row of the first client's table, and of no other's.
         padded = function is functional.embedding and options["padding_idx"] is not None
         if function not in self._one_by_one and not (
@@ -69,16 +70,16 @@ class GroupCalls(TorchFunctionMode):
         return self._stacked.get(id(tensor), tensor)
 
     def _linear(
-        self, layer: FactoredLinear, x: Tensor, weight: Tensor, bias: Tensor | None = None
+        self, layer: GroupLinear, x: Tensor, weight: Tensor, bias: Tensor | None = None
     ) -> Tensor:
-        with (level := self._level):
+        with (level := self._level).outside:
             bias = None if bias is None else level.whole(bias)
             outputs = layer(self._step, level.whole(x), weight, bias)
         return level.batched(outputs)
 
     def _embedding(self, layer: FactoredEmbedding, ids: Tensor, options: Any) -> Tensor:
         padding = options["padding_idx"]
-        with (level := self._level):
+        with (level := self._level).outside:
             rows = layer(self._step, ids := level.whole(ids), padding)
             if "mode" in options:  # A bag.
                 counts = ids != (-1 if padding is None else padding % len(layer.start))
@@ -91,27 +92,19 @@ class GroupCalls(TorchFunctionMode):
     def _dropout(self, x: Tensor, *, p: float, training: bool, inplace: bool) -> Tensor:
         if not training or not 0 < p < 1:
             return functional.dropout(x, p, training, inplace)
-        with (level := self._level):
-            masks = torch.empty_like(level.whole(x))
-            for mask, place in zip(masks.unbind(), self._step.places, strict=True):
-                mask.bernoulli_(1 - p, generator=self._generators[place].on_device)
+        step = self._step
+        with (level := self._level).outside:
+            masks = torch.zeros_like(level.whole(x))
+            for mask, place, count in zip(masks.unbind(), step.places, step.counts, strict=True):
+                own = mask if count == step.size else mask[: len(mask) * count // step.size]
+                own.bernoulli_(1 - p, generator=self._generators[place].on_device)
             masks.div_(1 - p)
         return x.mul_(level.batched(masks)) if inplace else x * level.batched(masks)
-
-    def _cross_entropy(self, scores: Tensor, classes: Tensor, ignored: int) -> Tensor:
-        """`vmap` has this only as a chain of calls in Python."""
-        with (level := self._level):
-            scores, classes = level.whole(scores), level.whole(classes)
-            rows = functional.cross_entropy(
-                scores.flatten(0, 1), classes.flatten(), ignore_index=ignored, reduction="none"
-            )
-            losses = rows.view(classes.shape).sum(1) / (classes != ignored).sum(1)
-        return level.batched(losses)
 
     def _for_each(self, function: Any, arguments: Any, options: Any) -> Any:
         """One call for each client, with its own generators."""
         level, results = self._level, []
-        with level:
+        with level.outside:
             given = list(tensors_in((arguments, options)))
             parts = {id(t): level.whole(t).unbind() for t in given if level.is_batched(t)}
             for number, place in enumerate(self._step.places):
@@ -126,12 +119,3 @@ class GroupCalls(TorchFunctionMode):
                 [torch.stack(each) for each in zip(*map(tensors_in, results), strict=True)]
             )
         return replaced(results[0], lambda _: level.batched(next(stacks)))
-
-
-def _is_plain_mean(scores: Tensor, classes: Tensor, **options: Any) -> bool:
-    others = (options[name] for name in ("weight", "size_average", "reduce"))
-    return (
-        (scores.ndim, classes.ndim, classes.dtype) == (2, 1, torch.int64)
-        and (options["reduction"], options["label_smoothing"]) == ("mean", 0)
-        and all(each is None for each in others)
-    )

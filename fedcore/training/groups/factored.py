@@ -12,15 +12,15 @@ few rows. An embedding is the same with one-hot inputs, so only the rows that it
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn import functional
 
-from fedcore.training.groups.rows import GroupStep
+from fedcore.training.groups.linear import GroupLinear
 from fedcore.training.groups.stacked import Rates, StackedTensor
+from fedcore.training.groups.steps import GroupStep
 from fedcore.weights import torch_private
 
 _LARGE_PRODUCT = 1 << 22
@@ -90,7 +90,7 @@ class FactoredTensor:
         raise NotImplementedError
 
 
-class FactoredLinear(FactoredTensor):
+class FactoredLinear(FactoredTensor, GroupLinear):
     def __init__(self, start: Tensor, coefficients: Coefficients, rows: int) -> None:
         """`rows` go through the layer for each example, such as its tokens."""
         super().__init__(start, coefficients)
@@ -101,22 +101,15 @@ class FactoredLinear(FactoredTensor):
         self._inputs[:, 0] = self._errors[:, 0] = 0  # See `GroupStep.earlier`.
         self._rows = rows
         self._past: tuple[Tensor, Tensor, Tensor] | None = None
-        self._uses: list[tuple[Tensor, Tensor]] = []
+        self.uses = []
 
-    def __call__(self, step: GroupStep, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """`weight` is the model's parameter, which gets no gradient. The bias is each client's."""
+    def times(self, step: GroupStep, x: Tensor, *, backward: bool) -> Tensor:
         if step.longest and self._past is None:
             rates = self._coefficients.rates.of(step.who)[:, None, : step.longest]
             self._past = (
                 *self._as_rows(step.earlier(self._inputs), step.earlier(self._errors)),
                 rates.repeat_interleave(self._rows, 2) if self._rows > 1 else rates,
             )
-        rows = x if x.ndim == 3 else x.reshape(len(x), -1, x.shape[-1])
-        outputs: Tensor = _SharedProduct.apply(rows, weight, bias, self, step)
-        return outputs if x.ndim == 3 else outputs.view(*x.shape[:-1], -1)
-
-    def times(self, step: GroupStep, x: Tensor, *, backward: bool) -> Tensor:
-        """Each client's rows times its own matrix: transposed on the way forward."""
         shared = self._transposed if backward else self.start
         result = _product(x.flatten(0, 1), shared).resize_(*x.shape[:2], len(shared))
         if self._shrinks:
@@ -127,15 +120,9 @@ class FactoredLinear(FactoredTensor):
             result.baddbmm_(torch.bmm(x, near.mT).mul_(rates), far)
         return result
 
-    def used(self, x: Tensor, error: Tensor) -> None:
-        self._uses.append((x, error))
-
     def step(self, step: GroupStep, gradients: Sequence[Tensor | None]) -> None:
-        uses, self._uses, self._past = self._uses, [], None
-        for history, parts in zip(
-            (self._inputs, self._errors), zip(*uses, strict=True), strict=True
-        ):
-            rows = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        self._past = None
+        for history, rows in zip((self._inputs, self._errors), self.taken(), strict=True):
             step.record(history, rows.reshape(len(step.places), step.size, history.shape[2]))
 
     @cached_property
@@ -143,6 +130,8 @@ class FactoredLinear(FactoredTensor):
         return self.start.T.contiguous()
 
     def _as_rows(self, inputs: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
+        if self._rows == 1:
+            return inputs, errors
         lead = (*inputs.shape[:-2], -1)
         return inputs.reshape(*lead, self.start.shape[1]), errors.reshape(*lead, len(self.start))
 
@@ -173,29 +162,6 @@ class FactoredLinear(FactoredTensor):
         rates = self._coefficients.rates.values[place, own, None]
         inputs, errors = self._as_rows(self._inputs[place, own], self._errors[place, own] * rates)
         into.addmm_(errors.T, inputs)
-
-
-class _SharedProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        context: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        layer: FactoredLinear,
-        step: GroupStep,
-    ) -> Tensor:
-        context.save_for_backward(x)
-        context.layer, context.step = layer, step
-        outputs = layer.times(step, x, backward=False)
-        return outputs if bias is None else outputs.add_(bias.unsqueeze(1))
-
-    @staticmethod
-    def backward(context: Any, error: Tensor) -> tuple[Tensor | None, ...]:
-        layer, wanted = context.layer, context.needs_input_grad
-        layer.used(*context.saved_tensors, error)
-        onward = layer.times(context.step, error, backward=True) if wanted[0] else None
-        return onward, None, error.sum(1) if wanted[2] else None, None, None
 
 
 def _product(x: Tensor, matrix: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ from functools import cached_property
 import torch
 from msgspec import Struct
 from torch import Tensor, nn
-from torch.func import vmap
 from torch.linalg import vector_norm
 
 from fedcore.results import TrainResult
@@ -17,16 +16,15 @@ from fedcore.training.groups.factored import (
     FactoredLinear,
     FactoredTensor,
 )
-from fedcore.training.groups.rows import (
-    ClientGenerators,
-    ClientRows,
-    GroupBatches,
-    GroupStep,
-    schedule,
-)
+from fedcore.training.groups.linear import StackedLinear
+from fedcore.training.groups.losses import losses_of
+from fedcore.training.groups.rows import ClientGenerators, ClientRows
 from fedcore.training.groups.stacked import Rates, StackedTensor
-from fedcore.training.groups.usage import Loss, Usage
+from fedcore.training.groups.steps import GroupStep, lengths_in, schedule_of, steps_with_batches
+from fedcore.training.groups.usage import Loss, Usage, replaced
+from fedcore.training.scoring import score_training_batch
 from fedcore.weights import Weights
+from fedcore.weights.torch_private import VmapLevel
 
 
 class SharedModel(Struct, frozen=True, kw_only=True):
@@ -55,38 +53,35 @@ class Group:
     ) -> None:
         start, rates, live = shared.start, shared.rates, shared.live
         like = next(start[name] for name, tensor in live.items() if tensor.requires_grad)
-        lengths = [client.length for client in clients]
+        schedule = schedule_of(clients, pads=usage.pads)
         self._shared, self._usage, self._trial = shared, usage, trial
         self._generators = [ClientGenerators(seed, like.device) for seed in seeds]
-        self._coefficients = Coefficients(lengths, rates, like) if factored else None
+        self._coefficients = Coefficients(lengths_in(schedule, len(clients)), rates, like)
         self._factored: dict[str, FactoredTensor] = {}
-        for name in factored:
-            assert self._coefficients is not None
-            kind, rows = usage.factorable[name]
-            self._factored[name] = (
-                FactoredLinear(start[name], self._coefficients, rows)
-                if kind == "linear"
-                else FactoredEmbedding(start[name], self._coefficients, rates)
-            )
-        self._stacked = {
-            name: StackedTensor(start[name], len(clients), rates)
-            for name in live
-            if name not in factored
-        }
-        batches = GroupBatches(clients, self._generators, like.device)
-        seen, steps, losses = [0] * len(clients), schedule(clients), []
-        for size, places in steps:
-            step = GroupStep(size, places, [seen[p] for p in places], max(lengths), like.device)
-            losses.append(self._step(step, batches.take(step)))
-            for place in places:
-                seen[place] += size
-        sums, each = [0.0] * len(clients), iter(torch.cat(losses).tolist())
-        for size, places in steps:
-            for place in places:
-                sums[place] += size * next(each)
+        self._stacked: dict[str, StackedTensor] = {}
+        self._layers: dict[int, FactoredTensor | StackedLinear] = {}
+        """Those that take their calls over, by the `id` of the model's weight."""
+        for name, tensor in live.items():
+            kind, rows = usage.factorable.get(name, (None, 0))
+            if name in factored:
+                self._factored[name] = self._layers[id(tensor)] = (
+                    FactoredLinear(start[name], self._coefficients, rows)
+                    if kind == "linear"
+                    else FactoredEmbedding(start[name], self._coefficients, rates)
+                )
+                continue
+            self._stacked[name] = stack = StackedTensor(start[name], len(clients), rates)
+            if kind == "linear":
+                self._layers[id(tensor)] = StackedLinear(stack)
+        steps = steps_with_batches(schedule, clients, self._generators, like.device)
+        taken = [(step, self._step(step, batch)) for step, batch in steps]
+        sums, losses = [0.0] * len(clients), iter(torch.cat([each for _, each in taken]).tolist())
+        for step, _ in taken:
+            for place, count in zip(step.places, step.counts, strict=True):
+                sums[place] += count * next(losses)
         self.results = [
-            TrainResult(loss=total / length, examples=client.examples)
-            for total, length, client in zip(sums, lengths, clients, strict=True)
+            TrainResult(loss=total / sum(client.sizes), examples=client.examples)
+            for total, client in zip(sums, clients, strict=True)
         ]
 
     def norms(self) -> list[float]:
@@ -121,26 +116,18 @@ class Group:
 
     def _step(self, step: GroupStep, batch: list[Tensor]) -> Tensor:
         """Returns each client's loss."""
-        shared, live = self._shared, self._shared.live
+        live, layers = self._shared.live, self._layers.values()
         own = {
-            name: stack.of(step.who).detach().requires_grad_(live[name].requires_grad)
+            name: stack.of(step.who).requires_grad_(live[name].requires_grad)
             for name, stack in self._stacked.items()
+            if id(live[name]) not in self._layers
         }
-        stacked = {id(live[name]): tensor for name, tensor in own.items()}
-        factored = {id(live[name]): layer for name, layer in self._factored.items()}
-
-        def loss(*batch: Tensor) -> Tensor:
-            one_by_one, generators = self._usage.one_by_one, self._generators
-            with GroupCalls(step, stacked, factored, generators, one_by_one, trial=self._trial):
-                return shared.loss(shared.model, batch)
-
-        losses: Tensor = vmap(loss)(*batch)
+        losses = self._losses(step, batch, {id(live[name]): each for name, each in own.items()})
         trained = {name: tensor for name, tensor in own.items() if tensor.requires_grad}
         originals = [tensor for tensor in live.values() if tensor.requires_grad]
-        leaves = [layer.leaves() for layer in self._factored.values()]
+        leaves = [layer.leaves() for layer in layers]
         wanted = [*originals, *trained.values(), *(leaf for each in leaves for leaf in each)]
-        ones = losses.new_ones(len(step.places))
-        gradients = iter(torch.autograd.grad(losses, wanted, ones, allow_unused=True))
+        gradients = iter(torch.autograd.grad(losses.sum(), wanted, allow_unused=True))
         if any([next(gradients) is not None for _ in originals]):  # noqa: C419
             raise RuntimeError("the model reaches a parameter other than by a torch function")
         with torch.no_grad():
@@ -149,8 +136,25 @@ class Group:
                     self._stacked[name].values[step.who] = tensor
                 elif (gradient := next(gradients)) is not None:
                     self._stacked[name].step(step.who, gradient)
-            for layer, each in zip(self._factored.values(), leaves, strict=True):
+            for layer, each in zip(layers, leaves, strict=True):
                 layer.step(step, [next(gradients) for _ in each])
-            if self._coefficients is not None:
+            if self._factored:
                 self._coefficients.step(step)
         return losses.detach()
+
+    def _losses(self, step: GroupStep, batch: list[Tensor], own: Mapping[int, Tensor]) -> Tensor:
+        model, loss, one_by_one = self._shared.model, self._shared.loss, self._usage.one_by_one
+        with VmapLevel(len(step.places)) as level:
+            rows = list(map(level.batched, batch))
+            with GroupCalls(
+                level, step, own, self._layers, self._generators, one_by_one, trial=self._trial
+            ):
+                scored = score_training_batch(None if loss is None else _later, model, rows)
+            if loss is None:
+                return level.whole(scored.loss)
+            outputs = replaced(scored.outputs, level.whole)
+        return losses_of(loss, step, outputs, batch[-1])
+
+
+def _later(outputs: object, targets: object) -> None:
+    """In place of the loss, which is taken outside `vmap`."""

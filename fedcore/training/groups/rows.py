@@ -1,6 +1,5 @@
-"""A client's data as tensors, and the order in which a group takes its clients' batches."""
+"""A client's data as tensors, and the batches and random draws that it would have alone."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -72,16 +71,22 @@ class ClientRows(Struct, frozen=True):
         return cls(tensors, chosen, count, form, turn, sum(sizes), passes.shuffle, loader)
 
     @property
-    def length(self) -> int:
-        """The rows of all its steps together."""
-        return sum(map(sum, self.epochs))
+    def sizes(self) -> list[int]:
+        """Of all its batches, in order."""
+        return [size for epoch in self.epochs for size in epoch]
 
     def column(self, place: int) -> Tensor:
         tensor, chosen = self.tensors[place], self.chosen
         return tensor if chosen is None else tensor.index_select(0, chosen.to(tensor.device))
 
-    def order(self, generators: "ClientGenerators") -> NDArray[np.int64]:
-        """One epoch's rows, from the very draws that the client would make alone."""
+    def batches(self, generators: "ClientGenerators", first: int) -> Iterator[list[int]]:
+        """The rows of each, numbered from `first`. An epoch's are drawn when it begins."""
+        for sizes in self.epochs:
+            order = (self._order(generators) + first).tolist()
+            for number, size in enumerate(sizes):
+                yield order[number * sizes[0] : number * sizes[0] + size]
+
+    def _order(self, generators: "ClientGenerators") -> NDArray[np.int64]:
         if (loader := self.loader) is not None:
             with generators.as_default():  # A loader begins by drawing its workers' seed.
                 torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
@@ -132,99 +137,3 @@ class ClientGenerators:
         self.cpu.set_state(torch.default_generator.get_state())
         if module:
             self.on_device.set_state(module.get_rng_state(device))
-
-
-def schedule(clients: Sequence[ClientRows]) -> list[tuple[int, list[int]]]:
-    """Each step's batch size and clients.
-
-    Only batches of one size go together, so nothing is padded, and a loss or a BatchNorm sees what
-    it would see alone. An epoch's smaller last batches wait for each other.
-    """
-    steps: dict[tuple[int, float, int], list[int]] = defaultdict(list)
-    for place, client in enumerate(clients):
-        for epoch, sizes in enumerate(client.epochs):
-            for number, size in enumerate(sizes):
-                last = size < sizes[0] or len(sizes) == 1
-                steps[epoch, np.inf if last else number, size].append(place)
-    return [(key[2], steps[key]) for key in sorted(steps)]
-
-
-class GroupStep:
-    """One step of some of a group's clients, each on a batch of `size` rows."""
-
-    def __init__(
-        self, size: int, places: list[int], seen: list[int], room: int, device: torch.device
-    ) -> None:
-        """`seen` are the rows of each one's earlier steps, and `room` the most of a whole turn."""
-        self.size, self.places, self.seen = size, places, seen
-        self.longest = max(seen)
-        self._room, self._device = room, device
-        adjacent = places[-1] - places[0] == len(places) - 1
-        self.who: slice | Tensor = slice(places[0], places[-1] + 1) if adjacent else self.indices
-        self._aligned = adjacent and min(seen) == self.longest
-
-    @cached_property
-    def indices(self) -> Tensor:
-        return torch.tensor(self.places, device=self._device)
-
-    def earlier(self, history: Tensor) -> Tensor:
-        """Of a tensor (clients, room, width), the rows of earlier steps. A client with fewer than
-        `longest` has its first row again in their place."""
-        if self._aligned:
-            return history[self.who, : self.longest]
-        rows = history.flatten(0, 1).index_select(0, self._earlier)
-        return rows.unflatten(0, (len(self.places), -1))
-
-    def record(self, history: Tensor, rows: Tensor) -> None:
-        """Write this step's rows, which are (clients, size, width)."""
-        if self._aligned:
-            history[self.who, self.longest : self.longest + self.size] = rows
-        else:
-            history.flatten(0, 1).index_copy_(0, self._now, rows.flatten(0, 1).to(history.dtype))
-
-    def marks(self) -> Tensor:
-        """(clients, room): true at this step's rows."""
-        since = np.arange(self._room) - np.array(self.seen)[:, None]
-        return torch.from_numpy((since >= 0) & (since < self.size)).to(self._device)
-
-    @cached_property
-    def _earlier(self) -> Tensor:
-        rows = np.arange(self.longest)
-        return self._flat(np.where(rows < np.array(self.seen)[:, None], rows, 0))
-
-    @cached_property
-    def _now(self) -> Tensor:
-        return self._flat(np.array(self.seen)[:, None] + np.arange(self.size))
-
-    def _flat(self, rows: NDArray[np.int64]) -> Tensor:
-        starts = np.array(self.places)[:, None] * self._room
-        return torch.from_numpy((starts + rows).ravel()).to(self._device)
-
-
-class GroupBatches:
-    """The clients' rows in one set of tensors on the device, from which each step gathers."""
-
-    def __init__(
-        self,
-        clients: Sequence[ClientRows],
-        generators: Sequence[ClientGenerators],
-        device: torch.device,
-    ) -> None:
-        columns = range(len(clients[0].tensors))
-        self._columns = [torch.cat([c.column(i) for c in clients]).to(device) for i in columns]
-        starts = np.cumsum([0, *(client.count for client in clients)])
-        self._batches = list(map(_batches, clients, generators, starts))
-        self._device = device
-
-    def take(self, step: GroupStep) -> list[Tensor]:
-        """The next batches of the step's clients, as (clients, size, ...)."""
-        drawn = np.concatenate([next(self._batches[place]) for place in step.places])
-        rows, shape = torch.from_numpy(drawn).to(self._device), (len(step.places), step.size)
-        return [column.index_select(0, rows).unflatten(0, shape) for column in self._columns]
-
-
-def _batches(client: ClientRows, generators: ClientGenerators, start: int) -> Iterator[Any]:
-    for sizes in client.epochs:
-        order = client.order(generators) + start
-        for number, size in enumerate(sizes):
-            yield order[number * sizes[0] :][:size]

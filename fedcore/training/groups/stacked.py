@@ -23,7 +23,7 @@ class StackedTensor:
     def __init__(self, start: Tensor, copies: int, rates: Rates) -> None:
         self.start = start
         self.values = start.expand(copies, *start.shape).clone()
-        self._rates = rates
+        self.rates = rates
         self._velocity = torch.zeros_like(self.values) if rates.momentum else None
 
     def of(self, who: slice | Tensor) -> Tensor:
@@ -31,7 +31,7 @@ class StackedTensor:
 
     def step(self, who: slice | Tensor, gradient: Tensor) -> None:
         """As `torch.optim.SGD` does it."""
-        rates = self._rates
+        rates = self.rates
         if rates.proximal:
             gradient = gradient.add(self.of(who) - self.start, alpha=rates.proximal)
         if rates.weight_decay:

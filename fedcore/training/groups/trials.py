@@ -6,25 +6,30 @@ it started.
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from msgspec import structs
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fedcore.training.groups.group import Group, SharedModel
 from fedcore.training.groups.rows import ClientRows, Form
 from fedcore.training.groups.rule import MOST_BYTES
 from fedcore.training.groups.stacked import Rates
 from fedcore.training.groups.usage import Loss, Usage, made_up_rows, usage_of
+from fedcore.training.scoring import score_batch
 from fedcore.weights import Weights, size_of, torch_private
+from fedcore.work import notices
 from fedcore.work.attributes import Attributes
 from fedcore.work.seeding import borrowed_globals, seed_globals
 
 _ROWS = 7
 """A prime, which tells rows that follow the batch from those that only happen to."""
+_CLOSE = 1e-4
+"""How far apart rounding may put two steps, as a share of their length."""
 _FOUND: WeakKeyDictionary[nn.Module, dict[Any, Usage]] = WeakKeyDictionary()
 """By a worker's own copy of the model, which meets one task and no other."""
 
@@ -63,43 +68,53 @@ def _made_up_weights(shared: SharedModel) -> Iterator[SharedModel]:
 
 
 def _obstacle(shared: SharedModel, usage: Usage, form: Form) -> str:
-    """Two clients take a step alone and in a group. That shows what `vmap` cannot run, and where
-    its rule for a call is wrong."""
-    live, model = shared.live, shared.model
-    device = next(iter(live.values())).device
-    columns = made_up_rows(form, 2 * _ROWS, device)
-    pair = [
-        ClientRows([each[half::2] for each in columns], None, _ROWS, form, [[_ROWS]], _ROWS)
-        for half in (0, 1)
-    ]
-    large = [name for name in usage.factorable if 8 * live[name].nbytes > MOST_BYTES]
+    """Made-up clients take a step alone and in a group. That shows what `vmap` cannot run, where
+    its rule for a call is wrong, and whether `usage.pads`."""
+    live = shared.live
     if 8 * size_of(t for name, t in live.items() if name not in usage.factorable) > MOST_BYTES:
         return f"a group would take over {MOST_BYTES >> 20} MiB"
-    attributes = Attributes(model)
+    device, attributes = next(iter(live.values())).device, Attributes(shared.model)
+    columns = made_up_rows(form, 2 * _ROWS, device)
+    first, second = (_client(columns, slice(half, None, 2), form) for half in (0, 1))
+    large = [name for name in usage.factorable if 8 * live[name].nbytes > MOST_BYTES]
+    notices.begin()
     try:
         with borrowed_globals(torch.get_num_threads(), device), torch_private.no_vmap_loops():
-            expected = _step_alone(shared, pair[1], seed=1)
             for factored in (list(usage.factorable), large):
-                group = Group(shared, usage, factored, pair, [0, 1], trial=True)
-                group.trained(1, got := {name: torch.empty_like(t) for name, t in live.items()})
-                if not _distance(got, expected) <= 1e-3 * _distance(shared.start, expected):
+                if not _steps_as_alone(shared, usage, factored, [first, second]):
                     return "a trial group did not take the step that its clients take alone"
+            if shared.loss is not None and usage.one_by_one <= {functional.dropout}:
+                short, padding = _client(columns, slice(3), form), structs.replace(usage, pads=True)
+                with suppress(Exception):
+                    usage.pads = _steps_as_alone(shared, padding, large, [first, short])
     except Exception as error:
         return f"vmap cannot run the model: {error!s:.200}"
     finally:
         attributes.undo()
-    return ""
+    return "their training gives a warning" if notices.raised() else ""
 
 
-def _step_alone(shared: SharedModel, rows: ClientRows, seed: int) -> Weights:
-    trained = {name: tensor for name, tensor in shared.live.items() if tensor.requires_grad}
-    seed_globals(seed, rows.tensors[0].device)
-    loss = shared.loss(shared.model, [tensor.clone() for tensor in rows.tensors])
+def _client(columns: list[Tensor], chosen: slice, form: Form) -> ClientRows:
+    tensors = [column[chosen] for column in columns]
+    count = len(tensors[0])
+    return ClientRows(tensors, None, count, form, [[count]], count)
+
+
+def _steps_as_alone(
+    shared: SharedModel, usage: Usage, factored: list[str], pair: list[ClientRows]
+) -> bool:
+    live, rows = shared.live, pair[1].tensors
+    _load(live, shared.start)
+    seed_globals(1, rows[0].device)
+    loss = score_batch(shared.loss, shared.model, [each.clone() for each in rows]).loss
+    trained = {name: tensor for name, tensor in live.items() if tensor.requires_grad}
     gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
-    stepped = {name: tensor.detach().clone() for name, tensor in shared.live.items()}
+    alone = {name: tensor.detach().clone() for name, tensor in live.items()}
     for name, gradient in zip(trained, gradients, strict=True):
-        stepped[name].sub_(gradient)
-    return stepped
+        alone[name].sub_(gradient)
+    together = {name: torch.empty_like(tensor) for name, tensor in alone.items()}
+    Group(shared, usage, factored, pair, [0, 1], trial=True).trained(1, together)
+    return _distance(together, alone) <= _CLOSE * _distance(shared.start, alone)
 
 
 def _distance(left: Mapping[str, Tensor], right: Weights) -> float:

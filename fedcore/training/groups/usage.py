@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fedcore.training.dense import DenseClassifier
 from fedcore.training.groups.rows import Form
+from fedcore.training.scoring import Criterion, score_batch
 from fedcore.weights import is_plain, torch_private
 from fedcore.weights.modules import named_tensors
 from fedcore.work.attributes import Attributes, same_values
 from fedcore.work.seeding import borrowed_globals, seed_globals
 
-Loss = Callable[[nn.Module, Sequence[Tensor]], Tensor]
-"""A model's loss on a batch."""
+Loss = Criterion | None
 Kind = Literal["linear", "embedding"]
 
 
@@ -30,6 +31,10 @@ class Usage(Struct, kw_only=True):
     """Weights that are used in one such way alone, with the rows or lookups of one example."""
     one_by_one: set[Any] = set()
     """Functions that draw random numbers, or that `vmap` cannot run."""
+    pads: bool = False
+    """Rows do not affect each other, so a short batch can be filled up with unscored ones."""
+    dense: bool = False
+    """Alone, its steps need no autograd."""
     calls: int = 0
     values: int = 0
     """How many numbers the calls produce for one example."""
@@ -73,12 +78,12 @@ def made_up_rows(form: Form, count: int, device: torch.device) -> list[Tensor]:
     return [
         torch.rand(count, *shape, generator=generator).to(device, dtype)
         if dtype.is_floating_point
-        else torch.zeros(count, *shape, dtype=dtype, device=device)
+        else torch.randint(2, (count, *shape), generator=generator).to(device, dtype)
         for shape, dtype in form
     ]
 
 
-def guessed_usage(model: nn.Module) -> Usage:
+def guessed_usage(model: nn.Module, loss: Loss) -> Usage:
     """From the layers alone, for the host, which never calls the model."""
     layers = [(name, each) for name, each in model.named_modules() if not list(each.children())]
     kinds: dict[type, Kind] = {nn.Linear: "linear", nn.Embedding: "embedding"}
@@ -89,6 +94,8 @@ def guessed_usage(model: nn.Module) -> Usage:
             for name, each in layers
             if type(each) in kinds
         },
+        pads=not any(isinstance(each, torch_private.BATCH_NORMS) for _, each in layers),
+        dense=DenseClassifier.of(model, loss) is not None,
         calls=len(layers) + 1,
     )
 
@@ -109,7 +116,7 @@ def usage_of(
         batch = made_up_rows(form, size, device)
         try:
             with watched:
-                loss(model, batch)
+                score_batch(loss, model, batch)
         except Exception as error:
             return Usage(obstacle=f"a trial call on made-up rows raised {error!r:.200}")
         finally:
@@ -128,6 +135,7 @@ def usage_of(
             if tensor.requires_grad and (use := watched.sole_use(tensor)) and not use[1] % size
         },
         one_by_one=watched.drawing,
+        dense=DenseClassifier.of(model, loss) is not None,
         calls=watched.calls,
         values=watched.values // size,
     )
