@@ -1,5 +1,6 @@
 """`fedcore bench`: run an experiment's sweep and write its report."""
 
+import argparse
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,8 +11,9 @@ from fedcore.cli.display import display, warnings_left_to_the_display
 from fedcore.cli.options import add_experiment_flags, parser_for, with_flags
 from fedcore.cli.streams import output_to_stderr
 from fedcore.cli.text import json_line, last_line, printable
-from fedcore.harness import Experiment, bench
+from fedcore.harness import Experiment, federation
 from fedcore.harness.arguments import located
+from fedcore.harness.sweep import DataFactory, FederationFactory, data_cache, run_sweep
 
 
 def main(argv: list[str]) -> int:
@@ -24,13 +26,27 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--no-plots", action="store_true", help="do without matplotlib")
     add_experiment_flags(parser)
     arguments = parser.parse_args(argv)
-    experiment = with_flags(Experiment.read(arguments.experiment), arguments)
+    experiment = swept(with_flags(Experiment.read(arguments.experiment), arguments), arguments)
+    out = arguments.out or Path("runs", f"{Path(experiment.name).name}-bench")
+    return compare(experiment, out, arguments, data_cache(), federation)
+
+
+def swept(experiment: Experiment, arguments: argparse.Namespace) -> Experiment:
     for flag, axis in (("seed", "sweep.seeds"), ("strategy", "sweep.strategies")):
         if getattr(arguments, flag) is not None:  # The flag narrows the sweep to its one value.
             experiment = experiment.changed({axis: []})
-    out = arguments.out or Path("runs", f"{Path(experiment.name).name}-bench")
+    return experiment
 
-    with output_to_stderr(), ExitStack() as shown, located(str(arguments.experiment)):
+
+def compare(
+    experiment: Experiment,
+    out: Path,
+    arguments: argparse.Namespace,
+    data_of: DataFactory,
+    build: FederationFactory,
+) -> int:
+    """Run the sweep, and show its progress and its report."""
+    with output_to_stderr(), ExitStack() as shown, located(str(arguments.experiment or "")):
 
         def watcher(title: str) -> list[Callable[[Any], Any]]:
             shown.close()
@@ -39,7 +55,9 @@ def main(argv: list[str]) -> int:
 
         try:
             with warnings_left_to_the_display():
-                report = bench(experiment, out, plots=not arguments.no_plots, watcher=watcher)
+                report = run_sweep(
+                    experiment, out, data_of, build, watcher, plots=not arguments.no_plots
+                )
         except KeyboardInterrupt:
             print("Stopped. Run the same command again to go on.")
             raise

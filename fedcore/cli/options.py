@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -79,6 +80,16 @@ _FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {
             "end the run at its first warning",
         ),
     },
+    "privacy": {
+        "--privacy": (
+            "privacy",
+            {},
+            "ExampleDP, which protects each row; or LocalDP, CentralDP or SecureAggregation",
+        ),
+        "--epsilon": ("privacy.epsilon", {"type": float, "metavar": "X"}, "its budget, such as 3"),
+        "--delta": ("privacy.delta", {"type": float, "metavar": "X"}, "such as 1e-5"),
+        "--clip": ("privacy.clip", {"type": float, "metavar": "NORM"}, "such as 1"),
+    },
     "machine": {
         "--workers": (
             "workers",
@@ -89,6 +100,7 @@ _FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {
         "--device": ("device", {}, "such as cuda (default: cpu)"),
     },
 }
+FLAG_OF_KEY = {key: flag for flags in _FLAGS.values() for flag, (key, _, _) in flags.items()}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -181,8 +193,7 @@ def round_named(text: str) -> int | Literal["last", "best"]:
 
 
 def with_flags(experiment: Experiment, arguments: argparse.Namespace) -> Experiment:
-    keys = (key for flags in _FLAGS.values() for key, _, _ in flags.values())
-    changes = {key: value for key in keys if (value := getattr(arguments, key)) is not None}
+    changes = {key: value for key in FLAG_OF_KEY if (value := getattr(arguments, key)) is not None}
     if Path(experiment.folder).resolve() != Path.cwd():  # Typed paths start where the user is.
         for key in changes.keys() & {"data.source", "data.test"}:
             changes[key] = [_from_here(word) for word in changes[key]]
@@ -191,12 +202,20 @@ def with_flags(experiment: Experiment, arguments: argparse.Namespace) -> Experim
     if changes.get("data.table.separator") == r"\t":
         changes["data.table.separator"] = "\t"
     experiment = experiment.changed(changes)
+    for key, value in assignments(arguments):
+        experiment = experiment.changed({key: value})
+    if (schema := getattr(arguments, "schema", None)) is not None:
+        experiment = experiment.changed({"schema": str(schema.expanduser().absolute())})
+    return experiment
+
+
+def assignments(arguments: argparse.Namespace) -> Iterator[tuple[str, Any]]:
+    """The key and the value of each --set."""
     for assignment in arguments.set:
         key, equals, text = assignment.partition("=")
         if not equals:
             raise InvalidInput(f"--set takes KEY=VALUE, such as task.lr=0.01, not {assignment!r}.")
-        experiment = experiment.changed({key.strip(): _value(text)})
-    return experiment
+        yield key.strip(), _value(text)
 
 
 def _from_here(word: str) -> str:

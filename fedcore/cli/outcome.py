@@ -9,9 +9,12 @@ from fedcore import RunResult, events
 from fedcore.cli.text import command, duration, figure, metrics_line
 from fedcore.data import FederatedData
 from fedcore.data.wording import counted
-from fedcore.harness.history import Best, best_checkpoint, latest_metrics
+from fedcore.harness.history import AT_CLIENTS, Best, best_checkpoint, latest_metrics
 from fedcore.metrics import Metrics
 from fedcore.ports.store import EventStore
+from fedcore.stores.metric_table import paged
+
+_MOST_SITES = 20
 
 
 class Spent(Struct, frozen=True):
@@ -37,6 +40,25 @@ class Warned(Struct, frozen=True):
         return [cls(each.code, each.message, each.round) for each in raised]
 
 
+class SiteResult(Struct, frozen=True):
+    """A site's newest test of the global model, on its own rows."""
+
+    round: int
+    rows: int
+    metrics: dict[str, float]
+
+    @classmethod
+    def by_site(cls, store: EventStore) -> dict[str, "SiteResult"]:
+        found: dict[str, SiteResult] = {}
+        for point in paged(store, events.MetricRecorded):
+            if point.split == "test" and point.client is not None:
+                name = str(point.client)
+                if name not in found or found[name].round != point.round:
+                    found[name] = cls(point.round, int(point.weight), {})
+                found[name].metrics[point.name] = point.value
+        return dict(sorted(found.items()))
+
+
 class RunOutcome(Struct, frozen=True, kw_only=True):
     rounds: int
     reason: str
@@ -44,6 +66,8 @@ class RunOutcome(Struct, frozen=True, kw_only=True):
     examples: int
     metrics: Mapping[str, float | None]
     splits: Metrics
+    sites: dict[str, SiteResult]
+    """Empty in a simulation."""
     weights_sha256: str
     seconds: float
     run_dir: str
@@ -61,11 +85,15 @@ class RunOutcome(Struct, frozen=True, kw_only=True):
         data: FederatedData,
         *,
         clients: int,
+        served: bool,
         trace: Path | None,
     ) -> "RunOutcome":
         with result.store as store:
             splits, last = latest_metrics(store), store.last(events.RoundCompleted)
             headline = splits.get("test") or splits.get("train", {})
+            if served:
+                own = (name for name in headline if name.startswith(AT_CLIENTS))
+                headline = headline | {n.removeprefix(AT_CLIENTS): headline[n] for n in own}
             return cls(
                 rounds=result.rounds,
                 reason=result.reason,
@@ -73,6 +101,7 @@ class RunOutcome(Struct, frozen=True, kw_only=True):
                 examples=data.examples,
                 metrics={"loss": None, "accuracy": None, **headline},
                 splits=splits,
+                sites=SiteResult.by_site(store) if served else {},
                 weights_sha256=result.weights_sha256,
                 seconds=last.elapsed if last else 0.0,
                 run_dir=str(run_dir),
@@ -87,6 +116,12 @@ class RunOutcome(Struct, frozen=True, kw_only=True):
         reason = "" if self.reason == "completed" else f" ({self.reason})"
         took = f"{counted(self.rounds, 'round')} in {duration(self.seconds)}"
         yield f"Finished {took}{reason}: {metrics_line(self.splits)}"
+        for name, site in list(self.sites.items())[:_MOST_SITES]:
+            when = "" if site.round == self.rounds else f", in round {site.round}"
+            results = metrics_line({"test": site.metrics})
+            yield f"  {name}: {results} ({counted(site.rows, 'row')}{when})"
+        if (more := len(self.sites) - _MOST_SITES) > 0:
+            yield f"  and {more:,} more sites, which --json lists"
         if codes := dict.fromkeys(each.code for each in self.warnings):
             yield f"With {counted(len(self.warnings), 'warning')}: {', '.join(codes)}"
         if self.privacy:

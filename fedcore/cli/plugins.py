@@ -1,26 +1,43 @@
 """What a command from a `fedcore.commands` entry point needs, to look like the built-in ones."""
 
-from fedcore.cli.options import add_experiment_flags, add_run_flags, experiment_of, parser_for
+from fedcore.cli.bench import compare, swept
+from fedcore.cli.given import given_settings
+from fedcore.cli.options import (
+    add_experiment_flags,
+    add_run_flags,
+    experiment_of,
+    parser_for,
+    with_flags,
+)
 from fedcore.cli.run import conduct
 from fedcore.cli.signals import on_stop
 from fedcore.cli.text import command, json_line, printable
-from fedcore.harness.assembly import seeded_model, task_of
+from fedcore.harness.assembly import parts_of, seeded_model, task_of
 from fedcore.harness.dataset import load_data
+from fedcore.harness.exporting import save_model
 from fedcore.harness.registry import is_reference, resolve
+from fedcore.harness.sweep import cells
 
 __all__ = [
     "add_experiment_flags",
     "add_run_flags",
+    "cells",
     "command",
+    "compare",
     "conduct",
     "experiment_of",
+    "given_settings",
     "is_reference",
     "json_line",
     "load_data",
     "on_stop",
     "parser_for",
+    "parts_of",
     "printable",
     "resolve",
+    "save_model",
     "seeded_model",
+    "swept",
     "task_of",
+    "with_flags",
 ]

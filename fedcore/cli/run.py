@@ -51,13 +51,14 @@ def conduct(
     executor: Executor | None = None,
     sites: Sequence[str] | None = None,
     experiment: Experiment | None = None,
+    data: FederatedData | None = None,
     adapt: Callable[[Federation], Federation] = lambda built: built,
 ) -> int:
     """Train what the flags of `add_run_flags` describe, and show its progress and its outcome."""
     experiment, place = experiment or experiment_of(arguments), str(arguments.experiment or "")
     with output_to_stderr() if arguments.json else nullcontext():
         with located(place):
-            data = load_data(experiment)
+            data = data or load_data(experiment)
         clients = len(data.clients if sites is None else sites)
         run_dir = arguments.run_dir or _fresh_folder(experiment.name)
         trace = run_dir.expanduser() / "trace.json" if arguments.profile else None
@@ -73,7 +74,7 @@ def conduct(
                     sites=sites,
                 )
             ready = adapt(ready)
-            for line in (*data.notes, _introduction(experiment, data, clients)):
+            for line in (*data.notes, _introduction(experiment, data, sites)):
                 progress.say(line)
             with progress, warnings_left_to_the_display():
                 result = ready.run()
@@ -90,7 +91,9 @@ def conduct(
             if trace is not None and has_started(run_dir):
                 with open_run(run_dir) as store:
                     write_trace(store, trace)
-        outcome = RunOutcome.of(result, run_dir, data, clients=clients, trace=trace)
+        outcome = RunOutcome.of(
+            result, run_dir, data, clients=clients, served=sites is not None, trace=trace
+        )
         print(*map(text.printable, outcome.lines()), sep="\n")
     if arguments.json:
         print(text.json_line(outcome))
@@ -103,14 +106,14 @@ def conduct(
     return 0
 
 
-def _introduction(experiment: Experiment, data: FederatedData, clients: int) -> str:
+def _introduction(experiment: Experiment, data: FederatedData, sites: Sequence[str] | None) -> str:
     target = f"{len(data.labels)} classes" if data.classification else "regression"
     cohort = f", {experiment.cohort} a round" if experiment.cohort else ""
-    return (
-        f"Training {describe(experiment.model)} with {describe(experiment.strategy)} on "
-        f"{counted(data.examples, 'example')} ({target}): "
-        f"{counted(clients, 'client')}{cohort}."
-    )
+    training = f"Training {describe(experiment.model)} with {describe(experiment.strategy)}"
+    if sites is not None:
+        return f"{training} ({target}) at {counted(len(sites), 'site')}{cohort}."
+    examples, clients = counted(data.examples, "example"), counted(len(data.clients), "client")
+    return f"{training} on {examples} ({target}): {clients}{cohort}."
 
 
 def _fresh_folder(name: str) -> Path:

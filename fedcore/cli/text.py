@@ -22,13 +22,21 @@ def figure(value: float) -> str:
 
 
 def metrics_line(metrics: Mapping[str, Mapping[str, float]], limit: int = 4) -> str:
-    """Such as `train loss 0.31 | test accuracy 0.93, loss 0.25`."""
-    return " | ".join(
-        f"{split} "
-        + ", ".join(f"{printable(k)} {figure(v)}" for k, v in list(values.items())[:limit])
-        for split in ("train", "val", "test")
-        if (values := metrics.get(split))
-    )
+    """Such as `train loss 0.31 | test accuracy 0.93, loss 0.25`.
+
+    Where clients and the server both test, the clients' results come first. Each part shows
+    `limit` metrics, and never drops the accuracy or the loss for another.
+    """
+    parts = []
+    for split in ("train", "val", "test"):
+        values = metrics.get(split, {})
+        at_clients = [name for name in values if name.startswith("clients/")]
+        rest = [name for name in values if name not in at_clients]
+        for title, names in ((split, at_clients), ("central " * bool(at_clients) + split, rest)):
+            names.sort(key=lambda name: name.removeprefix("clients/") not in ("accuracy", "loss"))
+            if shown := [f"{printable(name)} {figure(values[name])}" for name in names[:limit]]:
+                parts.append(f"{title} {', '.join(shown)}")
+    return " | ".join(parts)
 
 
 def size(count: float) -> str:

@@ -2,7 +2,7 @@
 
 from fedcore.harness.assembly import federation
 from fedcore.harness.experiment import Experiment, Sweep
-from fedcore.harness.exporting import export
+from fedcore.harness.exporting import export, load_state_dict
 from fedcore.harness.history import ending
 from fedcore.harness.predictor import Predictor
 from fedcore.harness.report import Report
@@ -21,6 +21,7 @@ __all__ = [
     "ending",
     "export",
     "federation",
+    "load_state_dict",
     "read_toml",
     "write_trace",
 ]

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +10,29 @@ import torch
 from torch import nn
 from torch.nn.functional import mse_loss
 
-from fedcore import FLTask, executors, get_platform
+from fedcore import FLTask, executors, get_platform, open_run
 from fedcore.checkpointing import KeepBest, KeepLastN
-from fedcore.checkpointing.strategy import DefaultRetention
+from fedcore.checkpointing.strategy import DefaultRetention, RetentionRule
 from fedcore.data import FederatedData
+from fedcore.data.schema.mapping import MappedColumns
 from fedcore.engine import Federation
 from fedcore.engine.arguments import mirror
 from fedcore.errors import InvalidInput
 from fedcore.harness.arguments import as_list, call, located
 from fedcore.harness.dataset import load_data
 from fedcore.harness.experiment import Experiment
+from fedcore.harness.history import SERVED, Measure, has_started
 from fedcore.harness.provenance import CheckedStorage, Provenance
 from fedcore.harness.registry import PartSpec, build, is_reference, resolve
 from fedcore.ports.executor import Executor
 from fedcore.ports.platform import Platform
 from fedcore.ports.stage import Stage
+from fedcore.ports.store import EventStore
 from fedcore.seeds import derive
 from fedcore.settings.run import checked_settings
 from fedcore.strategies import Strategy
 from fedcore.training import LocalSGD
+from fedcore.training.local_sgd import CONFIG_KEYS
 
 # Squared error has no bound on its gradient, and diverges at a classifier's rate.
 _REGRESSION = {"loss": mse_loss, "lr": 0.01, "max_grad_norm": 10.0}
@@ -49,10 +53,14 @@ def federation(
     clients that hold their own rows, replace its clients.
     """
     data = load_data(experiment) if data is None else data
+    if experiment.schema is not None and not isinstance(data.preprocessing.inputs, MappedColumns):
+        raise InvalidInput(
+            "With a schema the rows are at real sites, so it is for `fedcore serve`. To run "
+            "on files here, use an experiment file without the key `schema`."
+        )
     folder, clients = Path(experiment.folder), data.clients if sites is None else sites
 
-    def parts(kind: str) -> list[Any]:
-        return [build(kind, each, folder) for each in as_list(getattr(experiment, kind))]
+    parts = partial(parts_of, experiment)
 
     def part(kind: str) -> Any:
         return next(iter(parts(kind)), None)
@@ -67,9 +75,11 @@ def federation(
         provenance.check_continues(Path(run_dir))
     storage = mirror(experiment.storage, run_dir)
     task, schedules = task_of(experiment, data), parts("schedules")
+    # A run that was served before `SERVED` existed goes on as it began.
+    served = sites is not None and (run_dir is None or not _began_unmarked(Path(run_dir)))
     platform = part("platform") or get_platform()
     with located("checkpointing"):
-        checkpointing = parts("checkpointing") or _retention(task, data)
+        checkpointing = parts("checkpointing") or _retention(task, data, served=served)
     with located("snapshots"):
         snapshots = [build("checkpointing", each, folder) for each in as_list(experiment.snapshots)]
     return Federation(
@@ -83,7 +93,7 @@ def federation(
         sampler=part("sampler"),
         stopping=parts("stopping"),
         schedules=schedules,
-        config=_config(experiment, task, schedules),
+        config=_config(experiment, task, schedules, served=served),
         compression=parts("compression"),
         privacy=parts("privacy"),
         checkpointing=checkpointing,
@@ -93,7 +103,7 @@ def federation(
         or _executor(experiment.workers, platform),
         platform=platform,
         subscribers=[*parts("subscribers"), *subscribers],
-        assets=provenance.assets(data),
+        assets=provenance.assets(data) | ({SERVED: b""} if served else {}),
         run_dir=run_dir,
         storage=storage and CheckedStorage(storage, provenance),
         rounds=experiment.rounds,
@@ -101,6 +111,18 @@ def federation(
         device=experiment.device,
         **vars(checked_settings(experiment)),
     )
+
+
+def _began_unmarked(run_dir: Path) -> bool:
+    if not has_started(run_dir):
+        return False
+    with open_run(run_dir) as store:
+        return SERVED not in store.assets()
+
+
+def parts_of(experiment: Experiment, kind: str) -> list[Any]:
+    folder = Path(experiment.folder)
+    return [build(kind, each, folder) for each in as_list(getattr(experiment, kind))]
 
 
 def _named_executor(experiment: Experiment, folder: Path) -> Executor | None:
@@ -137,15 +159,20 @@ def task_of(experiment: Experiment, data: FederatedData) -> Any:
     return build("task", part, folder, **({} if data.classification else _REGRESSION))
 
 
-def _config(experiment: Experiment, task: Any, schedules: list[Any]) -> dict[str, Any]:
+def _config(
+    experiment: Experiment, task: Any, schedules: list[Any], *, served: bool
+) -> dict[str, Any]:
     if not isinstance(task, LocalSGD):
         return experiment.config
+    written = experiment.task if isinstance(experiment.task, dict) else {}
     for key in experiment.config:
-        if isinstance(experiment.task, dict) and key in experiment.task:
+        if key in written:
             raise InvalidInput(f"{key} is set under both [task] and [config]. Keep one.")
     # A schedule adjusts a value of `config`, so it starts there as the task has it.
-    scheduled = (getattr(schedule, "setting", "") for schedule in schedules)
-    return {key: getattr(task, key) for key in scheduled if hasattr(task, key)} | experiment.config
+    keys = [getattr(schedule, "setting", "") for schedule in schedules]
+    if served:  # A site has a task of its own, which only `config` reaches.
+        keys += [key for key in CONFIG_KEYS if key in written]
+    return {key: getattr(task, key) for key in keys if hasattr(task, key)} | experiment.config
 
 
 def _combined(parts: list[Any]) -> Any:
@@ -157,13 +184,21 @@ def _combined(parts: list[Any]) -> Any:
     return reduce(operator.or_, parts, Strategy())
 
 
-def _retention(task: Any, data: FederatedData) -> DefaultRetention:
+class _KeepBestAtSites(RetentionRule):
+    """Whether sites test, and so which metric counts, shows only once the run is under way."""
+
+    def keeps(self, kept: int, round: int, store: EventStore) -> bool:
+        measure = Measure.leading(store, served=True)
+        return kept == store.find_round(measure.name, measure.direction)
+
+
+def _retention(task: Any, data: FederatedData, *, served: bool) -> DefaultRetention:
     tested = data.test is not None or any(own.test is not None for own in data.clients.values())
-    if not (task.tests and tested):
-        return DefaultRetention("last", KeepLastN(1))
-    by_accuracy = isinstance(task, LocalSGD) and data.classification
-    best = KeepBest("accuracy", "highest") if by_accuracy else KeepBest("loss")
-    return DefaultRetention("last and best", KeepLastN(1), best)
+    best: list[RetentionRule] = [_KeepBestAtSites()] if served and task.tests else []
+    if tested and task.tests:
+        by_accuracy = isinstance(task, LocalSGD) and data.classification
+        best.append(KeepBest("accuracy", "highest") if by_accuracy else KeepBest("loss"))
+    return DefaultRetention("last and best" if best else "last", KeepLastN(1), *best)
 
 
 def _executor(workers: int | None, platform: Platform) -> Executor | None:

@@ -61,6 +61,8 @@ class Experiment(_RunSettings, Struct, frozen=True, kw_only=True, omit_defaults=
     folder: str = "."
     """Where relative paths start, and where modules are looked for."""
     data: dict[str, Any] = {}
+    schema: str | None = None
+    """A file that describes the sites' table, for `fedcore serve` to use in place of `data`."""
     model: PartSpec = "mlp"
     task: dict[str, Any] | str = {}
     config: dict[str, Any] = {}

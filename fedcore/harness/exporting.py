@@ -1,18 +1,23 @@
 """A run's weights as a file that needs no fedcore."""
 
+import base64
 import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
+from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
-from fedcore import events, open_run
+from fedcore import codec, events, open_run
+from fedcore.codec import states
 from fedcore.errors import InvalidInput
 from fedcore.harness.history import best_checkpoint
 from fedcore.harness.provenance import PREPROCESSING, Provenance
+from fedcore.harness.registry import PartSpec
 from fedcore.stores import Store
 from fedcore.stores.store import CONSTANTS
 from fedcore.weights import Weights, weights_sha256
@@ -21,6 +26,7 @@ from fedcore.work.frameworks import PLAIN, framework_named
 
 FORMAT = 1
 FILE_NAME = "model.safetensors"
+_EXTRA_STATE = "extra_state"
 
 
 class Exported(Struct, frozen=True):
@@ -52,24 +58,54 @@ def export(
 
     if path.is_dir() or not path.suffix:
         path /= FILE_NAME
-    tensors = {name: value for name, value in whole.items() if isinstance(value, Tensor)}
-    framework.export(tensors, _metadata(number, weights, assets), path)
+    provenance = Provenance.among(assets)
+    save_model(
+        path,
+        whole,
+        round=number,
+        digest=weights_sha256(weights),
+        model=provenance and provenance.experiment.get("model", "mlp"),
+        preprocessing=assets[PREPROCESSING].decode() if PREPROCESSING in assets else None,
+    )
+    tensors = {name for name, value in whole.items() if isinstance(value, Tensor)}
     unfrozen = not layout.frozen or CONSTANTS in assets
     expected = {*(layout.renamed.get(name, name) for name in layout.tensors), *whole}
-    return Exported(path, number, complete=unfrozen and tensors.keys() >= expected)
+    return Exported(path, number, complete=unfrozen and tensors >= expected)
 
 
-def _metadata(round: int, weights: Weights, assets: Mapping[str, bytes]) -> dict[str, bytes]:
-    """What a single file says of itself, and all that `Predictor` needs besides the weights."""
+def save_model(
+    path: Path,
+    state: Mapping[str, Any],
+    *,
+    round: int,
+    digest: str,
+    model: PartSpec | None,
+    preprocessing: str | None,
+) -> None:
+    """Write a `state_dict` as one file, with all that `Predictor` needs in its metadata."""
+    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    rest = {name: value for name, value in state.items() if name not in tensors}
     texts = {
         "fedcore_export": str(FORMAT),
         "round": str(round),
-        "weights_sha256": weights_sha256(weights),
+        "weights_sha256": digest,
+        "model": model and json.dumps(model),
+        "preprocessing": preprocessing,
+        _EXTRA_STATE: rest and base64.b64encode(states.pack(rest, exact=True)).decode(),
     }
-    if (provenance := Provenance.among(assets)) is not None:
-        texts["model"] = json.dumps(provenance.experiment.get("model", "mlp"))
-    carried = {"preprocessing": assets[PREPROCESSING]} if PREPROCESSING in assets else {}
-    return {key: text.encode() for key, text in texts.items()} | carried
+    metadata = {key: text.encode() for key, text in texts.items() if isinstance(text, str)}
+    framework_named(PLAIN).export(tensors, metadata, path)
+
+
+def load_state_dict(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """An exported model's tensors, and its extra state that is no tensor. Nothing is unpickled."""
+    with safe_open(path, "pt") as file:
+        packed = (file.metadata() or {}).get(_EXTRA_STATE)
+    try:
+        rest = dict(states.unflatten(codec.decode(base64.b64decode(packed)))) if packed else {}
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"The extra state in {path} is damaged: {error}") from None
+    return rest | load_file(path)
 
 
 def chosen_round(store: Store, round: int | str) -> tuple[int, Weights]:

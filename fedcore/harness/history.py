@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from msgspec import Struct, structs
@@ -13,7 +14,12 @@ from fedcore.ports.store import EventStore
 from fedcore.stores import Store
 from fedcore.stores.metric_table import paged
 
-_PAGE = 10_000
+SERVED = "served"
+"""An empty asset, which marks a run whose clients are real sites."""
+AT_CLIENTS = "clients/"
+"""What the clients' metric starts with where the central test has one of the same name."""
+
+_USUAL: dict[str, Direction] = {"accuracy": "highest", "loss": "lowest"}
 
 
 class RoundSummary(Struct, frozen=True, kw_only=True):
@@ -39,10 +45,22 @@ class Measure(Struct, frozen=True):
 
     @classmethod
     def usual(cls, metrics: Metrics, split: Split = "test") -> "Measure":
-        """The accuracy if a round has one, and otherwise the loss."""
-        if "accuracy" in metrics.get(split, {}):
-            return cls("accuracy", "highest", split)
-        return cls("loss", "lowest", split)
+        """The accuracy if a round has one, and otherwise the loss; the sites' own if they test."""
+        return cls._first(metrics.get(split, {}).__contains__, (AT_CLIENTS, ""), split)
+
+    @classmethod
+    def leading(cls, store: EventStore, *, served: bool) -> "Measure":
+        """The same for a whole run. In a simulation, the central test leads."""
+
+        def measured(name: str) -> bool:
+            return store.find_round(name, "lowest") is not None
+
+        return cls._first(measured, (AT_CLIENTS, "") if served else ("",), "test")
+
+    @classmethod
+    def _first(cls, has: Callable[[str], bool], prefixes: Iterable[str], split: Split) -> "Measure":
+        known = (cls(p + name, way, split) for p in prefixes for name, way in _USUAL.items())
+        return next((each for each in known if has(each.name)), cls("loss", "lowest", split))
 
     def of(self, point: RoundSummary) -> float | None:
         value = point.metrics.get(self.split, {}).get(self.name)
@@ -92,10 +110,11 @@ class Best(Struct, frozen=True):
     path: str
 
 
-def best_checkpoint(store: EventStore, run_dir: Path) -> Best | None:
+def best_checkpoint(store: Store, run_dir: Path) -> Best | None:
     """The kept round that tested best; the earliest wins a tie."""
-    by_accuracy = store.find_round("accuracy", "highest") is not None
-    measure = Measure("accuracy", "highest") if by_accuracy else Measure("loss", "lowest")
+    measure = Measure.leading(store, served=True)
+    if measure.name.startswith(AT_CLIENTS) and SERVED not in store.assets():
+        measure = Measure.leading(store, served=False)
     values = {round: store.find_metric(measure.name, round) for round in store.checkpoints()}
     usable = {round: v for round, v in values.items() if v is not None and math.isfinite(v)}
     if not usable:

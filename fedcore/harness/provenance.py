@@ -1,5 +1,6 @@
 """What a run folder remembers of the experiment that made it."""
 
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -24,17 +25,18 @@ EXPERIMENT = "experiment.json"
 PREPROCESSING = "preprocessing.json"
 
 _FREE = (
-    *("name", "folder", "data", "sweep", "rounds", "stopping", "checkpointing", "workers"),
-    *("executor", "device", "platform", "subscribers", "storage", "snapshots", *MAY_CHANGE),
+    *("name", "folder", "data", "schema", "sweep", "rounds", "stopping", "checkpointing"),
+    *("workers", "executor", "device", "platform", "subscribers", "storage", "snapshots"),
+    *MAY_CHANGE,
 )
-"""The keys that may change when a run goes on. The data's fingerprint stands in for `data`."""
+"""The keys that may change when a run goes on. The data's fingerprint stands in for its keys."""
 
 
 class Provenance(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     experiment: dict[str, Any]
     data: str
-    """The fingerprint of the clients' rows."""
+    """The fingerprint of the clients' rows, or of the preprocessing where there are none."""
 
     @classmethod
     def of(cls, experiment: Experiment, data: FederatedData) -> "Provenance":
@@ -47,7 +49,10 @@ class Provenance(Struct, frozen=True, kw_only=True):
         ):
             usual = structs.asdict(LocalSGD())  # Spelling a default out changes nothing.
             table["task"] = {k: v for k, v in task.items() if k not in usual or v != usual[k]}
-        return cls(experiment=table, data=fingerprint(data))
+        encoding = hashlib.sha256(data.preprocessing.to_json().encode())
+        return cls(
+            experiment=table, data=fingerprint(data) if data.clients else encoding.hexdigest()
+        )
 
     @classmethod
     def among(cls, assets: Mapping[str, bytes]) -> "Provenance | None":

@@ -30,6 +30,9 @@ MAX_RUNS = 10_000
 
 SubscriberFactory = Callable[[str], Sequence[Callable[[Any], Any]]]
 """Called with the title of each run that has to train; gives its subscribers."""
+DataFactory = Callable[[Experiment], FederatedData]
+FederationFactory = Callable[..., Federation]
+"""Takes the arguments of `federation`."""
 
 
 class SweepRun(Struct, frozen=True):
@@ -59,17 +62,31 @@ def bench(
     """
     if not isinstance(experiment, Experiment):
         experiment = Experiment.read(experiment)
+    return run_sweep(experiment, Path(out), data_cache(), federation, watcher, plots=plots)
+
+
+def run_sweep(
+    experiment: Experiment,
+    out: Path,
+    data_of: DataFactory,
+    build: FederationFactory,
+    watcher: SubscriberFactory,
+    *,
+    plots: bool,
+) -> Report:
     if plots:  # Now, so that a missing extra does not show only after hours of training.
         from fedcore.harness.plots import draw_curves, draw_partition
-    out, planned, data_of = Path(out).expanduser(), cells(experiment), _data_cache()
+    out, planned = out.expanduser(), cells(experiment)
     partitions: dict[str, FederatedData] = {}
     for cell in planned:
         if cell.experiment.seed == planned[0].experiment.seed:
             with located(str(cell) if len(planned) > 1 else ""):
                 data = data_of(cell.experiment)
                 # A mistake in the last run shows at once.
-                federation(structs.replace(cell.experiment, storage=None), data)
-            if all(data.label_counts != seen.label_counts for seen in partitions.values()):
+                build(structs.replace(cell.experiment, storage=None), data)
+            if data.clients and all(
+                data.label_counts != seen.label_counts for seen in partitions.values()
+            ):
                 partitions[cell.setting] = structs.replace(
                     data, clients={}, test=None, client_tests={}
                 )
@@ -83,16 +100,21 @@ def bench(
     try:
         with ExitStack() as stack:
             pools = cache(lambda workers: stack.enter_context(Processes(workers)))
+
+            def warm(*given: Any, **settings: Any) -> Federation:
+                return _warm(build(*given, **settings), pools)
+
             for number, cell in enumerate(planned, 1):
                 watch = partial(watcher, f"[{number}/{len(planned)}] {cell}")
                 with located(str(cell)):
-                    trials.append(_trial(cell, data_of(cell.experiment), out, watch, pools))
+                    trials.append(_trial(cell, data_of(cell.experiment), out, warm, watch))
     finally:
         if trials:  # An interrupted sweep reports what it has.
             report = Report.of(experiment, trials)
             report.write(out)
     if plots:
         draw_curves(report, out)
+    if plots and partitions:
         draw_partition(partitions, out / "partition.png")
     return report
 
@@ -133,7 +155,7 @@ def _settings(
         yield case, dict(zip(grid, values, strict=True))
 
 
-def _data_cache() -> Callable[[Experiment], FederatedData]:
+def data_cache() -> DataFactory:
     """Neighbouring runs mostly share their data, and only one set is held at a time."""
 
     @lru_cache(maxsize=1)
@@ -153,8 +175,8 @@ def _trial(
     cell: SweepRun,
     data: FederatedData,
     out: Path,
+    build: FederationFactory,
     watch: Callable[[], Sequence[Any]],
-    pools: Callable[[int | None], Processes],
 ) -> Trial:
     experiment = cell.experiment
     run_dir = out / "runs" / _folder_name(cell, data)
@@ -165,7 +187,7 @@ def _trial(
     failure = None
     if not _is_done(run_dir, experiment.rounds):
         try:
-            _warm(federation(experiment, data, run_dir=run_dir, subscribers=watch()), pools).run()
+            build(experiment, data, run_dir=run_dir, subscribers=watch()).run()
         except RunFailed as error:
             failure = str(error)
     with open_run(run_dir) as store:

@@ -1,16 +1,23 @@
-"""The adapter's log lines on the terminal, for as long as a command runs."""
+"""The adapter's log lines and warnings on the terminal, for as long as a command runs."""
 
 import logging
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fedcore.cli.plugins import printable
+from fedcore.errors import FedcoreWarning
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line), file=sys.stderr, flush=True)
 
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(*map(printable, record.getMessage().splitlines()), sep="\n", file=sys.stderr)
+        say(*record.getMessage().splitlines())
 
 
 @contextmanager
@@ -24,3 +31,11 @@ def logging_to_console() -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+@contextmanager
+def warnings_to_console() -> Iterator[None]:
+    """Without the file and the line that raised each, which say nothing to a command's user."""
+    with warnings.catch_warnings(action="default", category=FedcoreWarning):
+        warnings.showwarning = lambda message, *place, **more: say(f"Warning: {message}")
+        yield

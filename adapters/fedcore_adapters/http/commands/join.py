@@ -1,141 +1,190 @@
-"""`fedcore join`: be one site of a served run."""
+"""`fedcore join`: be one site of a served run, or of one run after another."""
 
 import argparse
 import asyncio
 import math
 import os
-from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import anyio
-from msgspec import structs
-from safetensors.torch import save_file
-from torch import Tensor
 
-from fedcore import executors
 from fedcore.cli.plugins import (
     add_experiment_flags,
     experiment_of,
+    given_settings,
     is_reference,
     json_line,
-    load_data,
     on_stop,
     parser_for,
     printable,
-    resolve,
-    seeded_model,
-    task_of,
+    save_model,
 )
-from fedcore.clients import ClientData
-from fedcore.data import FederatedData, Preprocessing
-from fedcore.errors import InvalidInput
-from fedcore.harness import Experiment
+from fedcore.errors import InvalidInput, RunFailed
+from fedcore.harness.sites import ExperimentOffer, SiteRun
 from fedcore.weights import weights_sha256
-from fedcore_adapters.http.commands.console import logging_to_console
+from fedcore_adapters.http.commands.console import logging_to_console, say, warnings_to_console
+from fedcore_adapters.http.commands.site_setup import ExperimentSetup, check_ledger, from_function
 from fedcore_adapters.http.site.client import Participation
 from fedcore_adapters.http.site.joining import join
-from fedcore_adapters.http.tls import Bundle, read_text
+from fedcore_adapters.http.site.policy import SitePolicy
 
 _TOKEN_VARIABLE = "FEDCORE_TOKEN"
+_PATIENCE = 600.0
+_SHORT_PATIENCE = 30.0
+"""For the first run to be offered, where someone is likely to sit and wait for the answer."""
 
 
 def main(argv: list[str]) -> int:
-    arguments = _parser().parse_intermixed_args(argv)
-    token = os.environ.pop(_TOKEN_VARIABLE, None)  # The trainer's process has no need of it.
-    if arguments.bundle is None and token is None:
-        raise InvalidInput(f"Pass the site's --bundle, or put its token in {_TOKEN_VARIABLE}.")
+    parser = _parser()
+    arguments = parser.parse_intermixed_args(argv)
+    settings = _connection(arguments)
     if arguments.save is not None and (
         arguments.save.is_dir() or not arguments.save.parent.is_dir()
     ):
         raise InvalidInput(f"--save {arguments.save} must name a file in a folder that exists.")
-    settings = {
-        **({"token": token} if arguments.bundle is None else {"bundle": arguments.bundle}),
-        **{key: getattr(arguments, key) for key in ("ca", "state_dir", "proxy", "insecure")},
-        "patience": None if arguments.patience == math.inf else arguments.patience,
-        **_site(arguments),
-    }
-    with logging_to_console():
-        part = anyio.run(_join_until_stopped, arguments.url, settings)
-    if part is None:
-        raise KeyboardInterrupt
-    if arguments.save is not None and part.weights is not None:
-        tensors = {name: t.clone() for name, t in part.weights.items() if isinstance(t, Tensor)}
-        save_file(tensors, arguments.save)
-    digest = None if part.stored is None else weights_sha256(part.stored)
-    if arguments.json:
-        summary = {"client": part.client, "rounds": part.rounds, "reason": part.reason}
-        print(json_line({**summary, "weights_sha256": digest}))
+    if arguments.dry_run:
+        unused = [f"--{name}" for name in ("save", "standing") if getattr(arguments, name)]
+        say(*[f"No effect in a dry run: {', '.join(unused)}."] * bool(unused))
+    policy, setup = _policy(arguments), None
+    if is_reference(reference := str(arguments.experiment)):
+        settings |= from_function(reference, arguments, given_settings(parser, arguments), policy)
     else:
-        missed = "" if digest else " This site came too late for the final weights."
-        print(printable(f"The run ended after round {part.rounds} ({part.reason}).{missed}"))
+        experiment = experiment_of(arguments)
+        setup = ExperimentSetup(experiment, arguments, given_settings(parser, arguments), policy)
+        settings |= {"policy": policy, **setup.join_arguments}
+    report = partial(_report, arguments, setup)
+    if arguments.dry_run:
+        settings["dry_run"] = True
+    elif arguments.standing:
+        settings["standing"] = lambda part: report(part) or True
+    with logging_to_console(), warnings_to_console():
+        part = anyio.run(_take_part, arguments, settings, setup)
+    report(part)
     return 0
 
 
-async def _join_until_stopped(url: str, settings: dict[str, Any]) -> Participation | None:
-    """A signal cancels the site, so that it takes its leave and no round waits for it."""
-    loop = asyncio.get_running_loop()
-    with anyio.CancelScope() as scope:
-
-        def stop(number: int) -> None:
-            loop.call_soon_threadsafe(scope.cancel)
-
-        with on_stop(stop):
-            return await join(url, **settings)
-    return None
-
-
-def _site(arguments: argparse.Namespace) -> Mapping[str, Any]:
-    """The task, the model and the data, as arguments of `join`."""
-    if is_reference(reference := str(arguments.experiment)):
-        own = resolve(reference, Path.cwd())()
-        if not isinstance(own, Mapping) or not own.keys() >= {"task", "model", "data"}:
-            raise InvalidInput(f"{reference} must return a dict with task, model and data.")
-        return own
-    experiment = experiment_of(arguments)
-    if arguments.preprocessing is None:
-        name = arguments.client or (arguments.bundle and Bundle.read(arguments.bundle).site)
-        data, rows = _share_of(experiment, name)
-    else:
-        data, rows = _own_rows(experiment, arguments.preprocessing)
-    folder = Path(experiment.folder)
+def _connection(arguments: argparse.Namespace) -> dict[str, Any]:
+    token = os.environ.pop(_TOKEN_VARIABLE, None)  # The trainer's process has no need of it.
+    if arguments.bundle is None and token is None:
+        raise InvalidInput(f"Pass the site's --bundle, or put its token in {_TOKEN_VARIABLE}.")
+    if (patience := arguments.patience) is None:
+        patience = math.inf if arguments.standing and not arguments.dry_run else _PATIENCE
     return {
-        "task": task_of(experiment, data),
-        "model": seeded_model(
-            experiment.model, folder, data.input_shape, data.outputs, experiment.seed
-        ),
-        "data": rows,
-        "device": experiment.device,
-        "executor": executors.InProcess() if experiment.workers == 0 else None,
+        **({"token": token} if arguments.bundle is None else {"bundle": arguments.bundle}),
+        **{key: getattr(arguments, key) for key in ("ca", "state_dir", "proxy", "insecure")},
+        "patience": None if patience == math.inf else patience,
     }
 
 
-def _share_of(experiment: Experiment, name: str | None) -> tuple[FederatedData, ClientData]:
-    """A rehearsal: every site loads all the data, and keeps one client's share."""
-    data = load_data(experiment)
-    if name is None or name not in data.clients:
-        raise InvalidInput(
-            f"The data has no client {name!r}; it has {', '.join(list(data.clients)[:10])}. Choose "
-            "one with --client. If all these rows are this site's own, pass the coordinator's "
-            "--preprocessing, so that every site encodes its rows alike."
+def _policy(arguments: argparse.Namespace) -> SitePolicy:
+    if arguments.policy is None:
+        return SitePolicy(share_errors=True)
+    policy = SitePolicy.from_toml(arguments.policy.expanduser())
+    check_ledger(policy, arguments.state_dir)
+    if arguments.state_dir is None:
+        say("Warning: without --state-dir there is no audit log, and turns are counted afresh.")
+    return policy
+
+
+async def _take_part(
+    arguments: argparse.Namespace, settings: dict[str, Any], setup: ExperimentSetup | None
+) -> Participation:
+    """A signal cancels the site, so that it takes its leave and no round waits for it."""
+    loop = asyncio.get_running_loop()
+    ending: BaseException = KeyboardInterrupt()
+
+    def give_up(setup: ExperimentSetup, seconds: float) -> None:
+        nonlocal ending
+        if not setup.offered:
+            silence = f"No run was offered at {arguments.url} within {seconds:g} seconds"
+            ending = RunFailed(f"{silence}, so only the site's own files were checked.")
+            if setup.doubt is not None:
+                ending = InvalidInput(f"{silence}, and without a run's schema: {setup.doubt}")
+            scope.cancel()
+
+    def stop(number: int) -> None:
+        loop.call_soon_threadsafe(scope.cancel)
+
+    if setup is not None and (arguments.dry_run or (setup.doubt and not arguments.standing)):
+        seconds = _SHORT_PATIENCE if arguments.patience is None else arguments.patience
+        loop.call_later(seconds, give_up, setup, seconds)
+    with anyio.CancelScope() as scope, on_stop(stop):
+        part = await join(arguments.url, **settings)
+        while _pooled_scales(part) and not arguments.dry_run:
+            part = await join(arguments.url, **settings)
+        return part
+    raise ending
+
+
+def _pooled_scales(part: Participation) -> bool:
+    """Training is then the next run."""
+    offer = ExperimentOffer.within(part.description)
+    return offer is not None and offer.asks_for_scales
+
+
+def _report(
+    arguments: argparse.Namespace, setup: ExperimentSetup | None, part: Participation
+) -> None:
+    if part.reason == "dry run":
+        _report_dry_run(arguments, setup, part)
+        return
+    if part.reason != "declined" and _pooled_scales(part):
+        return
+    digest, saved = None if part.stored is None else weights_sha256(part.stored), None
+    if arguments.save is not None and digest is not None:
+        saved = arguments.save
+        if arguments.standing:  # No run's model replaces another's.
+            saved = saved.with_stem(f"{saved.stem}-{digest[:8]}")
+        _save(saved, part, digest, setup.run if setup else None)
+    if arguments.json:
+        summary = {key: getattr(part, key) for key in ("client", "rounds", "reason", "problem")}
+        summary |= {"weights_sha256": digest, "saved": saved and str(saved)}
+        print(json_line(summary), flush=True)
+    elif part.reason != "declined":  # The log has said why.
+        late = digest is None and part.reason != "failed"
+        words = [f"The run ended after round {part.rounds} ({part.reason}).", part.problem]
+        words += ["This site came too late for the final weights."] * late
+        words += [f"The model is in {saved}"] * bool(saved)
+        print(printable(" ".join(filter(None, words))), flush=True)
+
+
+def _report_dry_run(
+    arguments: argparse.Namespace, setup: ExperimentSetup | None, part: Participation
+) -> None:
+    summary = dict(part.summary)
+    if _pooled_scales(part) and setup is not None and setup.run is not None:
+        summary["then"] = setup.run.training
+    if arguments.json:
+        print(json_line({"client": part.client, "reason": part.reason, **summary}))
+        return
+    lines = [f"The run fits {part.client!r}. This is a dry run, so the site has not joined it."]
+    lines += [f"  {topic}: {text}" for topic, text in summary.items()]
+    print(*map(printable, lines), sep="\n")
+
+
+def _save(path: Path, part: Participation, digest: str, run: SiteRun | None) -> None:
+    assert part.weights is not None
+    save_model(
+        path,
+        part.weights,
+        round=part.rounds,
+        digest=digest,
+        model=None if run is None else run.model_spec,
+        preprocessing=None if run is None else run.rows.data.preprocessing.to_json(),
+    )
+    if run is not None and (lacking := run.model.state_dict().keys() - part.weights.keys()):
+        say(
+            f"Warning: {path} lacks {len(lacking)} frozen or local tensors, such as "
+            f"{min(lacking)}, which the run does not hold. `fedcore predict` cannot use it."
         )
-    return data, data.clients[name]
-
-
-def _own_rows(experiment: Experiment, path: Path) -> tuple[FederatedData, ClientData]:
-    """The rows that are held out test the global model here."""
-    unused = ("partition", "only", "pooled", "test_on_clients")
-    table = {key: value for key, value in experiment.data.items() if key not in unused}
-    table |= {"clients": 1, "preprocessing": Preprocessing.from_json(read_text(path))}
-    data = load_data(structs.replace(experiment, data={**table, "partition": "iid"}))
-    (rows,) = data.clients.values()
-    return data, structs.replace(rows, test=data.test)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = parser_for(
         "join",
-        "Train as one site of a served run. The model, the task and the data are this site's own; "
+        "Train as one site of a served run. The data, the task and the policy are this site's own; "
         "the coordinator sets the rest. In place of an experiment file, module:function names a "
         "function that returns the arguments of `join` as a dict: task, model, data and any more.",
     )
@@ -144,13 +193,17 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("joining").add_argument
     add("--bundle", type=Path, metavar="FILE", help=f"the site's; or else set {_TOKEN_VARIABLE}")
     add("--ca", type=Path, metavar="PEM", help="the authority to trust, if not the bundle's")
+    add("--policy", type=Path, metavar="FILE", help="what this site allows, as TOML")
+    add("--dry-run", action="store_true", help="show what the site would read, run and send")
+    add("--standing", action="store_true", help="serve one run after another, until stopped")
+    add("--schema", type=Path, metavar="FILE", help="accept no other schema (default: the run's)")
     add("--preprocessing", type=Path, metavar="FILE", help="from `serve --write-preprocessing`")
-    add("--client", metavar="NAME", help="without it, the share to train on (the site's name)")
-    add("--state-dir", type=Path, metavar="DIR", help="keeps the client's state across restarts")
-    add("--patience", type=float, default=600.0, metavar="SECONDS", help="for an answer (600; inf)")
+    add("--client", metavar="NAME", help="in a rehearsal, the share to train on (the site's name)")
+    add("--state-dir", type=Path, metavar="DIR", help="for the audit log, the ledger and the state")
+    add("--patience", type=float, metavar="SECONDS", help="for an answer (600; standing, inf)")
     add("--proxy", metavar="URL", help="(default: HTTPS_PROXY)")
     add("--insecure", action="store_true", help="allow plain HTTP beyond loopback")
-    add("--save", type=Path, metavar="FILE", help="write the final weights as safetensors")
-    add("--json", action="store_true", help="print the result as one JSON object")
+    add("--save", type=Path, metavar="FILE", help="write the final model, for `fedcore predict`")
+    add("--json", action="store_true", help="print each run's result as one JSON object")
     add_experiment_flags(parser)
     return parser

@@ -1,36 +1,100 @@
-"""`fedcore serve`: what `fedcore run` does, with the clients at real sites."""
+"""`fedcore serve`: what `fedcore run` and `fedcore bench` do, with the clients at real sites."""
 
 import argparse
 import math
 import os
-import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from fedcore import Federation, executors
 from fedcore.cli.plugins import (
     add_run_flags,
+    cells,
+    compare,
     conduct,
     experiment_of,
+    given_settings,
     is_reference,
     json_line,
-    load_data,
     parser_for,
     resolve,
+    swept,
 )
+from fedcore.data import FederatedData
 from fedcore.errors import InvalidInput
+from fedcore.harness import Experiment, federation
+from fedcore.harness.sites import ServedData, check_sweep, coordinator_rules, without_effect
+from fedcore.stores import replace_file
 from fedcore_adapters.dashboard import Dashboard
-from fedcore_adapters.http.commands.console import logging_to_console
+from fedcore_adapters.http.commands.console import logging_to_console, say
 from fedcore_adapters.http.coordinator.executor import Coordinator
 from fedcore_adapters.http.credentials import Credentials
 from fedcore_adapters.http.server import serve
 
+_SWEEP_PREPROCESSING = "preprocessing.json"
+_BY_FUNCTION = "No effect, since the function builds the whole federation"
+
 
 def main(argv: list[str]) -> int:
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments = parser.parse_args(argv)
     credentials = Credentials(arguments.credentials)
-    reference = str(arguments.experiment) if is_reference(str(arguments.experiment)) else None
-    in_process = reference is None and experiment_of(arguments).workers == 0
+    if is_reference(reference := str(arguments.experiment)):
+        unused = ("run_dir", "profile", "schema", "sweep", "no_plots", "write_preprocessing")
+        rules = dict.fromkeys(("", *(f"flag.{name}" for name in unused)), _BY_FUNCTION)
+        say(*without_effect(given_settings(parser, arguments), rules | _tls_rules(arguments)))
+        with _listening(
+            coordinator := _coordinator(arguments, credentials), arguments, credentials
+        ):
+            return _run_own(reference, coordinator, arguments.json)
+
+    experiment, given = experiment_of(arguments), given_settings(parser, arguments)
+    coordinator = _coordinator(arguments, credentials, in_process=experiment.workers == 0)
+    if arguments.run_dir is None:  # The dashboard must know the folder before the run does.
+        arguments.run_dir = Path("runs", f"served-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+        argv = [*argv, "--run-dir", str(arguments.run_dir)]
+    experiment = swept(experiment, arguments) if arguments.sweep else experiment
+    runs = [each.experiment for each in cells(experiment)] if arguments.sweep else [experiment]
+    served = ServedData.of(runs)
+    rules = {**coordinator_rules(experiment, served.schema), **_tls_rules(arguments)}
+    if arguments.sweep:
+        check_sweep(experiment, rules)
+        rules |= {"sweep": None, "flag.profile": "No effect in a sweep"}
+    else:
+        rules |= {"flag.no_plots": rules["sweep"]}
+    say(*without_effect(given, rules))
+    served = _resumed(served, experiment, arguments)
+    _write_preprocessing(served, arguments)
+
+    sites = list(map(str, coordinator.sites))
+    with _listening(coordinator, arguments, credentials) as url:
+        if served.needs_scales:
+            say("Asking the sites for the scales of their numbers.")
+            coordinator.description = served.offer(runs[0]).description()
+            served = served.pooling(runs[0], coordinator, sites)
+            _write_preprocessing(served, arguments)
+        say(f"Watch at {url}/watch/ with the watch token as password")
+        if arguments.sweep:
+            return _sweep(experiment, served, coordinator, sites, arguments)
+        coordinator.description = served.offer(experiment).description()
+        coordinator.watcher = Dashboard(arguments.run_dir)
+        return conduct(
+            arguments,
+            argv,
+            command="serve",
+            executor=coordinator,
+            sites=sites,
+            experiment=experiment,
+            data=served.data,
+        )
+
+
+def _coordinator(
+    arguments: argparse.Namespace, credentials: Credentials, *, in_process: bool = False
+) -> Coordinator:
     coordinator = Coordinator(
         credentials.tokens,
         patience=arguments.patience,
@@ -41,38 +105,79 @@ def main(argv: list[str]) -> int:
     )
     if not coordinator.sites:
         raise InvalidInput("There are no sites yet. Add some: fedcore credentials DIR --sites NAME")
-    if arguments.write_preprocessing is not None:
-        preprocessing = load_data(experiment_of(arguments)).preprocessing
-        arguments.write_preprocessing.write_text(preprocessing.to_json(), encoding="utf-8")
+    return coordinator
+
+
+@contextmanager
+def _listening(
+    coordinator: Coordinator, arguments: argparse.Namespace, credentials: Credentials
+) -> Iterator[str]:
     certificate = arguments.certificate or credentials.certificate
     serving = serve(
         coordinator,
         host=arguments.host,
         port=arguments.port,
         certificate=None if arguments.plain else certificate,
-        key=arguments.key,
+        key=None if arguments.plain else arguments.key,
         client_ca=credentials.ca if arguments.mutual_tls else None,
     )
     with logging_to_console(), serving as url:
-        print(f"Waiting for {len(coordinator.sites)} sites at {url}", file=sys.stderr, flush=True)
-        if reference is not None:
-            return _run_own(reference, coordinator, arguments.json)
-        if arguments.run_dir is None:  # The dashboard must know the folder before the run does.
-            arguments.run_dir = Path(
-                "runs", f"served-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-            )
-            argv = [*argv, "--run-dir", str(arguments.run_dir)]
-        coordinator.watcher = Dashboard(arguments.run_dir)
-        print(f"Watch at {url}/watch/ with the watch token as password", file=sys.stderr)
-        sites = list(map(str, coordinator.sites))
-        return conduct(arguments, argv, command="serve", executor=coordinator, sites=sites)
+        say(f"Waiting for {len(coordinator.sites)} sites at {url}")
+        yield url
+
+
+def _tls_rules(arguments: argparse.Namespace) -> dict[str, Any]:
+    if arguments.plain:
+        unused = dict.fromkeys(("flag.certificate", "flag.key"), "No effect with --plain")
+        return {"flag": None, **unused}
+    return {"flag": None, "flag.insecure": "No effect without --plain"}
+
+
+def _resumed(
+    served: ServedData, experiment: Experiment, arguments: argparse.Namespace
+) -> ServedData:
+    """A run or a sweep that has begun keeps its scales, whichever sites are there now."""
+    if served.schema is None:
+        return served
+    if not arguments.sweep:
+        return served.resuming(experiment, arguments.run_dir)
+    kept = arguments.run_dir.expanduser() / _SWEEP_PREPROCESSING
+    return served.continuing(kept.read_bytes(), arguments.run_dir) if kept.exists() else served
+
+
+def _write_preprocessing(served: ServedData, arguments: argparse.Namespace) -> None:
+    if served.needs_scales:
+        return
+    text = served.data.preprocessing.to_json()
+    if arguments.write_preprocessing is not None:
+        arguments.write_preprocessing.write_text(text, encoding="utf-8")
+    if arguments.sweep and served.schema is not None:
+        (out := arguments.run_dir.expanduser()).mkdir(parents=True, exist_ok=True)
+        replace_file(out / _SWEEP_PREPROCESSING, text.encode())
+
+
+def _sweep(
+    experiment: Experiment,
+    served: ServedData,
+    coordinator: Coordinator,
+    sites: list[str],
+    arguments: argparse.Namespace,
+) -> int:
+    def build(run: Experiment, data: FederatedData, **settings: Any) -> Federation:
+        coordinator.description = served.offer(run).description()
+        if "run_dir" in settings:
+            coordinator.watcher = Dashboard(settings["run_dir"])
+        return federation(run, data, executor=coordinator, sites=sites, **settings)
+
+    say(*served.data.notes, "A site serves more than one of these runs only with --standing.")
+    return compare(experiment, arguments.run_dir, arguments, lambda run: served.data, build)
 
 
 def _run_own(reference: str, coordinator: Coordinator, as_json: bool) -> int:
-    federation = resolve(reference, Path.cwd())(coordinator)
-    if not isinstance(federation, Federation):
+    own = resolve(reference, Path.cwd())(coordinator)
+    if not isinstance(own, Federation):
         raise InvalidInput(f"{reference} must take the Coordinator and return a Federation.")
-    result = federation.run()
+    result = own.run()
     digest = result.weights_sha256
     summary = {"rounds": result.rounds, "reason": result.reason, "weights_sha256": digest}
     print(json_line(summary) if as_json else f"{result.rounds} rounds ({result.reason}): {digest}")
@@ -82,12 +187,15 @@ def _run_own(reference: str, coordinator: Coordinator, as_json: bool) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = parser_for(
         "serve",
-        "Coordinate real sites. The data here is the coordinator's own sample: it shapes the model "
-        "and gives the central test. In place of an experiment file, module:function names a "
-        "function that takes the Coordinator and returns a Federation.",
+        "Coordinate real sites. With --schema it holds no rows. Otherwise the data here is its own "
+        "sample, which shapes the model and gives a central test. In place of an experiment file, "
+        "module:function names a function that takes the Coordinator and returns a Federation.",
     )
     add = parser.add_argument_group("serving").add_argument
     add("--credentials", type=Path, required=True, metavar="DIR", help="from `fedcore credentials`")
+    add("--schema", type=Path, metavar="FILE", help="the sites' columns, in place of --data")
+    add("--sweep", action="store_true", help="serve each run of [sweep], and report in --run-dir")
+    add("--no-plots", action="store_true", help="write that report without matplotlib")
     add("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
     add("--port", type=int, default=8443, help="(8443)")
     add("--mutual-tls", action="store_true", help="require each site's own certificate too")

@@ -1,0 +1,153 @@
+"""From the flags of `fedcore join` to what the site brings to each run."""
+
+import argparse
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from fedcore import executors
+from fedcore.cli.plugins import parts_of, resolve, with_flags
+from fedcore.data import Preprocessing
+from fedcore.errors import InvalidInput, PolicyRefused
+from fedcore.harness import Experiment
+from fedcore.harness.sites import ExperimentOffer, Site, SiteRun, site_rules, without_effect
+from fedcore_adapters.http.commands.console import say
+from fedcore_adapters.http.site.offer import RunOffer
+from fedcore_adapters.http.site.policy import LOCAL_MECHANISMS, SitePolicy
+from fedcore_adapters.http.tls import Bundle, read_text
+
+_BY_FUNCTION = "No effect, since the function says what the site brings"
+
+
+class ExperimentSetup:
+    """The `setup` of a site that an experiment file and flags describe.
+
+    All that can be checked before a run is offered is checked here, so a mistake shows at once.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        arguments: argparse.Namespace,
+        given: Mapping[str, str],
+        policy: SitePolicy,
+    ) -> None:
+        self._experiment, self._given, self._arguments = experiment, given, arguments
+        self._mechanisms = parts_of(experiment, "privacy")
+        self._said: set[str] = set()
+        self.offered = False
+        self.run: SiteRun | None = None
+        """The newest that was built."""
+        self.doubt: InvalidInput | None = None
+        """What is wrong with the flags, unless the run turns out to have a schema."""
+        file = arguments.preprocessing
+        self._site = Site(
+            experiment,
+            preprocessing=file and Preprocessing.from_json(read_text(file)),
+            client=arguments.client or (arguments.bundle and Bundle.read(arguments.bundle).site),
+            own_model=any(key.partition(".")[0] == "model" for key in given),
+            withheld=tuple(policy.withhold),
+        )
+        try:
+            self.run = self._site.training(None)
+        except InvalidInput as error:
+            if not self._site.may_need_schema():
+                raise
+            self.doubt = error if "label" in experiment.data else None
+        else:
+            if not self.run.rows.rehearsal:  # A run's schema would make these the site's own rows.
+                self._report(self.run)
+                policy.check_rows(len(self.run.rows.rows.train))
+
+    @property
+    def join_arguments(self) -> dict[str, Any]:
+        experiment = self._experiment
+        return {
+            "setup": self,
+            "device": experiment.device,
+            "threads": experiment.threads if "threads" in self._given else None,
+            "executor": executors.InProcess() if experiment.workers == 0 else None,
+        }
+
+    def __call__(self, offer: RunOffer) -> dict[str, Any]:
+        self.offered, self.run = True, None
+        announced = ExperimentOffer.within(offer.description)
+        policy = with_privacy(
+            offer.policy, self._mechanisms, announced.privacy if announced else ()
+        )
+        check_ledger(policy, self._arguments.state_dir)
+        if announced is None or not announced.asks_for_scales:
+            run = self._site.training(announced)
+        else:
+            private = policy.privacy is not None
+            run = self._site.scales(announced, min_cell=policy.min_cell, private=private)
+            if private:  # Its answer is a constant, which needs no noise and shows no count.
+                policy.check_rows(len(run.rows.rows.train))
+                policy = structs.replace(policy, privacy=None, min_rows=0, min_cell=0)
+        self._report(run)
+        self.run = run
+        return {
+            "task": run.task,
+            "model": run.model,
+            "data": run.rows.rows,
+            "columns": run.rows.columns,
+            "own_config": run.own_config,
+            "policy": policy,
+        }
+
+    def _report(self, run: SiteRun) -> None:
+        rules = site_rules(self._experiment, rehearsal=run.rows.rehearsal)
+        warnings = (f"Warning: {misfit}" for misfit in run.rows.misfits)
+        lines = [*without_effect(self._given, rules), *run.rows.notes, *warnings]
+        say(*(line for line in lines if line not in self._said))
+        self._said.update(lines)
+        if self._experiment.strict and run.rows.misfits:
+            raise PolicyRefused("strict", "some of the site's values do not fit the run's columns.")
+
+
+def from_function(
+    reference: str, arguments: argparse.Namespace, given: Mapping[str, str], policy: SitePolicy
+) -> dict[str, Any]:
+    """The arguments of `join` that a `module:function` returns, under the flags' policy."""
+    own = resolve(reference, Path.cwd())()
+    if not isinstance(own, Mapping) or not (
+        "setup" in own or own.keys() >= {"task", "model", "data"}
+    ):
+        raise InvalidInput(f"{reference} must return a dict with task, model and data.")
+    if "policy" in own and arguments.policy is not None:
+        raise InvalidInput(f"Both {reference} and --policy give a policy. Keep one.")
+    if clash := own.keys() & {"dry_run", "standing"}:
+        raise InvalidInput(f"{reference} returns {min(clash)}. Use the command's flag for that.")
+    # What protects the rows is never dropped: it becomes part of the policy.
+    rules = {"": _BY_FUNCTION, "flag": None, "privacy": None, "data.ignore": None}
+    unused = ("preprocessing", "schema", "client", *own)
+    say(*without_effect(given, rules | {f"flag.{name}": _BY_FUNCTION for name in unused}))
+    flags = with_flags(Experiment(), arguments)
+    policy = with_privacy(own.get("policy") or policy, parts_of(flags, "privacy"), ())
+    if ignored := flags.data.get("ignore"):
+        names = ignored if isinstance(ignored, list) else [ignored]
+        policy = structs.replace(policy, withhold=(*policy.withhold, *map(str, names)))
+    check_ledger(policy, own.get("state_dir", arguments.state_dir))
+    return {**own, "policy": policy}
+
+
+def with_privacy(
+    policy: SitePolicy, mechanisms: Sequence[Any], of_run: Collection[str]
+) -> SitePolicy:
+    """The site applies a local mechanism that the run lacks, and requires any other of the run."""
+    settings = structs.asdict(policy)
+    for each in mechanisms:
+        if (name := type(each).__name__) not in LOCAL_MECHANISMS or name in of_run:
+            settings["require"] = (*settings["require"], each)
+        elif settings["privacy"] in (None, each):
+            settings |= {"privacy": each, "share_errors": False}
+        else:
+            raise InvalidInput("The site's privacy is set twice, with other settings. Keep one.")
+    return SitePolicy(**settings)
+
+
+def check_ledger(policy: SitePolicy, state_dir: object) -> None:
+    if state_dir is None and policy.privacy is not None:
+        raise InvalidInput("The site has a privacy budget. Pass --state-dir, to keep its ledger.")

@@ -1,0 +1,17 @@
+"""An experiment at real sites: what its coordinator offers, and what a site makes of the offer."""
+
+from fedcore.harness.sites.coordinator import ServedData
+from fedcore.harness.sites.keys import check_sweep, coordinator_rules, site_rules, without_effect
+from fedcore.harness.sites.offer import ExperimentOffer
+from fedcore.harness.sites.site import Site, SiteRun
+
+__all__ = [
+    "ExperimentOffer",
+    "ServedData",
+    "Site",
+    "SiteRun",
+    "check_sweep",
+    "coordinator_rules",
+    "site_rules",
+    "without_effect",
+]

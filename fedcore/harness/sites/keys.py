@@ -1,0 +1,79 @@
+"""Which end of a served run reads each setting, and what to say of one that it does not read.
+
+A rule maps a dotted key to None if it takes effect, and otherwise to words that say why it does
+not. It covers the keys below it, the longest match wins, and "" matches all.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
+
+from fedcore.data.schema.definition import Schema
+from fedcore.errors import InvalidInput
+from fedcore.harness.experiment import Experiment, flattened
+from fedcore.harness.registry import describe
+from fedcore.harness.sites.rows import SITE_KEYS
+from fedcore.training.local_sgd import CONFIG_KEYS
+
+Rules: TypeAlias = Mapping[str, str | None]
+
+_ONE_WORKER = "No effect above 1, since there is work for one process"
+
+
+def coordinator_rules(experiment: Experiment, schema: Schema | None) -> Rules:
+    """A key that is not named goes to the `Federation`."""
+    rules: dict[str, str | None] = {"": None, "sweep": "No effect without --sweep"}
+    rules |= {"task": "No effect at the sites, which each have a task of their own"}
+    rules |= _taking_effect("task", CONFIG_KEYS)
+    if schema is not None:
+        unread: tuple[str, ...] = ("data", "workers", "executor", "device")
+        rules |= dict.fromkeys(unread, "No effect here, since with a schema only sites have rows")
+        return rules | (
+            {"data.label": None} if experiment.data.get("label") == schema.label else {}
+        )
+    unread = ("data.clients", "data.only", "data.pooled", "data.columns")
+    if "column" not in describe(experiment.data.get("partition")):  # That one is no input then.
+        unread += ("data.partition",)
+    rules |= dict.fromkeys((*unread, "executor"), "No effect here, since the clients are the sites")
+    return rules | {"workers": _ONE_WORKER if (experiment.workers or 0) > 1 else None}
+
+
+def site_rules(experiment: Experiment, *, rehearsal: bool) -> Rules:
+    """A key that is not named is the coordinator's."""
+    own = ("name", "folder", "schema", "model", "task", "seed", "privacy", "strict")
+    rules: dict[str, str | None] = {"": "No effect here, since the coordinator sets the run"}
+    rules |= dict.fromkeys((*own, "device", "threads", "flag"))
+    rules |= {"workers": _ONE_WORKER if (experiment.workers or 0) > 1 else None}
+    if rehearsal:
+        return rules | {"data": None, "data.columns": "No effect in a rehearsal"}
+    rules |= {"flag.client": "No effect, since all these rows are this site's own"}
+    rules |= {"data": "No effect here, since the rows are this site's own, encoded as the run's"}
+    return rules | _taking_effect("data", SITE_KEYS)
+
+
+def check_sweep(experiment: Experiment, rules: Rules) -> None:
+    """Refuse to compare runs that would not differ."""
+    fixed = {**rules, **dict.fromkeys(("data", "data.label", "schema"), "")}
+    for changes in (experiment.sweep.grid, *experiment.sweep.cases.values()):
+        for key in flattened(changes):
+            if _reason_against(key, fixed) is not None:
+                raise InvalidInput(f"sweep: {key} is each site's to set, so it cannot be varied.")
+
+
+def without_effect(given: Mapping[str, str], rules: Rules) -> list[str]:
+    """A sentence for each reason. `given` has each key that was set, and how it was written."""
+    found = defaultdict(list)
+    for key, written in given.items():
+        if (reason := _reason_against(key, rules)) is not None:
+            found[reason].append(written)
+    return [f"{reason}: {', '.join(names)}." for reason, names in found.items()]
+
+
+def _reason_against(key: str, rules: Rules) -> str | None:
+    while key not in rules:
+        key = key.rpartition(".")[0]
+    return rules[key]
+
+
+def _taking_effect(table: str, keys: Iterable[str]) -> dict[str, None]:
+    return {f"{table}.{key}": None for key in keys}

@@ -1,0 +1,161 @@
+"""What a site brings to a run that is offered: its task, its model and its rows."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec import Struct, structs
+from torch import nn
+
+from fedcore.data import Preprocessing
+from fedcore.data.schema.definition import Schema
+from fedcore.errors import PolicyRefused
+from fedcore.harness.assembly import seeded_model, task_of
+from fedcore.harness.experiment import Experiment
+from fedcore.harness.registry import PartSpec, describe, names_code
+from fedcore.harness.sites.offer import ExperimentOffer, digest_of
+from fedcore.harness.sites.rows import SiteRows, own_rows, read_tables, share_of
+from fedcore.harness.sites.scales import ScaleSums, ScaleTask
+from fedcore.harness.sites.schema_file import schema_of
+from fedcore.training import LocalSGD
+from fedcore.training.local_sgd import CONFIG_KEYS
+
+_OFFERED_MODELS = ("linear", "mlp", "cnn", "lenet")
+_MOST_OFFERED_WEIGHTS = 10**8
+
+
+class SiteRun(Struct, frozen=True, kw_only=True):
+    task: Any
+    model: nn.Module
+    model_spec: PartSpec
+    rows: SiteRows
+    own_config: dict[str, Any]
+    """What the task uses for each key that the run's `config` leaves alone."""
+    training: str
+    """In words, for a dry run that is offered only the run that pools the scales."""
+
+
+class Site:
+    """One site's experiment, from which each run that is offered is built anew.
+
+    preprocessing: the only one that the site accepts, as is the experiment's `schema`.
+    client: the share to train on in a rehearsal.
+    own_model: if False, the site builds the built-in model that the run names.
+    withheld: the columns that its policy withholds.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        *,
+        preprocessing: Preprocessing | None = None,
+        client: str | None = None,
+        own_model: bool = True,
+        withheld: Sequence[str] = (),
+    ) -> None:
+        self._experiment = experiment
+        self._schema = schema_of(experiment)
+        self._preprocessing = preprocessing
+        self._client = client
+        self._own_model = own_model
+        self._withheld = withheld
+
+    def may_need_schema(self) -> bool:
+        """Whether it has tables, and no file that says how to encode them."""
+        unpinned = self._schema is None and self._preprocessing is None
+        return unpinned and bool(read_tables(self._experiment))
+
+    def training(self, offer: ExperimentOffer | None) -> SiteRun:
+        """Without an offer, the site's own files say how its rows are encoded."""
+        spec, rows, experiment = self._model_spec(offer), self._rows(offer), self._experiment
+        shape = (Path(experiment.folder), rows.data.input_shape, rows.data.outputs, experiment.seed)
+        if offer is not None and not self._own_model:
+            with torch.device("meta"):
+                weights = sum(each.numel() for each in seeded_model(spec, *shape).parameters())
+            if weights > _MOST_OFFERED_WEIGHTS:
+                raise PolicyRefused(
+                    "model",
+                    f"the run's model has {weights:,} weights. To accept so many, the site must "
+                    "name it itself, with --model.",
+                )
+        task = task_of(experiment, rows.data)
+        keys = CONFIG_KEYS if isinstance(task, LocalSGD) else ()
+        model = seeded_model(spec, *shape)
+        values = sum(each.numel() for each in model.state_dict().values() if torch.is_tensor(each))
+        return SiteRun(
+            task=task,
+            model=model,
+            training=f"{type(task).__name__} trains {describe(spec)}, and sends an update of up to "
+            f"{values:,} values each turn. The policy is checked again when that run is offered",
+            model_spec=spec,
+            rows=rows,
+            own_config={key: getattr(task, key) for key in keys},
+        )
+
+    def scales(self, offer: ExperimentOffer, *, min_cell: int, private: bool) -> SiteRun:
+        """The answer to an offer that asks for scales. A `private` site's is all zeros."""
+        assert offer.schema is not None
+        run = self.training(offer)  # A site that could not train sends no scales either.
+        own = structs.replace(run.rows.rows, test=None)
+        return structs.replace(
+            run,
+            task=ScaleTask() if private else ScaleTask.of(offer.schema, own.train, min_cell),
+            model=ScaleSums(offer.schema),
+            rows=structs.replace(run.rows, rows=own),
+        )
+
+    def _rows(self, offer: ExperimentOffer | None) -> SiteRows:
+        experiment, own, withheld = self._experiment, self._preprocessing, self._withheld
+        if offer is not None and offer.schema is not None:
+            self._check_schema(offer.schema)
+            run = offer.schema.preprocessing(offer.scales or {})
+            if offer.scales is not None and own is not None:
+                _check_same(own, digest_of(run))
+            return own_rows(experiment, run, withheld, pinned=(own or self._schema) is not None)
+        digest = None if offer is None else offer.preprocessing
+        if own is not None:
+            _check_same(own, digest)
+            return own_rows(experiment, own, withheld, pinned=True)
+        if self._schema is not None:
+            if offer is not None:
+                raise PolicyRefused("schema", "the site has a schema, and the run has none.")
+            return own_rows(experiment, self._schema.preprocessing(), withheld, pinned=True)
+        rows = share_of(experiment, self._client, withheld)
+        _check_same(rows.data.preprocessing, digest)
+        return rows
+
+    def _check_schema(self, offered: Schema) -> None:
+        if self._schema is not None and self._schema.preprocessing() != offered.preprocessing():
+            raise PolicyRefused(
+                "schema",
+                "the site's schema differs from the run's. Get the coordinator's file, or leave "
+                "out --schema to accept the run's.",
+            )
+        if self._preprocessing is not None and offered.scales_in(self._preprocessing) is None:
+            raise PolicyRefused(
+                "preprocessing",
+                "the site's preprocessing is not of the run's schema. Leave out --preprocessing.",
+            )
+
+    def _model_spec(self, offer: ExperimentOffer | None) -> PartSpec:
+        if self._own_model or offer is None:
+            return self._experiment.model
+        name = offer.model if isinstance(offer.model, str) else offer.model.get("name")
+        if str(name).lower() not in _OFFERED_MODELS or names_code(offer.model):
+            raise PolicyRefused(
+                "model",
+                f"the run's model {describe(offer.model):.200} is not built in, and a coordinator "
+                "may not run code at a site. The site must name it, with --model module:function.",
+            )
+        return offer.model
+
+
+def _check_same(own: Preprocessing, digest: str | None) -> None:
+    if digest is not None and digest_of(own) != digest:
+        raise PolicyRefused(
+            "preprocessing",
+            "the site's preprocessing differs from the run's, so its inputs would mean something "
+            "else. Pass --preprocessing with the file that this run's `serve --write-preprocessing`"
+            " wrote, or in a rehearsal use the coordinator's data and seed.",
+        )
