@@ -28,10 +28,15 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser("python -m bench hospitals", description=__doc__)
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--sites", action="store_true", help="compare real sites with a simulation")
     options = parser.parse_args(argv)
     if options.seeds < 2:
         parser.error("a spread needs at least 2 seeds")
     files = sorted(data_folder("heart-disease").glob("processed.*.data"))
+    if options.sites:
+        from bench.hospitals import sites  # It needs the http extra.
+
+        return sites.main(files, options.seeds, options.rounds)
 
     scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for seed in range(options.seeds):
