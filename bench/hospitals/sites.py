@@ -50,7 +50,9 @@ def main(files: Sequence[Path], seeds: int, rounds: int) -> int:
         accuracies = f"{each.simulated:.1f} | {each.served:.1f}"
         print(f"| {seed} | {accuracies} | {each.received:,} | {each.unaccounted:,} |", flush=True)
     simulated, served = fmean(t.simulated for t in trials), fmean(t.served for t in trials)
-    print(f"\nMean test accuracy: {simulated:.2f}% simulated, {served:.2f}% at sites.\n{hardware()}")
+    print(
+        f"\nMean test accuracy: {simulated:.2f}% simulated, {served:.2f}% at sites.\n{hardware()}"
+    )
     return int(abs(simulated - served) > 1 or any(each.unaccounted for each in trials))
 
 

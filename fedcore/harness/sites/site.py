@@ -60,6 +60,8 @@ class Site:
         self._client = client
         self._own_model = own_model
         self._withheld = withheld
+        if self._schema is not None and preprocessing and self._schema.scales_in(preprocessing) is None:
+            raise InvalidInput("The preprocessing is not of the schema. Give one of the two.")
 
     def may_need_schema(self) -> bool:
         """Whether it has tables, and no file that says how to encode them."""

@@ -100,7 +100,7 @@ def _coordinator(
         patience=arguments.patience,
         wait=None if arguments.wait == math.inf else arguments.wait,
         heartbeat=arguments.heartbeat,
-        insecure=arguments.insecure,
+        insecure=arguments.insecure and arguments.plain,
         executor=executors.InProcess() if in_process else None,
     )
     if not coordinator.sites:
