@@ -50,7 +50,7 @@ def recording(port: int) -> Iterator[tuple[str, Received]]:
                 self.wfile.write(answer.read())
             onward.close()
 
-        do_GET = do_POST = do_PUT = forward  # noqa: N815
+        do_GET = do_POST = do_PUT = forward
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Forwarder) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

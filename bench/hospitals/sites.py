@@ -87,7 +87,7 @@ def trial(files: Sequence[Path], folder: Path, rounds: int, seed: int) -> SitesT
 
 
 def _hold_out(file: Path, folder: Path, seed: int) -> str:
-    """Write a fifth of a hospital's lines to one file and the rest to another, and give its name."""
+    """Write a fifth of a hospital's lines to one file and the rest to another. Gives its name."""
     name, lines = file.name.split(".")[1], file.read_text().splitlines(keepends=True)
     random.Random(seed).shuffle(lines)
     cut = round(len(lines) / 5)

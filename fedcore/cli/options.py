@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn
 
 from fedcore.errors import InvalidInput
 from fedcore.harness.experiment import Experiment
-from fedcore.harness.provenance import remembered
+from fedcore.harness.provenance import remembered, with_fast
 from fedcore.settings.checks import did_you_mean
 from fedcore.stores.store import checked_folder
 
@@ -175,7 +175,7 @@ def past_experiment(arguments: argparse.Namespace) -> Experiment:
     """That of the run which the flags of `add_past_run_flags` name."""
     checked_folder(arguments.run)
     if arguments.experiment is not None:
-        return Experiment.read(arguments.experiment)
+        return with_fast(Experiment.read(arguments.experiment), arguments.run, if_new=False)
     if (experiment := remembered(arguments.run)) is None:
         raise InvalidInput(
             f"{arguments.run} does not hold all its settings. Name its experiment file after it. "

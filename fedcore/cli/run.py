@@ -24,6 +24,7 @@ from fedcore.harness import Experiment, federation, write_trace
 from fedcore.harness.arguments import located
 from fedcore.harness.dataset import load_data
 from fedcore.harness.history import has_started
+from fedcore.harness.provenance import restore, with_fast
 from fedcore.harness.registry import describe
 from fedcore.ports.executor import Executor
 from fedcore.stores.metric_table import paged
@@ -33,11 +34,15 @@ def main(argv: list[str]) -> int:
     parser = parser_for("run", "Train a federation. With no arguments: on the embedded digits.")
     add_run_flags(parser)
     arguments = parser.parse_args(argv)
-    if get_platform().get_distributed_addresses()[0] == 0:
-        return conduct(arguments, argv)
+    experiment, leads = experiment_of(arguments), get_platform().get_distributed_addresses()[0] == 0
+    if leads and experiment.storage is not None and arguments.run_dir is not None:
+        restore(experiment, arguments.run_dir)
+    experiment = with_fast(experiment, arguments.run_dir, if_new=True)
+    if leads:
+        return conduct(arguments, argv, experiment=experiment)
     with on_stop(lambda number: None):  # Every rank gets the signal, and rank 0 acts on it.
         # Rank 0 alone writes.
-        experiment = structs.replace(experiment_of(arguments), storage=None, snapshots=[])
+        experiment = structs.replace(experiment, storage=None, snapshots=[])
         if federation(experiment).run().reason == "stopped":
             raise KeyboardInterrupt  # A scheduler would not start a rank again that had succeeded.
     return 0

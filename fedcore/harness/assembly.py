@@ -22,7 +22,7 @@ from fedcore.harness.arguments import as_list, call, located
 from fedcore.harness.dataset import load_data
 from fedcore.harness.experiment import Experiment
 from fedcore.harness.history import SERVED, Measure, has_started
-from fedcore.harness.provenance import CheckedStorage, Provenance
+from fedcore.harness.provenance import CheckedStorage, Provenance, with_fast
 from fedcore.harness.registry import PartSpec, build, is_reference, resolve
 from fedcore.ports.executor import Executor
 from fedcore.ports.platform import Platform
@@ -52,6 +52,7 @@ def federation(
     `data` saves loading its data again. `executor` replaces its own, and `sites`, the names of
     clients that hold their own rows, replace its clients.
     """
+    experiment = with_fast(experiment, None if run_dir is None else Path(run_dir), if_new=False)
     data = load_data(experiment) if data is None else data
     if experiment.schema is not None and not isinstance(data.preprocessing.inputs, MappedColumns):
         raise InvalidInput(

@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 
 from fedcore import open_run
 from fedcore.data import FederatedData
+from fedcore.engine.arguments import mirror
 from fedcore.errors import RunDamaged, RunMismatch
 from fedcore.formats import decode_versioned
 from fedcore.harness.dataset import fingerprint
@@ -18,6 +19,7 @@ from fedcore.harness.history import has_started
 from fedcore.harness.registry import names_code
 from fedcore.ports.platform import Mirror
 from fedcore.settings.run import MAY_CHANGE
+from fedcore.stores import folder
 from fedcore.training import LocalSGD
 
 FORMAT = 1
@@ -121,3 +123,24 @@ def remembered(run_dir: Path) -> Experiment | None:
     with open_run(run_dir) as store:
         rounds = store.planned_rounds()  # It may have been extended since.
     return Experiment.of(earlier.experiment | ({"rounds": rounds} if rounds else {}))
+
+
+def restore(experiment: Experiment, run_dir: Path) -> None:
+    """Bring the run back from its storage, if it has any, before the engine would."""
+    with folder.locked(run_dir := run_dir.expanduser()):
+        if (storage := mirror(experiment.storage, run_dir)) is not None:
+            storage.restore(run_dir)
+
+
+def with_fast(experiment: Experiment, run_dir: Path | None, *, if_new: bool) -> Experiment:
+    """Where the experiment leaves `task.fast` open, a run that has begun keeps its own."""
+    task = {"name": experiment.task} if isinstance(experiment.task, str) else experiment.task
+    if task.keys() & {"fast", "trainer"} or task.get("name", "LocalSGD") != "LocalSGD":
+        return experiment
+    if run_dir is not None and has_started(run_dir):
+        earlier = Provenance.of_run(run_dir)
+        begun = earlier and earlier.experiment.get("task")
+        fast = isinstance(begun, dict) and begun.get("fast", False)
+    else:
+        fast = if_new
+    return structs.replace(experiment, task={**task, "fast": True}) if fast else experiment

@@ -11,19 +11,17 @@ from fedcore.data import FederatedData, Preprocessing, ZScore
 from fedcore.data.schema.definition import Schema
 from fedcore.data.wording import listed
 from fedcore.engine import Federation, RunResult
-from fedcore.engine.arguments import mirror
 from fedcore.errors import FedcoreWarning, InvalidInput, RunMismatch
 from fedcore.harness.arguments import as_list
 from fedcore.harness.assembly import federation, parts_of
 from fedcore.harness.dataset import load_data
 from fedcore.harness.experiment import Experiment
 from fedcore.harness.history import has_started
-from fedcore.harness.provenance import PREPROCESSING
+from fedcore.harness.provenance import PREPROCESSING, restore
 from fedcore.harness.sites.offer import ExperimentOffer, digest_of
 from fedcore.harness.sites.scales import ScaleSums, ScaleTask, pooled
 from fedcore.harness.sites.schema_file import schema_of
 from fedcore.ports.executor import Executor
-from fedcore.stores import folder
 from fedcore.stores.metric_table import paged
 
 
@@ -67,9 +65,7 @@ class ServedData(Struct, frozen=True):
         """With the scales of the run in the folder or in its storage, if one has begun."""
         if self.schema is None:
             return self
-        with folder.locked(run_dir := run_dir.expanduser()):  # No site is asked for a bad folder.
-            if (storage := mirror(experiment.storage, run_dir)) is not None:
-                storage.restore(run_dir)
+        restore(experiment, run_dir)  # It also refuses a bad folder, before any site is asked.
         if not has_started(run_dir):
             return self
         with open_run(run_dir) as store:

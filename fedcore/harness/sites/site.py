@@ -10,7 +10,7 @@ from torch import nn
 
 from fedcore.data import Preprocessing
 from fedcore.data.schema.definition import Schema
-from fedcore.errors import PolicyRefused
+from fedcore.errors import InvalidInput, PolicyRefused
 from fedcore.harness.assembly import seeded_model, task_of
 from fedcore.harness.experiment import Experiment
 from fedcore.harness.registry import PartSpec, describe, names_code
@@ -60,7 +60,11 @@ class Site:
         self._client = client
         self._own_model = own_model
         self._withheld = withheld
-        if self._schema is not None and preprocessing and self._schema.scales_in(preprocessing) is None:
+        if (
+            self._schema is not None
+            and preprocessing
+            and self._schema.scales_in(preprocessing) is None
+        ):
             raise InvalidInput("The preprocessing is not of the schema. Give one of the two.")
 
     def may_need_schema(self) -> bool:

@@ -145,7 +145,7 @@ def test_a_site_trains_and_tests_on_a_table_of_its_own(folder, port, capsys):
     serve += ["--data", "cleveland.csv", "--label", "ill", "--rounds", "2", "--workers", "0"]
     join = ["join", f"https://localhost:{port}", "--bundle", "keys/sites/st-mary.pem"]
     join += ["--data", "zurich.csv", "--label", "ill", "--workers", "0"]
-    assert main(join) == 2
+    assert main([*join, "--patience", "0.2"]) == 2
     assert "--preprocessing" in capsys.readouterr().err
     with ThreadPoolExecutor(1) as thread:
         serving = thread.submit(main, [*serve, "--wait", "60", "--write-preprocessing", "p.json"])

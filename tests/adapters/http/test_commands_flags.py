@@ -31,20 +31,56 @@ ward = { mean = 2, std = 1 }
 y = [0, 1]
 """
 VALUES = {
-    **{"--data": "b.csv", "--test": "b.csv", "--label": "ward", "--clients": "3"},
-    **{"--partition": "quantity", "--ignore": "age", "--categorical": "ward"},
-    **{"--task": "regression", "--separator": ",", "--decimal": ".", "--encoding": "cp1252"},
-    **{"--header": "true", "--sheet": "1", "--missing": "-9", "--dates": "day-first"},
-    **{"--model": "linear", "--strategy": "FedAdam", "--rounds": "3", "--cohort": "1"},
-    **{"--lr": "0.5", "--epochs": "2", "--batch-size": "3", "--seed": "1", "--workers": "0"},
-    **{"--executor": "InProcess", "--device": "cpu", "--set": "threads=2"},
-    **{"--privacy": "LocalDP", "--epsilon": "2", "--delta": "1e-6", "--clip": "2"},
-    **{"--credentials": "other", "--schema": "other.toml", "--host": "localhost", "--port": "1"},
-    **{"--certificate": "c.pem", "--key": "k.pem", "--patience": "99", "--wait": "1"},
-    **{"--heartbeat": "1", "--write-preprocessing": "written.json", "--run-dir": "elsewhere"},
-    **{"--bundle": "keys/sites/client-1.pem", "--ca": "c.pem", "--policy": "policy.toml"},
-    **{"--preprocessing": "other.json", "--client": "client-1", "--state-dir": "elsewhere"},
-    **{"--proxy": "http://localhost:1", "--save": "written.json"},
+    "--data": "b.csv",
+    "--test": "b.csv",
+    "--label": "ward",
+    "--clients": "3",
+    "--partition": "quantity",
+    "--ignore": "age",
+    "--categorical": "ward",
+    "--task": "regression",
+    "--separator": ",",
+    "--decimal": ".",
+    "--encoding": "cp1252",
+    "--header": "true",
+    "--sheet": "1",
+    "--missing": "-9",
+    "--dates": "day-first",
+    "--model": "linear",
+    "--strategy": "FedAdam",
+    "--rounds": "3",
+    "--cohort": "1",
+    "--lr": "0.5",
+    "--epochs": "2",
+    "--batch-size": "3",
+    "--seed": "1",
+    "--workers": "0",
+    "--executor": "InProcess",
+    "--device": "cpu",
+    "--set": "threads=2",
+    "--privacy": "LocalDP",
+    "--epsilon": "2",
+    "--delta": "1e-6",
+    "--clip": "2",
+    "--credentials": "other",
+    "--schema": "other.toml",
+    "--host": "localhost",
+    "--port": "1",
+    "--certificate": "c.pem",
+    "--key": "k.pem",
+    "--patience": "99",
+    "--wait": "1",
+    "--heartbeat": "1",
+    "--write-preprocessing": "written.json",
+    "--run-dir": "elsewhere",
+    "--bundle": "keys/sites/client-1.pem",
+    "--ca": "c.pem",
+    "--policy": "policy.toml",
+    "--preprocessing": "other.json",
+    "--client": "client-1",
+    "--state-dir": "elsewhere",
+    "--proxy": "http://localhost:1",
+    "--save": "written.json",
 }
 PRIVATE = ["--privacy", "LocalDP", "--epsilon", "1", "--delta", "1e-5", "--clip", "1"]
 REPORTING = {"--json", "--profile", "--save", "--strict"}
@@ -79,7 +115,9 @@ def shown(value):
 
 
 def own_federation(coordinator):
-    return Federation(LocalSGD(), nn.Linear(2, 2), coordinator.sites, rounds=1, executor=coordinator)
+    return Federation(
+        LocalSGD(), nn.Linear(2, 2), coordinator.sites, rounds=1, executor=coordinator
+    )
 
 
 def own_site():

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from fedcore import Federation, executors
 from fedcore.cli.plugins import (
     add_run_flags,
@@ -52,7 +54,8 @@ def main(argv: list[str]) -> int:
             return _run_own(reference, coordinator, arguments.json)
 
     experiment, given = experiment_of(arguments), given_settings(parser, arguments)
-    coordinator = _coordinator(arguments, credentials, in_process=experiment.workers == 0)
+    in_process = experiment.workers == 0 and experiment.schema is None
+    coordinator = _coordinator(arguments, credentials, in_process=in_process)
     if arguments.run_dir is None:  # The dashboard must know the folder before the run does.
         arguments.run_dir = Path("runs", f"served-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
         argv = [*argv, "--run-dir", str(arguments.run_dir)]
@@ -66,6 +69,8 @@ def main(argv: list[str]) -> int:
     else:
         rules |= {"flag.no_plots": rules["sweep"]}
     say(*without_effect(given, rules))
+    if served.schema is not None:
+        experiment = structs.replace(experiment, device=None)
     served = _resumed(served, experiment, arguments)
     _write_preprocessing(served, arguments)
 
