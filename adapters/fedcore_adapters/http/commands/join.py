@@ -82,8 +82,8 @@ def _policy(arguments: argparse.Namespace) -> SitePolicy:
     if arguments.policy is None:
         return SitePolicy(share_errors=True)
     policy = SitePolicy.from_toml(arguments.policy.expanduser())
-    check_ledger(policy, arguments.state_dir)
-    if arguments.state_dir is None:
+    check_ledger(policy, arguments.state_dir, dry_run=arguments.dry_run)
+    if arguments.state_dir is None and not arguments.dry_run:
         say("Warning: without --state-dir there is no audit log, and turns are counted afresh.")
     return policy
 

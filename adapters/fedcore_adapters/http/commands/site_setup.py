@@ -13,9 +13,10 @@ from fedcore.data import Preprocessing
 from fedcore.errors import InvalidInput, PolicyRefused
 from fedcore.harness import Experiment
 from fedcore.harness.sites import ExperimentOffer, Site, SiteRun, site_rules, without_effect
+from fedcore.privacy import CentralDP, ExampleDP, LocalDP, SecureAggregation
 from fedcore_adapters.http.commands.console import say
 from fedcore_adapters.http.site.offer import RunOffer
-from fedcore_adapters.http.site.policy import LOCAL_MECHANISMS, SitePolicy
+from fedcore_adapters.http.site.policy import Requirement, SitePolicy
 from fedcore_adapters.http.tls import Bundle, read_text
 
 _BY_FUNCTION = "No effect, since the function says what the site brings"
@@ -74,10 +75,10 @@ class ExperimentSetup:
     def __call__(self, offer: RunOffer) -> dict[str, Any]:
         self.offered, self.run = True, None
         announced = ExperimentOffer.within(offer.description)
-        policy = with_privacy(
+        policy = _with_privacy(
             offer.policy, self._mechanisms, announced.privacy if announced else ()
         )
-        check_ledger(policy, self._arguments.state_dir)
+        check_ledger(policy, self._arguments.state_dir, dry_run=self._arguments.dry_run)
         if announced is None or not announced.asks_for_scales:
             run = self._site.training(announced)
         else:
@@ -125,22 +126,28 @@ def from_function(
     unused = ("preprocessing", "schema", "client", *own)
     say(*without_effect(given, rules | {f"flag.{name}": _BY_FUNCTION for name in unused}))
     flags = with_flags(Experiment(), arguments)
-    policy = with_privacy(own.get("policy") or policy, parts_of(flags, "privacy"), ())
+    policy = _with_privacy(own.get("policy") or policy, parts_of(flags, "privacy"), ())
     if ignored := flags.data.get("ignore"):
         names = ignored if isinstance(ignored, list) else [ignored]
         policy = structs.replace(policy, withhold=(*policy.withhold, *map(str, names)))
-    check_ledger(policy, own.get("state_dir", arguments.state_dir))
+    check_ledger(policy, own.get("state_dir", arguments.state_dir), dry_run=arguments.dry_run)
     return {**own, "policy": policy}
 
 
-def with_privacy(
+def _with_privacy(
     policy: SitePolicy, mechanisms: Sequence[Any], of_run: Collection[str]
 ) -> SitePolicy:
-    """The site applies a local mechanism that the run lacks, and requires any other of the run."""
+    """The site applies a local mechanism itself, and requires any other of the run.
+
+    A `LocalDP` that the run has too is only required, or its noise would be added twice.
+    """
     settings = structs.asdict(policy)
     for each in mechanisms:
-        if (name := type(each).__name__) not in LOCAL_MECHANISMS or name in of_run:
-            settings["require"] = (*settings["require"], each)
+        if not (
+            isinstance(each, ExampleDP) or (isinstance(each, LocalDP) and "LocalDP" not in of_run)
+        ):
+            if (required := _requirement(each)) not in settings["require"]:
+                settings["require"] = (*settings["require"], required)
         elif settings["privacy"] in (None, each):
             settings |= {"privacy": each, "share_errors": False}
         else:
@@ -148,6 +155,24 @@ def with_privacy(
     return SitePolicy(**settings)
 
 
-def check_ledger(policy: SitePolicy, state_dir: object) -> None:
-    if state_dir is None and policy.privacy is not None:
+def _requirement(mechanism: Any) -> Requirement:
+    """With those of its settings that a site can hold a coordinator to."""
+    match mechanism:
+        case LocalDP(epsilon=None):
+            say("Warning: without an epsilon, the site checks only that the run has LocalDP.")
+            return Requirement(name="LocalDP")
+        case LocalDP():
+            return Requirement(name="LocalDP", epsilon=mechanism.epsilon, delta=mechanism.delta)
+        case SecureAggregation(threshold=int(count)):
+            return Requirement(name="SecureAggregation", threshold=count)
+        case SecureAggregation() | CentralDP():
+            return Requirement(name=type(mechanism).__name__)
+    raise InvalidInput(
+        f"A site cannot check the mechanism {type(mechanism).__name__}. Take it out of the site's "
+        "file, and let a module:function return it among the `stages`, with `approve`."
+    )
+
+
+def check_ledger(policy: SitePolicy, state_dir: object, *, dry_run: bool) -> None:
+    if state_dir is None and policy.privacy is not None and not dry_run:
         raise InvalidInput("The site has a privacy budget. Pass --state-dir, to keep its ledger.")
