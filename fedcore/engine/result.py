@@ -9,9 +9,12 @@ from torch import nn
 from fedcore.clients import ClientId
 from fedcore.errors import InvalidInput
 from fedcore.events import ModelTested, RunStarted, WarningRaised
+from fedcore.formats import identifier_of
 from fedcore.metrics import Direction, Metrics, Split
 from fedcore.ports.model import as_given
+from fedcore.ports.stage import OWN_MODEL
 from fedcore.stores import Store
+from fedcore.strategies.ditto import OwnModel
 from fedcore.weights import Layout, Weights, weights_sha256
 from fedcore.weights.modules import named_tensors
 from fedcore.work import dynamic
@@ -83,13 +86,17 @@ class RunResult(Struct, frozen=True, kw_only=True, eq=False):
         return as_given(dynamic.with_weights(self._module(), weights, self._layout()))
 
     def client_model(self, client: ClientId) -> Any:
-        """A copy of the final model with this client's own local layers."""
+        """A copy of the final model with this client's own local layers, or its own model."""
         model, local = copy_of(self._module()), self._layout().having("local")
         live = dict(named_tensors(model))
-        for owner, part in self.store.state_parts(client, readable=bool(local)).items():
-            for name in () if owner == "user" else local.keys() & part.keys():
+        started = self.store.last(RunStarted)
+        ditto = started is not None and identifier_of(OwnModel) in started.strategy.values()
+        parts = self.store.state_parts(client, readable=bool(local) or ditto)
+        for part in (part for owner, part in parts.items() if owner != "user"):
+            own = {name: part[name] for name in local.keys() & part.keys()}
+            for name, tensor in (own | part.get(OWN_MODEL, {})).items():
                 with torch.no_grad():
-                    live[name].copy_(part[name])
+                    live[name].copy_(tensor)
         return as_given(model)
 
     def __repr__(self) -> str:
