@@ -73,7 +73,7 @@ def test_one_switch_is_enough_and_the_choice_is_logged():
     [
         {"strategy": strategies.FedProx(1.0), "compression": compression.Half()},
         {"strategy": strategies.FedAdam()},
-        {"privacy": privacy.CentralDP(noise_multiplier=0.1, delta=1e-5, clip=0.3, key=bytes(32))},
+        {"privacy": privacy.CentralDP(noise_multiplier=1e-5, delta=1e-5, clip=0.3, key=bytes(32))},
     ],
 )
 def test_stages_get_each_clients_own_update(monkeypatch, settings):

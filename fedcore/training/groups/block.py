@@ -12,7 +12,7 @@ from fedcore.training.groups import rule, trials
 from fedcore.training.groups.group import Group, SharedModel
 from fedcore.training.groups.rows import ClientRows, Form, Passes
 from fedcore.training.groups.stacked import Rates
-from fedcore.training.groups.usage import Loss, Usage, guessed_usage
+from fedcore.training.groups.usage import Loss, ModelUsage, guessed_usage
 from fedcore.weights import torch_private
 from fedcore.weights.modules import named_tensors, unwrap
 
@@ -90,7 +90,7 @@ def train_block(
 def _trained(
     choice: rule.Choice,
     shared: SharedModel,
-    usage: Usage,
+    usage: ModelUsage,
     clients: Mapping[int, ClientRows],
     seeds: Sequence[int],
 ) -> BlockPart:

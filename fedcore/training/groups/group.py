@@ -21,7 +21,7 @@ from fedcore.training.groups.losses import losses_of
 from fedcore.training.groups.rows import ClientGenerators, ClientRows
 from fedcore.training.groups.stacked import Rates, StackedTensor
 from fedcore.training.groups.steps import GroupStep, lengths_in, schedule_of, steps_with_batches
-from fedcore.training.groups.usage import Loss, Usage, replaced
+from fedcore.training.groups.usage import Loss, ModelUsage, replaced
 from fedcore.training.scoring import score_training_batch
 from fedcore.weights import Weights
 from fedcore.weights.torch_private import VmapLevel
@@ -44,7 +44,7 @@ class Group:
     def __init__(
         self,
         shared: SharedModel,
-        usage: Usage,
+        usage: ModelUsage,
         factored: Sequence[str],
         clients: Sequence[ClientRows],
         seeds: Sequence[int],

@@ -13,7 +13,7 @@ from torch import Tensor
 from fedcore.training.groups.rows import ClientRows
 from fedcore.training.groups.stacked import Rates
 from fedcore.training.groups.steps import lengths_in, schedule_of
-from fedcore.training.groups.usage import Usage
+from fedcore.training.groups.usage import ModelUsage
 
 MOST_BYTES = 256 << 20
 """What one group may hold: its clients' rows, copies, factors and activations."""
@@ -43,7 +43,7 @@ _VALUE = 3.0
 
 
 class RuleInput(Struct, frozen=True):
-    usage: Usage
+    usage: ModelUsage
     tensors: Mapping[str, Tensor]
     """Those that travel."""
     rates: Rates

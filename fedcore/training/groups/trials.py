@@ -19,7 +19,7 @@ from fedcore.training.groups.group import Group, SharedModel
 from fedcore.training.groups.rows import ClientRows, Form
 from fedcore.training.groups.rule import MOST_BYTES
 from fedcore.training.groups.stacked import Rates
-from fedcore.training.groups.usage import Loss, Usage, made_up_rows, usage_of
+from fedcore.training.groups.usage import Loss, ModelUsage, made_up_rows, usage_of
 from fedcore.training.scoring import score_batch
 from fedcore.weights import Weights, size_of, torch_private
 from fedcore.work import notices
@@ -30,7 +30,7 @@ _ROWS = 7
 """A prime, which tells rows that follow the batch from those that only happen to."""
 _CLOSE = 1e-4
 """How far apart rounding may put two steps, as a share of their length."""
-_FOUND: WeakKeyDictionary[nn.Module, dict[Any, Usage]] = WeakKeyDictionary()
+_FOUND: WeakKeyDictionary[nn.Module, dict[Any, ModelUsage]] = WeakKeyDictionary()
 """By a worker's own copy of the model, which meets one task and no other."""
 
 
@@ -41,7 +41,7 @@ def allows_channels_last(model: nn.Module, loss: Loss, form: Form) -> bool:
     return not found[form, layout].obstacle
 
 
-def usage_in_groups(shared: SharedModel, form: Form) -> Usage:
+def usage_in_groups(shared: SharedModel, form: Form) -> ModelUsage:
     """It leaves the model with the weights `shared.start`."""
     found = _FOUND.setdefault(shared.model, {})
     if form not in found:
@@ -67,7 +67,7 @@ def _made_up_weights(shared: SharedModel) -> Iterator[SharedModel]:
         _load(shared.live, shared.start)
 
 
-def _obstacle(shared: SharedModel, usage: Usage, form: Form) -> str:
+def _obstacle(shared: SharedModel, usage: ModelUsage, form: Form) -> str:
     """Made-up clients take a step alone and in a group. That shows what `vmap` cannot run, where
     its rule for a call is wrong, and whether `usage.pads`."""
     live = shared.live
@@ -101,7 +101,7 @@ def _client(columns: list[Tensor], chosen: slice, form: Form) -> ClientRows:
 
 
 def _steps_as_alone(
-    shared: SharedModel, usage: Usage, factored: list[str], pair: list[ClientRows]
+    shared: SharedModel, usage: ModelUsage, factored: list[str], pair: list[ClientRows]
 ) -> bool:
     live, rows = shared.live, pair[1].tensors
     _load(live, shared.start)

@@ -24,7 +24,7 @@ Loss = Criterion | None
 Kind = Literal["linear", "embedding"]
 
 
-class Usage(Struct, kw_only=True):
+class ModelUsage(Struct, kw_only=True):
     obstacle: str = ""
     """Why clients cannot share a computation, if they cannot."""
     factorable: dict[str, tuple[Kind, int]] = {}
@@ -83,12 +83,12 @@ def made_up_rows(form: Form, count: int, device: torch.device) -> list[Tensor]:
     ]
 
 
-def guessed_usage(model: nn.Module, loss: Loss) -> Usage:
+def guessed_usage(model: nn.Module, loss: Loss) -> ModelUsage:
     """From the layers alone, for the host, which never calls the model."""
     layers = [(name, each) for name, each in model.named_modules() if not list(each.children())]
     kinds: dict[type, Kind] = {nn.Linear: "linear", nn.Embedding: "embedding"}
     kinds[nn.EmbeddingBag] = "embedding"
-    return Usage(
+    return ModelUsage(
         factorable={
             f"{name}.weight".lstrip("."): (kinds[type(each)], 1)
             for name, each in layers
@@ -106,7 +106,7 @@ def usage_of(
     form: Form,
     size: int,
     layout: torch.memory_format = torch.preserve_format,
-) -> Usage:
+) -> ModelUsage:
     """With convolutions in this `layout`. The model and the generators are left as they were."""
     named, attributes = dict(named_tensors(model)), Attributes(model)
     device = next(model.parameters()).device
@@ -118,17 +118,17 @@ def usage_of(
             with watched:
                 score_batch(loss, model, batch)
         except Exception as error:
-            return Usage(obstacle=f"a trial call on made-up rows raised {error!r:.200}")
+            return ModelUsage(obstacle=f"a trial call on made-up rows raised {error!r:.200}")
         finally:
             changed, _ = attributes.undo()
         first = (random.Random(0).random(), np.random.RandomState(0).random())
         if (random.random(), np.random.random()) != first:
-            return Usage(obstacle="the model draws from Python's or NumPy's generator")
+            return ModelUsage(obstacle="the model draws from Python's or NumPy's generator")
     statistics = {id(tensor) for tensor in named.values() if not isinstance(tensor, nn.Parameter)}
     changed += [path for path, tensor in watched.changed() if id(tensor) not in statistics]
     if changed:
-        return Usage(obstacle=f"calling the model changes its {changed[0]!r}")
-    return Usage(
+        return ModelUsage(obstacle=f"calling the model changes its {changed[0]!r}")
+    return ModelUsage(
         factorable={
             name: (use[0], use[1] // size)
             for name, tensor in named.items()
