@@ -39,7 +39,7 @@ class Binding(Struct, frozen=True):
 class BindsModel(Protocol):
     """A task that must see the model, and perhaps the data, before a run."""
 
-    def bind(self, model: Any, clients: Mapping[Any, ClientData] | None) -> Binding:
-        """Changes none of the three. `clients` is None unless all their data is on this machine,
-        and loads it on each access unless it is a dict. Binding the result again changes nothing.
+    def bind(self, model: Any, clients: Mapping[Any, ClientData] | None, seed: int) -> Binding:
+        """It changes nothing that it is given. `clients` is None unless all their data is on this
+        machine, and loads it on each access unless it is a dict. `seed` is the federation's.
         """

@@ -35,7 +35,7 @@ def bind(
     if isinstance(model, nn.Module):
         model = without_parallelism(model)
     if isinstance(task, BindsModel):
-        return task.bind(model, clients)
+        return task.bind(model, clients, seed)
     if not isinstance(model, nn.Module):
         raise InvalidInput(
             f"{type(task).__name__} trains a torch.nn.Module, but the model is a "

@@ -67,7 +67,7 @@ class FLTask:
     def tests(self) -> bool:
         return self._tester is not None
 
-    def bind(self, model: Any, clients: Mapping[Any, ClientData] | None) -> Binding:
+    def bind(self, model: Any, clients: Mapping[Any, ClientData] | None, seed: int) -> Binding:
         task, module = copy.copy(self), _as_module(model)
         task._trainer = self._trainer.for_model(module)
         task._tester = self._tester and self._tester.for_model(module)

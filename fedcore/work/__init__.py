@@ -8,12 +8,13 @@ code either way, which is why the bytes are too.
 from fedcore.work.advice import before_starting
 from fedcore.work.client import Observer
 from fedcore.work.dynamic import state_dict
-from fedcore.work.examples import checked_count, length_of
+from fedcore.work.examples import checked_count, length_of, rows_in
 from fedcore.work.locks import ProcessLock
 from fedcore.work.logs import LogEntry
 from fedcore.work.notices import notice
 from fedcore.work.reporting import slow_matmuls
 from fedcore.work.runner import Runner, require_data
+from fedcore.work.seeding import borrowed_globals, seed_globals
 from fedcore.work.sums import Block, Sum
 from fedcore.work.validation import UpdateValidator
 
@@ -26,10 +27,13 @@ __all__ = [
     "Sum",
     "UpdateValidator",
     "before_starting",
+    "borrowed_globals",
     "checked_count",
     "length_of",
     "notice",
     "require_data",
+    "rows_in",
+    "seed_globals",
     "slow_matmuls",
     "state_dict",
 ]

@@ -1,0 +1,43 @@
+"""A client's data as a `Trainer` takes it."""
+
+import copy
+from typing import Any
+
+import torch
+from msgspec import structs
+
+from fedcore import seeds
+from fedcore.clients import ClientData
+from fedcore.context import Context
+from fedcore.metrics import Split
+from fedcore.work import borrowed_globals, seed_globals
+from fedcore_adapters.lightning.library import overrides
+
+_STAGES = {"train": "fit", "val": "fit", "test": "test"}
+"""Many data modules make their validation rows for "fit" alone."""
+
+
+def with_all_splits(library: Any, data: ClientData) -> ClientData:
+    """A data module that is given alone also serves the splits that it has loaders for."""
+    base = library.LightningDataModule
+    if not isinstance(data.train, base) or data.val is not None or data.test is not None:
+        return data
+    has = [split for split in ("val", "test") if overrides(data.train, base, f"{split}_dataloader")]
+    return structs.replace(data, **dict.fromkeys(has, data.train))
+
+
+def private_copy(datamodule: Any, context: Context, split: Split = "train") -> Any:
+    """One for this call, which gives this split to either kind of step. Its `setup` draws the same
+    in every call, so that a `random_split` does not test on rows that another round trained on."""
+    private = copy.copy(datamodule)
+    if split != "train":
+        private.val_dataloader = private.test_dataloader = getattr(private, f"{split}_dataloader")
+    own, seed = private.setup, seeds.derive(0, "data module", client=context.client) % 2**32
+
+    def setup(stage: str) -> None:
+        with borrowed_globals(torch.get_num_threads(), context.device):
+            seed_globals(seed, context.device)
+            own(stage=_STAGES[split])
+
+    private.setup = setup
+    return private

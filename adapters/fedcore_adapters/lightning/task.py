@@ -1,0 +1,176 @@
+"""`LightningTask`: a turn is one `fit` of a new `Trainer`."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from fedcore.clients import ClientData
+from fedcore.context import Context
+from fedcore.errors import InvalidTask
+from fedcore.metrics import Split
+from fedcore.ports.model import Binding
+from fedcore.ports.plan import ENDLESS
+from fedcore.results import TestResult, TrainResult
+from fedcore.settings import did_you_mean
+from fedcore.tasks import as_loader
+from fedcore.work import notice
+from fedcore_adapters.lightning import hyperparameters
+from fedcore_adapters.lightning.callbacks import Continuation, PassTally
+from fedcore_adapters.lightning.data import private_copy, with_all_splits
+from fedcore_adapters.lightning.library import extended, library_of, overrides
+from fedcore_adapters.lightning.trainers import check_arguments, parameters_of, trainer_for
+
+_HOOKS = ("training_step", "configure_optimizers", "validation_step", "test_step")
+_LIMITS = ("max_steps", "min_steps", "min_epochs", "max_time", "fast_dev_run")
+_OF_TESTS = ("precision", "plugins", "callbacks", "deterministic", "benchmark", "inference_mode")
+
+
+class LightningTask:
+    """Takes the arguments of Lightning's `Trainer`. `max_epochs`, by default 1, is a turn's.
+
+    keep_state: each client's optimizers, schedulers and counts go on from its last turn.
+    """
+
+    framework = "pytorch"
+
+    def __init__(self, *, keep_state: bool = False, **trainer_arguments: Any) -> None:
+        self._keep_state = keep_state
+        self._arguments = trainer_arguments
+        self._hooks: dict[str, Callable[..., Any]] = {}
+
+    @property
+    def tests(self) -> bool:
+        return bool({"validation_step", "test_step"} & self._hooks.keys())
+
+    @property
+    def functions(self) -> dict[str, Callable[..., Any]]:
+        """The code and the settings that a resumed run compares with what it had."""
+        own = {"keep_state": self._keep_state, **self._arguments}
+        return self._hooks | {"Trainer": functools.partial(LightningTask, **own)}
+
+    def bind(self, model: Any, clients: Mapping[Any, ClientData] | None, seed: int) -> Binding:
+        library, task = library_of(model), copy.copy(self)
+        own = [hook for hook in _HOOKS if overrides(model, library.LightningModule, hook)]
+        task._hooks = {hook: getattr(type(model), hook) for hook in own}
+        for hook in {*_HOOKS[:2]}.difference(own):
+            raise InvalidTask(f"{type(model).__name__} has no {hook}(), and so cannot be trained.")
+        if isinstance(clients, dict):
+            clients = {name: with_all_splits(library, data) for name, data in clients.items()}
+        return Binding(task, model, clients)
+
+    def check(self, model: nn.Module, config: Mapping[str, Any]) -> None:
+        library, title = library_of(model), type(model).__name__
+        arguments, values = self._split(model, config)
+        known = hyperparameters.names_of(model)
+        for key in values:
+            if key not in known:
+                raise InvalidTask(
+                    f"config has the key {key!r}, which is neither an argument of a Trainer nor a "
+                    f"hyperparameter of {title}."
+                    + did_you_mean(key, [*known, *parameters_of(library)])
+                )
+            if not hyperparameters.is_read(model, key):
+                raise InvalidTask(
+                    f"config has the key {key!r}, but no method of {title} names it after "
+                    f"__init__. Read self.hparams.{key} where it is used, or remove the key."
+                )
+        check_arguments(library, arguments)
+        if arguments["max_epochs"] == -1 and not arguments.keys() & {*_LIMITS, "callbacks"}:
+            raise InvalidTask("With max_epochs=-1 a turn would never end. Give it a turn's epochs.")
+        for name in arguments.keys() & set(_LIMITS if self._keep_state else ()):
+            raise InvalidTask(
+                f"keep_state=True goes on from epoch to epoch, and cannot take {name}. Set a "
+                "turn's length with max_epochs and limit_train_batches."
+            )
+
+    def train(
+        self, model: nn.Module, data: ClientData, config: Mapping[str, Any], context: Context
+    ) -> TrainResult:
+        library = library_of(model)
+        arguments, values = self._split(model, config)
+        callbacks = [tally := extended(library.Callback, PassTally)()]
+        if self._keep_state:
+            saved, epochs = context.state.setdefault("lightning", {}), arguments["max_epochs"]
+            settings = repr(sorted(values.items()))
+            callbacks += [extended(library.Callback, Continuation)(saved, epochs, settings)]
+            arguments["max_epochs"] = -1 if context.rounds == ENDLESS else epochs * context.rounds
+        if isinstance(data.train, library.LightningDataModule):
+            given = {"datamodule": private_copy(data.train, context)}
+        else:
+            given = {"train_dataloaders": as_loader(data.train, data.batch_size, shuffle=True)}
+            if data.val is not None and "validation_step" in self._hooks:
+                given["val_dataloaders"] = as_loader(data.val, data.batch_size, shuffle=False)
+        with _prepared(model, values), trainer_for(model, arguments, context, callbacks) as trainer:
+            trainer.fit(model, **given)
+            logged = dict(trainer.callback_metrics)
+        idle = any(each.interval == "epoch" for each in trainer.lr_scheduler_configs)
+        if idle and context.round > 1 and trainer.current_epoch <= 1 and not self._keep_state:
+            notice(
+                "schedule-restarts",
+                "The module's scheduler steps after each epoch, but every turn has one epoch and a "
+                "new scheduler, so the rate never changes. Pass LightningTask(keep_state=True).",
+            )
+        loss = tally.loss()
+        loss = _logged_loss(logged, "train") if loss is None else loss
+        return TrainResult(loss, logged, tally.rows(trainer.train_dataloader))
+
+    def test(
+        self,
+        model: nn.Module,
+        data: ClientData,
+        split: Split,
+        config: Mapping[str, Any],
+        context: Context,
+    ) -> TestResult:
+        library, rows = library_of(model), getattr(data, split)
+        arguments, values = self._split(model, config)
+        limit = arguments.get(f"limit_{split}_batches") or None  # 0 only spares `fit` its own.
+        arguments = {name: arguments[name] for name in _OF_TESTS if name in arguments}
+        arguments |= {"limit_val_batches": limit, "limit_test_batches": limit}
+        validates = "validation_step" in self._hooks and (
+            split == "val" or "test_step" not in self._hooks
+        )
+        tally, stage = extended(library.Callback, PassTally)(), "val" if validates else "test"
+        if isinstance(rows, library.LightningDataModule):
+            given = {"datamodule": private_copy(rows, context, split)}
+        else:
+            given = {"dataloaders": as_loader(rows, data.batch_size, shuffle=False)}
+        with _prepared(model, values), trainer_for(model, arguments, context, [tally]) as trainer:
+            (trainer.validate if validates else trainer.test)(model, **given, verbose=False)
+            logged = dict(trainer.callback_metrics)
+        loss = _logged_loss(logged, stage)
+        loaders = trainer.val_dataloaders if validates else trainer.test_dataloaders
+        return TestResult(tally.loss() if loss is None else loss, logged, tally.rows(loaders))
+
+    def _split(self, model: Any, config: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
+        """The `Trainer`'s arguments, and the module's hyperparameters."""
+        known = parameters_of(library_of(model))
+        arguments = self._arguments | {k: v for k, v in config.items() if k in known}
+        if arguments.get("max_epochs") is None:
+            limited = arguments.get("max_steps", -1) != -1 or arguments.get("max_time")
+            arguments["max_epochs"] = -1 if limited else arguments.get("min_epochs") or 1
+        return arguments, {k: v for k, v in config.items() if k not in known}
+
+
+def _logged_loss(logged: Mapping[str, Any], stage: str) -> Any:
+    """As in `val_loss`, `validation/loss` or `loss/val`."""
+    words = {"train": ["train", "training"], "val": ["val", "valid", "validation"]}.get(stage)
+    forms = ("{}_loss", "{}/loss", "loss/{}", "loss_{}", "loss")
+    names = [form.format(word) for form in forms for word in words or [stage]]
+    return next((logged[name] for name in names if name in logged), None)
+
+
+@contextmanager
+def _prepared(model: nn.Module, values: Mapping[str, Any]) -> Iterator[None]:
+    """With these hyperparameters, and with torchmetrics' counts kept to this call."""
+    metrics: list[Any] = [m for m in model.modules() if hasattr(m, "distributed_available_fn")]
+    for metric in metrics:  # Any other rank is training another client.
+        metric.distributed_available_fn = bool
+    with hyperparameters.overridden(model, values):
+        yield
+    for metric in metrics:
+        metric.reset()
