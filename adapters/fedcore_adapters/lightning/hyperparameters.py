@@ -9,7 +9,7 @@ from typing import Any
 
 def names_of(model: Any) -> list[str]:
     """Those in `hparams`, and the attributes that are numbers or text."""
-    plain = (k for k, v in vars(model).items() if isinstance(v, int | float | str | tuple))
+    plain = [k for k, v in vars(model).items() if isinstance(v, int | float | str | tuple)]
     return [name for name in (*model.hparams, *plain) if not name.startswith("_")]
 
 

@@ -22,7 +22,12 @@ from fedcore_adapters.lightning import hyperparameters
 from fedcore_adapters.lightning.callbacks import Continuation, PassTally
 from fedcore_adapters.lightning.data import private_copy, with_all_splits
 from fedcore_adapters.lightning.library import extended, library_of, overrides
-from fedcore_adapters.lightning.trainers import check_arguments, parameters_of, trainer_for
+from fedcore_adapters.lightning.trainers import (
+    check_arguments,
+    check_precision,
+    parameters_of,
+    trainer_for,
+)
 
 _HOOKS = ("training_step", "configure_optimizers", "validation_step", "test_step")
 _LIMITS = ("max_steps", "min_steps", "min_epochs", "max_time", "fast_dev_run")
@@ -79,6 +84,7 @@ class LightningTask:
                     f"__init__. Read self.hparams.{key} where it is used, or remove the key."
                 )
         check_arguments(library, arguments)
+        check_precision(model, arguments.get("precision"))
         if arguments["max_epochs"] == -1 and not arguments.keys() & {*_LIMITS, "callbacks"}:
             raise InvalidTask("With max_epochs=-1 a turn would never end. Give it a turn's epochs.")
         for name in arguments.keys() & set(_LIMITS if self._keep_state else ()):

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+import torch
+
 from fedcore.context import Context
 from fedcore.errors import InvalidTask
 from fedcore.settings import did_you_mean
@@ -33,6 +35,11 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "barebones": ((False,), "It would turn the metrics off, and the Trainer is quiet as it is."),
 }
 """The arguments that are the federation's to decide: the values that agree with it, and why."""
+_CONVERTING = {
+    **dict.fromkeys(("64", "64-true"), torch.float64),
+    "16-true": torch.float16,
+    "bf16-true": torch.bfloat16,
+}
 
 
 def parameters_of(library: Any) -> list[str]:
@@ -49,6 +56,15 @@ def check_arguments(library: Any, arguments: Mapping[str, Any]) -> None:
     for callback in _listed(arguments.get("callbacks")):
         if isinstance(callback, library.callbacks.Checkpoint):
             raise InvalidTask(f"{type(callback).__name__} would save each turn. {_NO_FILES}")
+
+
+def check_precision(model: Any, precision: object) -> None:
+    dtype = _CONVERTING.get(str(precision))
+    if dtype and any(p.requires_grad and p.dtype is not dtype for p in model.parameters()):
+        raise InvalidTask(
+            f"precision={precision!r} would convert the weights at each client. Convert the model "
+            f"itself first: model.to({dtype})."
+        )
 
 
 @contextmanager

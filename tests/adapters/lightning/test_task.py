@@ -264,6 +264,7 @@ def test_a_turn_leaves_no_trace_even_on_a_main_thread(tmp_path, monkeypatch, cap
         ({"task": LightningTask(max_epoch=1)}, "Did you mean 'max_epochs'"),
         ({"task": LightningTask(max_epochs=-1)}, "never end"),
         ({"task": LightningTask(devices=2)}, "one device"),
+        ({"task": LightningTask(precision=64)}, r"model.to\(torch.float64\)"),
         ({"task": LightningTask(logger=True)}, "subscribers="),
         ({"task": LightningTask(callbacks=[ModelCheckpoint()])}, "checkpointing="),
         ({"task": LightningTask(keep_state=True, max_steps=3)}, "cannot take max_steps"),
