@@ -17,7 +17,8 @@ from fedcore.cli.options import (
 from fedcore.cli.streams import output_to_stderr
 from fedcore.cli.text import json_line, metrics_line, printable
 from fedcore.data import Preprocessing
-from fedcore.harness import federation
+from fedcore.errors import InvalidInput
+from fedcore.harness import Experiment, federation
 from fedcore.harness.dataset import load_data
 from fedcore.harness.exporting import chosen_round
 from fedcore.harness.provenance import PREPROCESSING
@@ -33,7 +34,20 @@ def main(argv: list[str]) -> int:
         help="last (the default), best, or a kept round",
     )
     arguments = parser.parse_intermixed_args(argv)
-    experiment = with_flags(past_experiment(arguments), arguments)
+    before = past_experiment(arguments)
+    # The stored preprocessing has these by name. A column's number may be another in a new table.
+    kept = {key: value for key, value in before.data.items() if key not in ("label", "ignore")}
+    experiment = with_flags(structs.replace(before, data=kept), arguments)
+    if experiment.schema is not None:  # Its rows are at the sites, so only these are here.
+        if "test" not in experiment.data:
+            raise InvalidInput("The run's rows are at its sites. Name some to test on with --test.")
+        alone = experiment.changed({"data.source": experiment.data["test"], "data.clients": 1})
+        experiment = Experiment(
+            **{
+                key: getattr(alone, key)
+                for key in ("folder", "data", "model", "task", "workers", "device")
+            }
+        )
     with open_run(arguments.run) as store:
         round, stored = chosen_round(store, arguments.round)
         weights, encoding = store.state_dict(stored), store.assets().get(PREPROCESSING)
@@ -47,5 +61,5 @@ def main(argv: list[str]) -> int:
         print(json_line({"round": round, "metrics": metrics, "notes": data.notes}))
     else:
         line = f"Round {round}: {metrics_line(metrics, limit=20)}"
-        print(*map(printable, (*data.notes, line)), sep="\n")
+        print(*map(printable, (*dict.fromkeys(data.notes), line)), sep="\n")
     return 0

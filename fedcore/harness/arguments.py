@@ -1,6 +1,7 @@
 """Calling a constructor with a table from an experiment file, checked against its signature."""
 
 import inspect
+import re
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -123,6 +124,8 @@ def _converted(key: str, value: Any, hint: Any) -> Any:
         raise InvalidInput(f"{key} cannot be {value!r}. {suggestion(str(value), choices)}")
     expected = problem.split("`")[1].split(" | ") if problem.startswith("Expected `") else []
     wanted = [_KINDS[kind] for kind in expected if kind in _KINDS]
+    if length := re.match(r"Expected `array` of length (\d+)", problem):
+        wanted = [f"a list of {length[1]}"]
     if wanted and " - at " not in problem:
         raise InvalidInput(f"{key} must be {' or '.join(wanted)}, not {value!r}.")
     raise InvalidInput(f"{key} cannot be {value!r}. {problem.replace('$', key)}.")

@@ -18,6 +18,7 @@ from fedcore.harness.dataset import load_data
 from fedcore.harness.experiment import Experiment
 from fedcore.harness.history import has_started
 from fedcore.harness.provenance import PREPROCESSING, restore
+from fedcore.harness.registry import describe
 from fedcore.harness.sites.offer import ExperimentOffer, digest_of
 from fedcore.harness.sites.scales import ScaleSums, ScaleTask, pooled
 from fedcore.harness.sites.schema_file import schema_of
@@ -53,8 +54,11 @@ class ServedData(Struct, frozen=True):
         return self.schema is not None and self.scales is None
 
     def offer(self, experiment: Experiment) -> ExperimentOffer:
+        public = experiment.public()
         return ExperimentOffer(
-            model=experiment.public().get("model", experiment.model),
+            model=public.get("model", experiment.model),
+            strategy=describe(public.get("strategy", experiment.strategy)),
+            rounds=experiment.rounds,
             privacy=[type(each).__name__ for each in parts_of(experiment, "privacy")],
             schema=self.schema,
             scales=self.scales,

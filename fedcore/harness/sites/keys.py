@@ -8,11 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
-from fedcore.data.schema.definition import Schema
 from fedcore.errors import InvalidInput
+from fedcore.harness.assembly import task_of
 from fedcore.harness.experiment import Experiment, flattened
 from fedcore.harness.registry import describe
+from fedcore.harness.sites.coordinator import ServedData
 from fedcore.harness.sites.rows import SITE_KEYS
+from fedcore.training import LocalSGD
 from fedcore.training.local_sgd import CONFIG_KEYS
 
 Rules: TypeAlias = Mapping[str, str | None]
@@ -20,12 +22,13 @@ Rules: TypeAlias = Mapping[str, str | None]
 _ONE_WORKER = "No effect above 1, since there is work for one process"
 
 
-def coordinator_rules(experiment: Experiment, schema: Schema | None) -> Rules:
+def coordinator_rules(experiment: Experiment, served: ServedData) -> Rules:
     """A key that is not named goes to the `Federation`."""
     rules: dict[str, str | None] = {"": None, "sweep": "No effect without --sweep"}
     rules |= {"task": "No effect at the sites, which each have a task of their own"}
-    rules |= _taking_effect("task", CONFIG_KEYS)
-    if schema is not None:
+    if isinstance(task_of(experiment, served.data), LocalSGD):
+        rules |= _taking_effect("task", CONFIG_KEYS)
+    if (schema := served.schema) is not None:
         unread: tuple[str, ...] = ("data", "workers", "executor", "device")
         rules |= dict.fromkeys(unread, "No effect here, since with a schema only sites have rows")
         return rules | (

@@ -22,6 +22,9 @@ _KEY = "experiment"
 class ExperimentOffer(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     model: PartSpec
+    strategy: str
+    rounds: int
+    """With `strategy`, only to show: the run's terms are what counts."""
     privacy: list[str] = []
     """The names of the run's mechanisms."""
     schema: Schema | None = None

@@ -37,6 +37,12 @@ class SiteRows(Struct, frozen=True, kw_only=True):
     notes: list[str] = []
     misfits: list[str] = []
 
+    def __str__(self) -> str:
+        columns = f", in the columns {', '.join(self.columns)}" if self.columns else ""
+        return (
+            f"{len(self.rows.train):,} train rows, {len(self.rows.test or ()):,} test rows{columns}"
+        )
+
 
 def own_rows(
     experiment: Experiment, run: Preprocessing, withheld: Sequence[str], *, pinned: bool

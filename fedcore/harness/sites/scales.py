@@ -119,8 +119,9 @@ def _released(column: NDArray[np.float64], least: int) -> tuple[int, float, floa
     """A column's weight, mean and deviation, such that they give no count below `least`."""
     values = column[np.isfinite(column)]
     # The mean of a column that is mostly one value, such as a rare diagnosis, counts the others.
-    commonest = np.unique(values, return_counts=True)[1].max(initial=0)
-    if len(values) - commonest < least:
+    # Of up to three values, the three figures give every count.
+    counts = np.unique(values, return_counts=True)[1]
+    if len(values) - counts.max(initial=0) < least or (len(counts) <= 3 and counts.min() < least):
         return 0, 0.0, 0.0
     # An exact weight would count a few missing values, as would the denominator of an exact mean.
     weight = len(column) if len(column) - len(values) < least else len(values)

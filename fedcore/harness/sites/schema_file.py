@@ -37,19 +37,27 @@ def _by_column(table: Any, read: Callable[[Any], T]) -> dict[str, T]:
         raise InvalidInput("columns must be a table, with a key for each column's name.")
     found = {}
     for name, written in table.items():
-        with located(f"columns.{name}"):
+        try:
             found[name] = read(written)
+        except InvalidInput as error:
+            # TOML reads ph.ecog = ... as a table named ph, with one key.
+            dotted = "There is no key" in str(error) and len(written) == 1
+            fix = " Put a column's name in quotes if it has a dot." * dotted
+            raise InvalidInput(f"columns.{name}: {error}{fix}") from None
     return found
 
 
 def _schema_column(written: Any) -> SchemaColumn:
     """A list stands for the categories, and a word for the type."""
-    if not isinstance(written, dict):
-        written = {"categories" if isinstance(written, list) else "type": written}
-    return call(SchemaColumn, written)
+    if isinstance(written, list):
+        written = {"type": "category", "categories": written}
+    return call(SchemaColumn, written if isinstance(written, dict) else {"type": written})
 
 
 def _column_rule(written: Any) -> ColumnRule:
     """A name or a number stands for `from`."""
     table = written if isinstance(written, dict) else {"from": written}
+    recode = table.get("recode")
+    if isinstance(recode, dict) and any(isinstance(each, dict) for each in recode.values()):
+        raise InvalidInput('In recode, put a value with a dot in quotes, as in { "1.5" = "low" }.')
     return call(ColumnRule, table, spelled={"source": "from"})

@@ -10,14 +10,16 @@ from torch import nn
 
 from fedcore.data import Preprocessing
 from fedcore.data.schema.definition import Schema
+from fedcore.data.wording import counted
 from fedcore.errors import InvalidInput, PolicyRefused
+from fedcore.harness.arguments import located
 from fedcore.harness.assembly import seeded_model, task_of
 from fedcore.harness.experiment import Experiment
 from fedcore.harness.registry import PartSpec, describe, names_code
 from fedcore.harness.sites.offer import ExperimentOffer, digest_of
 from fedcore.harness.sites.rows import SiteRows, own_rows, read_tables, share_of
 from fedcore.harness.sites.scales import ScaleSums, ScaleTask
-from fedcore.harness.sites.schema_file import schema_of
+from fedcore.harness.sites.schema_file import column_rules, schema_of
 from fedcore.training import LocalSGD
 from fedcore.training.local_sgd import CONFIG_KEYS
 
@@ -33,7 +35,7 @@ class SiteRun(Struct, frozen=True, kw_only=True):
     own_config: dict[str, Any]
     """What the task uses for each key that the run's `config` leaves alone."""
     training: str
-    """In words, for a dry run that is offered only the run that pools the scales."""
+    """In words, for a dry run that is not offered the training itself."""
 
 
 class Site:
@@ -60,6 +62,8 @@ class Site:
         self._client = client
         self._own_model = own_model
         self._withheld = withheld
+        with located("data"):  # A slip in these shows now, rather than when a run needs them.
+            column_rules(experiment.data.get("columns", {}))
         if (
             self._schema is not None
             and preprocessing
@@ -89,11 +93,14 @@ class Site:
         keys = CONFIG_KEYS if isinstance(task, LocalSGD) else ()
         model = seeded_model(spec, *shape)
         values = sum(each.numel() for each in model.state_dict().values() if torch.is_tensor(each))
+        plan = (
+            "" if offer is None else f" with {offer.strategy} for {counted(offer.rounds, 'round')}"
+        )
         return SiteRun(
             task=task,
             model=model,
-            training=f"{type(task).__name__} trains {describe(spec)}, and sends an update of up to "
-            f"{values:,} values each turn. The policy is checked again when that run is offered",
+            training=f"{type(task).__name__} trains {describe(spec)}{plan}, and each turn sends an "
+            f"update of up to {values:,} values",
             model_spec=spec,
             rows=rows,
             own_config={key: getattr(task, key) for key in keys},

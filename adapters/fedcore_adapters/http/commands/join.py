@@ -98,10 +98,7 @@ async def _take_part(
     def give_up(setup: ExperimentSetup, seconds: float) -> None:
         nonlocal ending
         if not setup.offered:
-            silence = f"No run was offered at {arguments.url} within {seconds:g} seconds"
-            ending = RunFailed(f"{silence}, so only the site's own files were checked.")
-            if setup.doubt is not None:
-                ending = InvalidInput(f"{silence}, and without a run's schema: {setup.doubt}")
+            ending = _unoffered(arguments, setup, seconds)
             scope.cancel()
 
     def stop(number: int) -> None:
@@ -116,6 +113,20 @@ async def _take_part(
             part = await join(arguments.url, **settings)
         return part
     raise ending
+
+
+def _unoffered(arguments: argparse.Namespace, setup: ExperimentSetup, seconds: float) -> Exception:
+    silence = f"No run was offered at {arguments.url} within --patience {seconds:g}"
+    if setup.doubt is not None:
+        return InvalidInput(f"{silence}, and by the site's own files alone: {setup.doubt}")
+    if setup.run is not None:
+        say(f"  reads: {setup.run.rows}", f"  runs: {_training(setup)}")
+    return RunFailed(f"{silence}, so only the site's own files were checked.")
+
+
+def _training(setup: ExperimentSetup) -> str:
+    assert setup.run is not None
+    return setup.run.training + (f", under {setup.privacy}" if setup.privacy else "")
 
 
 def _pooled_scales(part: Participation) -> bool:
@@ -155,7 +166,7 @@ def _report_dry_run(
 ) -> None:
     summary = dict(part.summary)
     if _pooled_scales(part) and setup is not None and setup.run is not None:
-        summary["then"] = setup.run.training
+        summary["then"] = f"{_training(setup)}. That run is checked when it is offered"
     if arguments.json:
         print(json_line({"client": part.client, "reason": part.reason, **summary}))
         return

@@ -62,7 +62,7 @@ def main(argv: list[str]) -> int:
     experiment = swept(experiment, arguments) if arguments.sweep else experiment
     runs = [each.experiment for each in cells(experiment)] if arguments.sweep else [experiment]
     served = ServedData.of(runs)
-    rules = {**coordinator_rules(experiment, served.schema), **_tls_rules(arguments)}
+    rules = {**coordinator_rules(experiment, served), **_tls_rules(arguments)}
     if arguments.sweep:
         check_sweep(experiment, rules)
         rules |= {"sweep": None, "flag.profile": "No effect in a sweep"}
@@ -127,7 +127,8 @@ def _listening(
         client_ca=credentials.ca if arguments.mutual_tls else None,
     )
     with logging_to_console(), serving as url:
-        say(f"Waiting for {len(coordinator.sites)} sites at {url}")
+        count = len(coordinator.sites)
+        say(f"Waiting for {count} site{'s' * (count > 1)} at {url}")
         yield url
 
 

@@ -19,6 +19,7 @@ from fedcore_adapters.http.site.offer import RunOffer
 from fedcore_adapters.http.site.policy import Requirement, SitePolicy
 from fedcore_adapters.http.tls import Bundle, read_text
 
+_BUILT_IN = (CentralDP, ExampleDP, LocalDP, SecureAggregation)
 _BY_FUNCTION = "No effect, since the function says what the site brings"
 
 
@@ -41,8 +42,10 @@ class ExperimentSetup:
         self.offered = False
         self.run: SiteRun | None = None
         """The newest that was built."""
+        self.privacy = policy.privacy
+        """The site's own mechanism in that run, or in the training that follows it."""
         self.doubt: InvalidInput | None = None
-        """What is wrong with the flags, unless the run turns out to have a schema."""
+        """What is wrong if no run is offered, such as a rehearsal that a schema would make none."""
         file = arguments.preprocessing
         self._site = Site(
             experiment,
@@ -52,15 +55,14 @@ class ExperimentSetup:
             withheld=tuple(policy.withhold),
         )
         try:
-            self.run = self._site.training(None)
+            self._check_own_files(policy)
+        except PolicyRefused as refusal:  # The coordinator is to hear of it too.
+            self.doubt = refusal
         except InvalidInput as error:
             if not self._site.may_need_schema():
                 raise
-            self.doubt = error if "label" in experiment.data else None
-        else:
-            if not self.run.rows.rehearsal:  # A run's schema would make these the site's own rows.
-                self._report(self.run)
-                policy.check_rows(len(self.run.rows.rows.train))
+            if "label" in experiment.data and "columns" not in experiment.data:
+                self.doubt = error
 
     @property
     def join_arguments(self) -> dict[str, Any]:
@@ -79,6 +81,7 @@ class ExperimentSetup:
             offer.policy, self._mechanisms, announced.privacy if announced else ()
         )
         check_ledger(policy, self._arguments.state_dir, dry_run=self._arguments.dry_run)
+        self.privacy = policy.privacy
         if announced is None or not announced.asks_for_scales:
             run = self._site.training(announced)
         else:
@@ -97,6 +100,12 @@ class ExperimentSetup:
             "own_config": run.own_config,
             "policy": policy,
         }
+
+    def _check_own_files(self, policy: SitePolicy) -> None:
+        self.run = run = self._site.training(None)
+        if not run.rows.rehearsal:  # Only the offer shows whether it really is one.
+            self._report(run)
+            policy.check_rows(len(run.rows.rows.train))
 
     def _report(self, run: SiteRun) -> None:
         rules = site_rules(self._experiment, rehearsal=run.rows.rehearsal)
@@ -143,7 +152,10 @@ def _with_privacy(
     """
     settings = structs.asdict(policy)
     for each in mechanisms:
-        if not (
+        if not isinstance(each, _BUILT_IN):
+            if type(each).__name__ not in of_run:  # The coordinator's word is all that there is.
+                raise PolicyRefused("privacy", f"the run has no {type(each).__name__}.")
+        elif not (
             isinstance(each, ExampleDP) or (isinstance(each, LocalDP) and "LocalDP" not in of_run)
         ):
             if (required := _requirement(each)) not in settings["require"]:
@@ -165,12 +177,7 @@ def _requirement(mechanism: Any) -> Requirement:
             return Requirement(name="LocalDP", epsilon=mechanism.epsilon, delta=mechanism.delta)
         case SecureAggregation(threshold=int(count)):
             return Requirement(name="SecureAggregation", threshold=count)
-        case SecureAggregation() | CentralDP():
-            return Requirement(name=type(mechanism).__name__)
-    raise InvalidInput(
-        f"A site cannot check the mechanism {type(mechanism).__name__}. Take it out of the site's "
-        "file, and let a module:function return it among the `stages`, with `approve`."
-    )
+    return Requirement(name=type(mechanism).__name__)
 
 
 def check_ledger(policy: SitePolicy, state_dir: object, *, dry_run: bool) -> None:
