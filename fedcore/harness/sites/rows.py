@@ -130,6 +130,8 @@ def _options(written: dict[str, Any]) -> TableOptions | None:
 
 def _loaded(experiment: Experiment, run: Preprocessing) -> SiteRows:
     written = {key: value for key, value in experiment.data.items() if key in _LOADING_KEYS}
+    if isinstance(run.inputs, Columns):  # It already says where the label is.
+        written.pop("label", None)
     written |= {"clients": 1, "partition": "iid", "preprocessing": run}
     data = load_data(structs.replace(experiment, data=written))
     (rows,) = data.clients.values()

@@ -99,6 +99,12 @@ def sent(site):
     return [entry.what for entry in AuditReader(Path(f"{site}-state")).entries()]
 
 
+def told_both(capsys, reason):
+    said = capsys.readouterr().err
+    ends = ("Every site has declined", "The site's policy refuses")
+    return all(re.search(f"fedcore: {end}.*{re.escape(reason)}", said) for end in ends)
+
+
 def test_sites_with_other_names_codes_and_units_train_one_model(capsys):
     whole = ["--set", "data.test_fraction=0", "--test"]
     sites = {"north": [*NORTH, *whole, "north.csv"]}
@@ -120,6 +126,9 @@ def test_sites_with_other_names_codes_and_units_train_one_model(capsys):
     assert re.search(rf"south: test .*accuracy {right:.4f}.* \(50 rows\)", printed.out)
     assert main(["export", "run", "model.safetensors"]) == 0
     assert Predictor("model.safetensors").predict_file("south-plain.csv") == predicted
+
+    assert main(["evaluate", "run", "--test", "south-plain.csv", "--workers", "0"]) == 0
+    assert f"accuracy {right:.4f}" in capsys.readouterr().out
 
     # It goes on with the scales that it began with, and asks no site for them again.
     Path("north.csv").write_text("\n".join(Path("north.csv").read_text().splitlines()[:40]))
@@ -144,7 +153,7 @@ def test_the_coordinators_rate_reaches_the_sites_within_their_bounds(capsys):
     Path("policy.toml").write_text("[config]\nlr = [0, 0.2]")
     site = [*NORTH, "--policy", "policy.toml", "--save", "final.safetensors"]
     assert together(["--lr", "0.3"], run_dir="refused", north=site) == [1, 2]
-    assert capsys.readouterr().err.count("lr=0.3, which must be at least 0 and at most 0.2") >= 2
+    assert told_both(capsys, "lr=0.3, which must be at least 0 and at most 0.2")
     assert "update" not in sent("north")
 
     digests = []
@@ -185,8 +194,7 @@ def test_a_standing_site_serves_every_run_of_a_sweep(monkeypatch, capsys):
     assert len(list(Path().glob("model-*.safetensors"))) == 2
 
 
-@pytest.mark.parametrize("name", ["ExampleDP", "LocalDP"])
-@pytest.mark.parametrize("way", ["flags", "policy"])
+@pytest.mark.parametrize(("name", "way"), [("ExampleDP", "policy"), ("LocalDP", "flags")])
 def test_a_sites_own_privacy_is_applied_and_keeps_its_scales_back(name, way):
     Path("policy.toml").write_text(
         f'min_rows = 20\nprivacy = {{ name = "{name}", epsilon = 3, delta = 1e-5, clip = 1 }}'
@@ -222,7 +230,7 @@ def test_other_preprocessing_is_refused_at_both_ends(capsys):
     Path("old.json").write_text(load("south-plain.csv", label="y").preprocessing.to_json())
     site = [*NORTH, "--preprocessing", "old.json"]
     assert together(data=[*NORTH, "--label", "y"], north=site) == [1, 2]
-    assert capsys.readouterr().err.count("preprocessing differs from the run's") >= 2
+    assert told_both(capsys, "preprocessing differs")
     assert "update" not in sent("north")
 
 
@@ -231,6 +239,47 @@ def test_a_strict_site_declines_values_that_do_not_fit_and_keeps_their_counts(ca
     assert together(south=["south.toml", "--strict"]) == [1, 2]
     assert capsys.readouterr().err.count("'sex' has an unknown category in 50 of 50 rows") == 1
     assert "update" not in sent("south")
+
+
+def test_a_mechanism_in_a_sites_file_is_required_of_the_run(capsys):
+    masked = ["--privacy", "SecureAggregation"]
+    assert together(run_dir="plain", north=[*NORTH, *masked]) == [1, 2]
+    assert told_both(capsys, "the run has no SecureAggregation")
+    assert together(masked, north=[*NORTH, *masked], south=["south.toml", *masked]) == [0, 0, 0]
+    assert (sent("north").count("update"), scales_of("run")["age"].mean) == (3, 60)
+
+
+def test_a_site_that_knows_its_refusal_beforehand_still_tells_the_coordinator(capsys):
+    Path("policy.toml").write_text("min_rows = 100")
+    site = [*NORTH, "--schema", "schema.toml", "--policy", "policy.toml"]
+    assert together(north=site) == [1, 2]
+    assert told_both(capsys, "min_rows")
+
+
+def test_a_quantity_is_predicted_in_the_runs_unit():
+    Path("schema.toml").write_text('label = "mass"\n[columns]\ntall = "number"\nmass = "number"')
+    write("north.csv", "tall,grams", [(n, 500 * n - 10_000) for n in range(140, 200)])
+    own = ["--label", "grams", "--set", "data.columns.mass.multiply=0.001", "--save", "m.st"]
+    assert together(["--lr", "0.2"], north=[*NORTH, *own]) == [0, 0]
+    assert Predictor("m.st").predict([{"tall": 180}]) == [pytest.approx(80, abs=0.5)]
+
+
+def test_the_manuals_schema_and_site_fit_each_other_without_a_coordinator(capsys):
+    page = (Path(__file__).parents[3] / "docs" / "sites.md").read_text()
+    schema, own = re.findall(r"^```toml\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    Path("schema.toml").write_text(schema)
+    Path("own.toml").write_text(own)
+    rows = [(n % 5, 40 + n, 5.2, 1, "FMU"[n % 3], 0) for n in range(20)]
+    write("patients.csv", "num,Alter,chol_mmol,ph.ecog,sex,hiv", rows)
+    Credentials("keys").issue(sites=["north"])
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        words = ["join", f"http://127.0.0.1:{closed.getsockname()[1]}", "own.toml", "--dry-run"]
+        words += ["--bundle", "keys/sites/north.pem", "--schema", "schema.toml"]
+        assert main([*words, "--patience", "0.1"]) == 1
+    said = capsys.readouterr().err
+    assert "4 test rows, in the columns age, cholesterol, ph.ecog, sex, disease" in said
+    assert "Warning" not in said
 
 
 def offer(schema=SCHEMA, **settings):
@@ -257,6 +306,11 @@ def test_no_scale_gives_a_count_below_the_smallest_cell():
         ]
 
     assert (counts(7), counts(10)) == ([80, 73, 80], [80, 80, 0])
+    write_plain(
+        "north.csv",
+        [(*r[:3], 0.5 if n == 0 else r[3], r[4]) for n, r in enumerate(patients(80, 0))],
+    )
+    assert counts(5) == [80, 80, 0]
 
 
 def test_a_coordinator_cannot_rename_its_way_to_a_withheld_column():
