@@ -1,8 +1,8 @@
 """All the labelled examples of all parts, with their columns matched up."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
@@ -11,22 +11,30 @@ from numpy.typing import NDArray
 
 from fedcore.data.inputs import as_batch
 from fedcore.data.sources.part import Part
+from fedcore.data.tables.column import Column
 from fedcore.data.tables.matching import choices, find_column, name_alike
-from fedcore.data.tables.table import Column, Table
+from fedcore.data.tables.table import Table
 from fedcore.data.targets import Task, labelled_rows
 from fedcore.data.wording import counted, listed
 from fedcore.errors import InvalidInput
+
+Names: TypeAlias = Sequence[str | int] | str | int | None
+"""Columns by name, or by number from 1."""
+
+
+def as_names(names: Names) -> list[str | int]:
+    return [] if names is None else [names] if isinstance(names, str | int) else list(names)
 
 
 class Examples(msgspec.Struct, frozen=True):
     parts: list[Part]
     model: Table
     """The table by which users name and number columns."""
-    label: str
+    label_keys: tuple[str, ...]
 
     @classmethod
     def gather(
-        cls, parts: Sequence[Part], label: str | int | None, task: Task | None, notes: list[str]
+        cls, parts: Sequence[Part], labels: Sequence[str | int], task: Task | None, notes: list[str]
     ) -> "Examples":
         if all(part.is_test for part in parts):
             raise InvalidInput("There are no examples to train on. Give training data too.")
@@ -37,33 +45,47 @@ class Examples(msgspec.Struct, frozen=True):
         notes += [note for table in tables for note in table.notes]
         if unnamed := [Path(table.origin.source).name for table in tables if not table.named]:
             notes.append(f"No header, so columns go by position: {listed(unnamed)}.")
-        if label is None or (parts[0].label and len(model.columns) == 1):
-            label = parts[0].label
-        if label is None:
+        stated = as_names(parts[0].label)
+        if (
+            len(stated) > max(1, len(labels))
+            or not labels
+            or len(stated) == len(model.columns) == 1
+        ):
+            labels = stated
+        if not labels:
             raise InvalidInput(
                 f"Say with `label` (--label) which column of {model.origin.source} is to be "
                 f"predicted. {choices(model)}"
             )
+        keys = tuple(find_column(model, label, "label") for label in labels)
+        if len(set(keys)) < len(keys):
+            raise InvalidInput(f"`label` lists a column twice: {listed(labels)}. List each once.")
         named = [replace(part, table=table) for part, table in zip(parts, tables, strict=True)]
-        every = cls(named, model, find_column(model, label, "label"))
+        return cls(named, model, keys)._labelled(task, notes)
+
+    def _labelled(self, task: Task | None, notes: list[str]) -> "Examples":
+        """Without the rows that lack a label."""
         kept = []
-        for part, rows in zip(named, labelled_rows(every.labels, task), strict=True):
-            origin = part.table.origin
+        by_label = [labelled_rows(sites, task) for sites in self.labels]
+        for part, own in zip(self.parts, zip(*by_label, strict=True), strict=True):
+            origin, rows = part.table.origin, np.logical_and.reduce(own)
             if not rows.any():
-                name = model.columns[every.label].name
-                raise InvalidInput(f"No row of {origin.source} has a value for the label {name!r}.")
+                names = listed(repr(self.model.columns[key].name) for key in self.label_keys)
+                raise InvalidInput(f"No row of {origin.source} has a value for the label {names}.")
             if not rows.all():
                 lines = origin.lines[~rows]
+                why = "no label" if len(own) == 1 else "a label missing"
                 notes.append(
-                    f"{origin.source}: left out {counted(len(lines), 'row')} with no label "
-                    f"({origin.unit} {listed(lines)})."
+                    f"{origin.source}: left out {counted(len(lines), 'row')} with {why} "
+                    f"({origin.unit} {listed(lines[:8], of=len(lines))})."
                 )
             kept.append(part.take(rows))
-        return replace(every, parts=kept)
+        return replace(self, parts=kept)
 
     @property
-    def labels(self) -> list[Column]:
-        return self.column(self.label, "label")
+    def labels(self) -> list[list[Column]]:
+        """For each label, its column in each part."""
+        return [self.column(key, "label") for key in self.label_keys]
 
     @property
     def arrays(self) -> list[NDArray[Any]]:
@@ -71,10 +93,9 @@ class Examples(msgspec.Struct, frozen=True):
         found = [(part.x, part.table.origin.source) for part in self.parts if part.x is not None]
         return [as_batch(x, found[0][0].shape[1:], f"The examples of {name}") for x, name in found]
 
-    def keys(self, wanted: Iterable[str | int] | str | int, role: str) -> set[str]:
+    def keys(self, wanted: Names, role: str) -> set[str]:
         """The keys of the columns that a user listed as `role`."""
-        names = [wanted] if isinstance(wanted, str | int) else wanted
-        return {find_column(self.model, name, role) for name in names}
+        return {find_column(self.model, name, role) for name in as_names(wanted)}
 
     def column(self, key: str, role: str) -> list[Column]:
         """A column that every part must have."""

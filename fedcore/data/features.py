@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcore.data.normalizers import Normalizer
-from fedcore.data.tables.table import Column
+from fedcore.data.tables.cells import Match
+from fedcore.data.tables.column import Column
 
 # Chinese and Japanese put no spaces between words, so there each character counts as one.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
@@ -34,11 +35,12 @@ class Number(msgspec.Struct, frozen=True, tag="number"):
             out[:, 1] = missing
 
 
-class Category(msgspec.Struct, frozen=True, tag="category"):
+class Category(msgspec.Struct, frozen=True, omit_defaults=True, tag="category"):
     """One input for each known value. A missing or new value sets none."""
 
     column: str
     values: tuple[str, ...]
+    match: Match = "value"
 
     @property
     def names(self) -> list[str]:
@@ -46,7 +48,7 @@ class Category(msgspec.Struct, frozen=True, tag="category"):
 
     def encode(self, column: Column, out: NDArray[np.float32]) -> None:
         places = {value: place for place, value in enumerate(self.values)}
-        found = np.array([places.get(key, -1) for key in column.keys], np.int64)
+        found = column.keys_by(self.match).numbered(places)
         out[found >= 0, found[found >= 0]] = 1
 
 
@@ -62,7 +64,7 @@ class Words(msgspec.Struct, frozen=True, tag="words"):
 
     def encode(self, column: Column, out: NDArray[np.float32]) -> None:
         places = {word: place for place, word in enumerate(self.values)}
-        for row, text in enumerate(column.keys):
+        for row, text in enumerate(column.keys.tolist()):
             out[row, [places[word] for word in words(text) if word in places]] = 1
 
 

@@ -7,13 +7,15 @@ from torch.utils.data import TensorDataset
 
 from fedcore.clients import ClientData
 from fedcore.data.preprocessing import Preprocessing
+from fedcore.data.targets import LabelColumns
 
 
 class FederatedData(msgspec.Struct, frozen=True, kw_only=True):
     """A data set that is ready for a `Federation`.
 
     Every set is a `TensorDataset(x, y)`. `x` is float32. `y` holds int64 class numbers, or for
-    regression float32 z-scores in one column.
+    regression float32 z-scores in one column. With several label columns it has a float32 column
+    for each: 0 or 1, or a z-score.
     """
 
     clients: Mapping[str, ClientData]
@@ -37,13 +39,18 @@ class FederatedData(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def outputs(self) -> int:
         """The width of the model's last layer."""
-        return len(self.labels) or 1
+        return self.preprocessing.outputs
 
     @property
     def classification(self) -> bool:
         return bool(self.labels)
 
     @property
+    def multilabel(self) -> bool:
+        """Whether each output says yes or no to a label column of its own."""
+        return self.classification and isinstance(self.preprocessing.target, LabelColumns)
+
+    @property
     def labels(self) -> tuple[str, ...]:
-        """The name of each class; empty for regression."""
+        """The name of each class, or of each of several label columns; empty for regression."""
         return self.preprocessing.labels

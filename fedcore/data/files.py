@@ -1,14 +1,18 @@
 """Reading a user's file, with an error that says what is wrong with it."""
 
 import gzip
+import io
+import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 import chardet
 
+from fedcore.data import limits
 from fedcore.errors import InvalidInput
 
+ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError)
 UNICODE = (
     *("ascii", "utf-8", "utf-8-sig"),
     *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
@@ -42,11 +46,30 @@ def decoded(
 def read_bytes(path: Path) -> bytes:
     """The file's content, unpacked if it is gzipped."""
     try:
-        data = path.read_bytes()
+        limits.check_bytes(path, path.stat().st_size)
+        with path.open("rb") as file:
+            # A device or a pipe has no size, and may have no end.
+            data = file.read(-1 if path.is_file() else limits.MAX_STREAM + 1)
     except OSError as error:
         raise InvalidInput(f"{path} cannot be read: {error.strerror}.") from None
+    if not path.is_file() and len(data) > limits.MAX_STREAM:
+        raise InvalidInput(
+            f"{path} gives more than 1 GiB, the limit for a pipe. Save it as a file."
+        )
     try:
         # Browsers unpack a download and keep its name, so the bytes decide, not the suffix.
-        return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        return _unpacked(data, path) if data.startswith(b"\x1f\x8b") else data
     except (OSError, EOFError, zlib.error) as error:
         raise InvalidInput(f"{path} is damaged ({error}). Copy it again.") from None
+
+
+def _unpacked(data: bytes, path: Path) -> bytes:
+    """A large content is measured before it is kept, so that refusing it takes little memory."""
+    with gzip.open(packed := io.BytesIO(data)) as file:
+        start = file.read(limits.SMALL_BYTES)
+        while file.read(1 << 22):
+            limits.check_unpacked(path, file.tell(), packed.tell())
+        if (size := file.tell()) == len(start):
+            return start
+        file.seek(0)
+        return file.read(size)

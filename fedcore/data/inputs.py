@@ -7,47 +7,55 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcore.data import limits
 from fedcore.data.features import Feature
 from fedcore.data.normalizers import Normalization, Normalizer, fit_normalizer
 from fedcore.data.statistics import Summary
 from fedcore.data.tables.cells import name_key
+from fedcore.data.tables.column import Column
 from fedcore.data.tables.matching import by_position
 from fedcore.data.tables.options import TableOptions
-from fedcore.data.tables.table import Column, Table
+from fedcore.data.tables.table import Table
 from fedcore.data.wording import listed
 from fedcore.errors import InvalidInput
 
-_MOST_VALUES = 2**31
 
-
-class Columns(msgspec.Struct, frozen=True, tag="columns"):
+class Columns(msgspec.Struct, frozen=True, omit_defaults=True, tag="columns"):
     features: tuple[Feature, ...]
     header: tuple[str, ...]
     """Every column of the training table in its order, for rows that come without names."""
     label: str
     options: TableOptions
+    more_labels: tuple[str, ...] = ()
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return (self.label, *self.more_labels)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (sum(len(feature.names) for feature in self.features),)
 
     def match(self, table: Table) -> Table:
-        """A new table under the training table's names. It may leave the label out."""
+        """A new table under the training table's names. It may leave the labels out."""
         if not table.named or all(name.isdecimal() for name in self.header):
             if table.named and all(key.isdecimal() for key in table.columns):
                 return self._complete(table)
-            unlabelled = [name for name in self.header if name != self.label]
+            unlabelled = [name for name in self.header if name not in self.labels]
             names = unlabelled if len(table.columns) == len(unlabelled) else self.header
             return by_position(table, names, "the training table")
         return self._complete(table)
 
-    def encode(self, columns: Mapping[str, Column], rows: int) -> NDArray[np.float32]:
-        if rows * self.shape[0] > _MOST_VALUES:
+    def check_size(self, rows: int) -> None:
+        if 4 * rows * self.shape[0] > limits.MAX_BYTES:
             widest = max(self.features, key=lambda feature: len(feature.names))
             raise InvalidInput(
                 f"{rows:,} rows of {self.shape[0]:,} inputs would take more than 8 GiB. "
                 f"Use fewer rows, or list wide columns such as {widest.column!r} in `ignore`."
             )
+
+    def encode(self, columns: Mapping[str, Column], rows: int) -> NDArray[np.float32]:
+        self.check_size(rows)
         out, start = np.zeros((rows, *self.shape), np.float32), 0
         for feature in self.features:
             end = start + len(feature.names)
@@ -78,12 +86,12 @@ class Arrays(msgspec.Struct, frozen=True, tag="arrays"):
     """Whether values stay integers, as token numbers must."""
 
     @classmethod
-    def fit_images(cls, sites: Sequence[NDArray[Any]]) -> Self:
-        """Channels first, and values from 0 to 1."""
+    def fit_images(cls, sites: Sequence[NDArray[Any]], *, last: bool) -> Self:
+        """Channels first, and values from 0 to 1. `last` says that they come last for certain."""
         given, sites = sites[0].shape[1:], [x for x in sites if len(x)]
         low, high = min(0, *(x.min() for x in sites)), max(1, *(x.max() for x in sites))
         high = 255 if sites[0].dtype == np.uint8 and high > 1 else high
-        last = len(given) == 3 and given[2] <= 4 < given[0]
+        last = len(given) == 3 and (last or given[2] <= 4 < given[0])
         shape = (1, *given) if len(given) == 2 else (given[2], *given[:2]) if last else given
         return cls(given, shape, last, float(low), float(high))
 

@@ -1,14 +1,16 @@
 """Which rows are held out for testing, and which client each row belongs to."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcore.data.codes import match_of
 from fedcore.data.examples import Examples
 from fedcore.data.partition import IID, ByColumn, ByFile, Partitioner, Rows, rows_by_owner
+from fedcore.data.tables.cells import Match
+from fedcore.data.tables.column import Column
 from fedcore.data.targets import spellings
 from fedcore.data.wording import counted
 from fedcore.errors import InvalidInput
@@ -45,37 +47,62 @@ def find_sites(examples: Examples, partition: Partitioner, notes: list[str]) -> 
     if not isinstance(partition, ByColumn):
         names = {name: n for n, name in enumerate(dict.fromkeys(p.name for p in examples.parts))}
         return Sites(list(names), examples.by_row([names[part.name] for part in examples.parts]))
-    (key,) = examples.keys(partition.column, "partition")
-    columns = examples.column(key, "partition")
-    for column in columns:
-        if "" in column.keys:
-            raise column.fault(column.keys.index(""), "names no client. Fill it in")
-    spelled = spellings(columns, notes)
+    columns, match = _filled(examples, partition.column, "partition", "client")
+    spelled = spellings(columns, match, notes)
     numbers = {value: number for number, value in enumerate(spelled)}
-    owners = np.array([numbers[value] for column in columns for value in column.keys])
+    owners = np.concatenate([column.keys_by(match).numbered(numbers) for column in columns])
     return Sites(list(spelled.values()), owners)
 
 
-def hold_out(sites: Sites, classes: NDArray[Any], fraction: float, seed: int) -> NDArray[np.bool_]:
-    """The test rows: the same share of each class at each site, but never all of a site's rows."""
-    shuffled = numpy_generator(seed, "hold out").permutation(len(classes))
-    order = np.lexsort((shuffled, classes, sites.owners))
+def find_groups(examples: Examples, name: str | int) -> Rows:
+    """For each row the number of its group. One value is one group, in whichever files it is."""
+    columns, match = _filled(examples, name, "group", "group")
+    keys = [column.keys_by(match) for column in columns]
+    numbers = {key: n for n, key in enumerate(sorted({key for k in keys for key in k.levels}))}
+    return np.concatenate([each.numbered(numbers) for each in keys])
+
+
+def _filled(examples: Examples, name: str | int, role: str, of: str) -> tuple[list[Column], Match]:
+    (key,) = examples.keys(name, role)
+    columns = examples.column(key, role)
+    for column in columns:
+        if not (filled := column.keys.filled).all():
+            raise column.fault(int(filled.argmin()), f"names no {of}. Fill it in")
+    return columns, match_of(columns)
+
+
+def hold_out(
+    sites: Sites, classes: Rows, groups: Rows | None, fraction: float, seed: int
+) -> NDArray[np.bool_]:
+    """The test rows: the same share of each class at each site, but never all of a site's rows.
+
+    With `groups` it is a share of those, each of which counts as its first row.
+    """
+    units = slice(None) if groups is None else np.unique(groups, return_index=True)[1]
+    strata = (sites.owners * (classes.max() + 1) + classes)[units]
+    order = np.empty(len(strata), np.int64)
+    order[numpy_generator(seed, "hold out").permutation(len(order))] = np.arange(len(order))
+    order = order[strata[order].argsort(kind="stable")]
     is_test = np.empty(len(order), bool)
     is_test[order] = np.diff(np.floor(np.arange(len(order) + 1) * fraction + 0.5)) > 0
-    owners, first_rows = np.unique(sites.owners, return_index=True)
-    is_test[first_rows[~np.isin(owners, sites.owners[~is_test])]] = False
-    return is_test
+    groups = np.arange(len(order)) if groups is None else groups
+    training = np.bincount(sites.owners, ~is_test[groups])
+    if not training.all():
+        owners, first_rows = np.unique(sites.owners, return_index=True)
+        is_test[groups[first_rows[training[owners] == 0]]] = False
+    return is_test[groups]
 
 
 def deal(
     partition: Partitioner,
     sites: Sites,
     strata: Rows,
+    groups: Rows | None,
     training: NDArray[np.bool_],
     clients: int | None,
     seed: int,
 ) -> dict[str, Rows]:
-    """Each client's training rows."""
+    """Each client's training rows. A partition that is drawn keeps each group whole."""
     if isinstance(partition, ByColumn | ByFile):
         shares = sites.share(training)
         if clients not in (None, len(shares)):
@@ -84,7 +111,18 @@ def deal(
             )
         return shares
     rows = np.flatnonzero(training)
-    count = min(_DEFAULT_CLIENTS, len(rows)) if clients is None else clients
-    return {
-        name: rows[own] for name, own in partition.split(strata[rows], count, seed=seed).items()
-    }
+    if groups is None:
+        count = min(_DEFAULT_CLIENTS, len(rows)) if clients is None else clients
+        return {n: rows[own] for n, own in partition.split(strata[rows], count, seed=seed).items()}
+    _, first_rows, group_of = np.unique(groups[rows], return_index=True, return_inverse=True)
+    count = min(_DEFAULT_CLIENTS, len(first_rows)) if clients is None else clients
+    if count > len(first_rows):
+        raise InvalidInput(
+            f"There are more clients ({count:,}) than groups to train on ({len(first_rows):,}). "
+            f"Ask for at most {len(first_rows):,} clients."
+        )
+    dealt = partition.split(strata[rows[first_rows]], count, seed=seed)
+    owners = np.empty(len(first_rows), np.int64)
+    for number, own in enumerate(dealt.values()):
+        owners[own] = number
+    return {n: rows[own] for n, own in zip(dealt, rows_by_owner(owners[group_of]), strict=True)}

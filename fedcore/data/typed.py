@@ -9,12 +9,15 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcore.data.codes import match_of
 from fedcore.data.inference import holds_numbers
+from fedcore.data.schema.mapping import ColumnMap
 from fedcore.data.sources.objects import read_object
+from fedcore.data.tables.column import Column
 from fedcore.data.tables.formats import read_table
 from fedcore.data.tables.matching import find_column
 from fedcore.data.tables.options import TableOptions
-from fedcore.data.tables.table import Column
+from fedcore.data.tables.table import Table
 from fedcore.data.targets import spellings
 from fedcore.errors import InvalidInput
 
@@ -43,15 +46,13 @@ def read_columns(
     *,
     categorical: Collection[str] = (),
     table: TableOptions | None = None,
+    column_map: ColumnMap | None = None,
 ) -> TypedTable:
-    """The columns `names` of a file or a DataFrame, under those names; by default all."""
-    options = table or TableOptions()
-    if isinstance(source, str | PathLike):
-        found = read_table(Path(source).expanduser(), options, names or ())
-    elif hasattr(source, "columns"):
-        found = read_object("The table", source, options)[0].table
-    else:
-        raise InvalidInput(f"A table is a path or a DataFrame, not a {type(source).__name__}.")
+    """The columns `names` of a file, a DataFrame or a `Table`; by default all."""
+    found = _table_of(source, names or (), table or TableOptions())
+    if column_map is not None:
+        column_map.check_sources(found)
+        found = column_map.apply(found)
     if names is None:
         wanted = {column.name: key for key, column in found.columns.items()}
     else:
@@ -62,11 +63,26 @@ def read_columns(
     return TypedTable(columns, len(found), tuple(notes))
 
 
+def read_text(source: Any, name: str | int, *, table: TableOptions | None = None) -> list[str]:
+    """One column's cells as they are written."""
+    found = _table_of(source, [str(name)], table or TableOptions())
+    return found.columns[find_column(found, name, "id")].texts.tolist()
+
+
+def _table_of(source: Any, names: Sequence[str], options: TableOptions) -> Table:
+    if isinstance(source, Table):
+        return source
+    if isinstance(source, str | PathLike):
+        return read_table(Path(source).expanduser(), options, names)
+    if hasattr(source, "columns"):
+        return read_object("The table", source, options)[0].table
+    raise InvalidInput(f"A table is a path or a DataFrame, not a {type(source).__name__}.")
+
+
 def _typed(column: Column, coded: bool, notes: list[str]) -> NDArray[np.float64] | Categories:
-    if not coded and (holds_numbers([column]) or not any(column.keys)):
+    if not coded and (holds_numbers([column]) or not column.keys.filled.any()):
         return column.numbers
-    spelled = spellings([column], notes)
+    spelled = spellings([column], match := match_of([column]), notes)
     spelled.pop("", None)
-    places = {key: place for place, key in enumerate(spelled)}
-    codes = np.array([places.get(key, -1) for key in column.keys], np.int64)
+    codes = column.keys_by(match).numbered({key: place for place, key in enumerate(spelled)})
     return Categories(tuple(spelled.values()), tuple(spelled), codes)

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,12 @@ from fedcore.data.files import decoded
 from fedcore.errors import InvalidInput
 
 MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+
+_TOO_DEEP = f"Its keys, lists or tables are nested too deeply: the limit is {MAX_DEPTH} levels."
+_TOO_LARGE = "must lie between -2**63 and 2**63 - 1"
+_NAME = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_DEEP_KEY = re.compile(rf"(?m)(?:^|[\[{{,])[ \t]*+(?:{_NAME}[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}")
 
 _HINTS = {
     r"[\u2018\u2019\u201c\u201d]": 'Use straight quotes ("), not curly ones.',
@@ -36,9 +43,7 @@ def read_toml(path: Path, kind: str = "experiment") -> dict[str, Any]:
         raise InvalidInput(f"This is over 1 MiB, so not the {kind} file. Give data with --data.")
     lines = re.split(r"\r\n?|\n", decoded(raw, "This file", legacy=["cp1252"])[0])
     try:
-        return tomllib.loads("\n".join(lines))
-    except RecursionError:
-        raise InvalidInput("Its lists or tables are nested too deeply.") from None
+        return parse_toml("\n".join(lines))
     except tomllib.TOMLDecodeError as error:
         at = re.search(r"at line (\d+)", str(error))
         line = lines[int(at[1]) - 1 if at else -1].strip(" \t")
@@ -46,3 +51,33 @@ def read_toml(path: Path, kind: str = "experiment") -> dict[str, Any]:
         if path.suffix.lower() != ".toml":
             hint = "If this file is data, give it with --data."
         raise InvalidInput(f"This is not valid TOML: {error}: {line[:80]!r}. {hint}") from None
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """`tomllib.loads` within the limits. Its time grows with the square of a key's dots."""
+    if _DEEP_KEY.search(text):
+        raise InvalidInput(_TOO_DEEP)
+    try:
+        table = tomllib.loads(text)
+    except RecursionError:
+        raise InvalidInput(_TOO_DEEP) from None
+    except tomllib.TOMLDecodeError:
+        raise
+    except ValueError:  # Python refuses to read an integer of thousands of digits.
+        raise InvalidInput(f"A whole number {_TOO_LARGE}.") from None
+    check_limits(table)
+    return table
+
+
+def check_limits(value: object, keys: tuple[str, ...] = (), depth: int = 0) -> None:
+    """Refuse nesting and integers that a run's log could not hold."""
+    if depth > MAX_DEPTH:
+        raise InvalidInput(_TOO_DEEP)
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            check_limits(item, (*keys, str(key)), depth + 1)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            check_limits(item, keys, depth + 1)
+    elif isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise InvalidInput(f"{'.'.join(keys)} is too large: a whole number {_TOO_LARGE}.")

@@ -191,10 +191,16 @@ def test_real_text_loses_no_rows(data_dir):
 
 
 def test_a_plain_table_needs_no_optional_package(table):
-    code = (
-        f"import sys, fedcore.data; fedcore.data.load({str(table)!r}, label=7); "
-        "print(*{name.split('.')[0] for name in sys.modules})"
-    )
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    optional = {"pandas", "pyarrow", "h5py", "datasets", "python_calamine", "transformers"}
-    assert not optional.intersection(done.stdout.split())
+    optional = ["pandas", "PIL", "h5py", "datasets", "python_calamine", "transformers"]
+    code = f"""
+import sys
+class Absent:
+    def find_spec(name, path, target=None):
+        if name in {optional}:
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, Absent)
+import fedcore.data
+print(fedcore.data.load({str(table)!r}, label=7).examples)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "60\n", done.stderr

@@ -6,11 +6,12 @@ from typing import Literal
 
 from msgspec import Struct
 
+from fedcore.data.codes import match_among
 from fedcore.data.features import Category, Feature, Number
 from fedcore.data.normalizers import ZScore
 from fedcore.data.preprocessing import Preprocessing
 from fedcore.data.schema.mapping import MAPPED_VERSION, MappedColumns, scale_of_range
-from fedcore.data.tables.cells import MISSING, as_text, name_key, value_key
+from fedcore.data.tables.cells import MISSING, Match, as_text, key_of, name_key
 from fedcore.data.tables.options import TableOptions
 from fedcore.data.targets import Classes, Quantity
 from fedcore.errors import InvalidInput, NewerFormat
@@ -47,7 +48,12 @@ class SchemaColumn(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def keys(self) -> tuple[str, ...]:
-        return tuple(value_key(as_text(each)) for each in self.categories)
+        match = self.match
+        return tuple(key_of(as_text(each), match) for each in self.categories)
+
+    @property
+    def match(self) -> Match:
+        return match_among([list(map(as_text, self.categories))])
 
     @property
     def prior(self) -> ZScore | None:
@@ -112,12 +118,14 @@ class Schema(Struct, frozen=True, kw_only=True):
 
         def feature(name: str) -> Feature:
             if keys := self.columns[name].keys:
-                return Category(name, keys)
+                return Category(name, keys, self.columns[name].match)
             return Number(name, scale(name), scale(name).mean, flagged=True)
 
         label = self.columns[self.label]
         classes = Classes(
-            tuple(map(as_text, label.categories)), {key: n for n, key in enumerate(label.keys)}
+            tuple(map(as_text, label.categories)),
+            {key: n for n, key in enumerate(label.keys)},
+            label.match,
         )
         inputs = MappedColumns(
             tuple(feature(name) for name in self.columns if name != self.label),

@@ -6,12 +6,15 @@ import numpy as np
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from fedcore.data.codes import match_among, twins
 from fedcore.data.inputs import Columns
 from fedcore.data.normalizers import ZScore
-from fedcore.data.tables.cells import as_text, name_key, value_key
+from fedcore.data.tables.cells import as_text, key_of, name_key
+from fedcore.data.tables.column import Column
+from fedcore.data.tables.conversion import as_texts
 from fedcore.data.tables.matching import by_position, choices, find_column
 from fedcore.data.tables.options import TableOptions
-from fedcore.data.tables.table import TEXT, Column, Table
+from fedcore.data.tables.table import Table
 from fedcore.data.wording import counted, listed
 from fedcore.errors import InvalidInput
 from fedcore.settings.checks import did_you_mean, number
@@ -40,7 +43,8 @@ class ColumnRule(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise InvalidInput("multiply cannot be 0. To leave a column out, set absent = true.")
         if self.absent and (self.source is not None or self.recode or self.converts):
             raise InvalidInput("An absent column takes no other setting. Remove one or the other.")
-        if len({value_key(value) for value in self.recode}) < len(self.recode):
+        match = "code" if twins(self.recode) else "value"
+        if len({key_of(value, match) for value in self.recode}) < len(self.recode):
             raise InvalidInput("recode lists a value twice, in two spellings. Keep one.")
 
     @property
@@ -49,8 +53,7 @@ class ColumnRule(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def apply(self, column: Column) -> Column:
         if self.recode:
-            meanings = {value_key(old): as_text(new) for old, new in self.recode.items()}
-            column = _recoded(column, meanings)
+            column = _recoded(column, self.recode)
         if self.converts:
             column = _with_numbers(column, column.numbers * self.multiply + self.add)
         return column
@@ -74,6 +77,12 @@ class ColumnMap(Struct, frozen=True, kw_only=True, omit_defaults=True):
             for gone in (source, name_key(name)):
                 columns.pop(gone or "", None)
         return replace(table, columns=columns | made)
+
+    def check_sources(self, table: Table, *, optional: Collection[str] = ()) -> None:
+        """Refuse a rule whose column the table lacks, unless the rule's name is `optional`."""
+        for name, rule in self.rules.items():
+            if rule.source is not None and name_key(name) not in map(name_key, optional):
+                find_column(table, rule.source, f"columns.{name}.from")
 
     def left_out(self, table: Table) -> set[str]:
         """The keys of the columns that `apply` does not give, on purpose."""
@@ -113,15 +122,12 @@ class MappedColumns(Columns, frozen=True, tag="mapped-columns"):
 
     def translate(self, table: Table, notes: list[str]) -> tuple[Table, set[str]]:
         """The table under the run's names, and the keys of the columns left empty on purpose."""
-        for name, rule in self.column_map.rules.items():
-            # Rows to predict on need no label.
-            if rule.source is not None and name_key(name) != name_key(self.label):
-                find_column(table, rule.source, f"columns.{name}.from")
+        self.column_map.check_sources(table, optional=self.labels)  # A prediction needs no label.
         by_name = table.named and not all(name.isdecimal() for name in self.header)
         column_map = self.column_map if by_name else self._by_position(table)
         left_out = column_map.left_out(table)
         columns = dict(column_map.apply(table).columns)
-        for name in (*(feature.column for feature in self.features), self.label):
+        for name in (*(feature.column for feature in self.features), *self.labels):
             if (key := name_key(name)) in left_out:
                 columns[key] = Column(name, np.full(len(table), np.nan), table.origin)
             elif key in columns and name in self.ranges:
@@ -136,9 +142,9 @@ class MappedColumns(Columns, frozen=True, tag="mapped-columns"):
         claimed = {_key_in(table, r.source) for r in rules.values() if r.source is not None}
         free = {key: column for key, column in table.columns.items() if key not in claimed}
         names = [name for name, rule in rules.items() if rule.source is None and not rule.absent]
-        if len(free) == len(names) - 1 and self.label in names:
-            rules[self.label] = ColumnRule(absent=True)
-            names.remove(self.label)
+        if len(free) == len(unlabelled := [name for name in names if name not in self.labels]):
+            rules |= {name: ColumnRule(absent=True) for name in names if name in self.labels}
+            names = unlabelled
         if names:
             by_position(replace(table, columns=free), names, "the run")
         for name, key in zip(names, free, strict=False):
@@ -157,12 +163,15 @@ def _key_in(table: Table, wanted: str | int) -> str | None:
     return keys[int(key) - 1] if key.isdecimal() and 1 <= int(key) <= len(keys) else None
 
 
-def _recoded(column: Column, meanings: Mapping[str, str]) -> Column:
-    keys = dict(zip(column.texts, column.keys, strict=True))
-    texts = {text: meanings.get(value_key(text), key and text) for text, key in keys.items()}
+def _recoded(column: Column, recode: Mapping[str, object]) -> Column:
+    texts = column.texts
+    match = "code" if twins(recode) else match_among([texts.levels], column.name)
+    meanings = {key_of(old, match): as_text(new) for old, new in recode.items()}
+    filled = texts.counts(column.keys.filled)
+    levels = [meanings.get(key_of(t, match), t if t in filled else "") for t in texts.levels]
     # The file's signs for "missing" are spent: a 0 that a rule gives is a value.
     origin = replace(column.origin, options=replace(column.origin.options, missing=()))
-    return Column(column.name, np.array([texts[text] for text in column.texts], TEXT), origin)
+    return Column(column.name, as_texts(levels).take(texts.codes), origin)
 
 
 def _with_numbers(column: Column, values: np.ndarray) -> Column:

@@ -55,7 +55,8 @@ def _misfits(
             if filled and not by_range:
                 yield from _far_values(feature, values)
         else:
-            counts = Counter(key for key in column.keys if key)
+            keys = column.keys_by(feature.match) if isinstance(feature, Category) else column.keys
+            counts = keys.counts(keys.filled)
             filled = bool(counts)
             if isinstance(feature, Category):
                 yield from _unknown_categories(feature, counts, len(table))

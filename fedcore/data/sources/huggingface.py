@@ -43,7 +43,8 @@ def read_dataset(name: str, dataset: Any, options: TableOptions) -> list[Part]:
         if split in dataset:
             part = _read_split(name, f"{name} ({split})", dataset[split], options)
             labels = [c for c in part.table.columns.values() if c.name == part.label]
-            if not labels or any(labels[0].keys):  # benchmarks often withhold their test labels
+            # Benchmarks often withhold their test labels.
+            if not labels or labels[0].keys.filled.any():
                 return [*parts, replace(part, is_test=True)]
     return parts
 
@@ -58,7 +59,8 @@ def _read_split(name: str, source: str, split: Any, options: TableOptions) -> Pa
     columns = arrow_columns(split.select_columns(plain).with_format("arrow")[:])
     classes = {key: kind.names for key, kind in features.items() if isinstance(kind, ClassLabel)}
     for key, names in classes.items():
-        columns[key] = [names[int(number)] if number >= 0 else None for number in columns[key]]
+        numbers = columns[key].fill_null(-1).to_pylist()
+        columns[key] = [names[number] if number >= 0 else None for number in numbers]
     label = "label" if "label" in columns else next(iter(classes)) if len(classes) == 1 else None
     arrays = [key for key in features if key not in plain]
     if len(arrays) > 1:

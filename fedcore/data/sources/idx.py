@@ -5,12 +5,15 @@ import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from tokenize import TokenError
+from typing import IO, Any
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from fedcore.data import limits
 from fedcore.data.files import read_bytes
 from fedcore.data.sources.part import Part
 from fedcore.data.tables.options import TableOptions
@@ -67,22 +70,42 @@ def read_array(path: Path) -> NDArray[Any]:
     """The array in an IDX or .npy file."""
     data = read_bytes(path)
     if data.startswith(b"\x93NUMPY"):
-        try:
-            return np.asarray(np.load(io.BytesIO(data), allow_pickle=False))
-        except (ValueError, EOFError) as error:
-            raise InvalidInput(f"{path} is not a plain array ({error}).") from None
+        return read_npy(io.BytesIO(data), len(data), str(path))
     if len(data) < 4 or data[:2] != b"\0\0" or data[2] not in _DTYPES or not data[3]:
         raise InvalidInput(f"{path} is not an IDX file: it starts with {data[:16]!r}.")
     dtype, start = np.dtype(_DTYPES[data[2]]), 4 + 4 * data[3]
     shape = [int.from_bytes(data[at : at + 4], "big") for at in range(4, start, 4)]
-    expected = start + math.prod(shape) * dtype.itemsize
-    if len(data) != expected:
-        raise InvalidInput(
-            f"{path} holds {len(data):,} bytes, but its header promises {expected:,}. "
-            "Copy it again."
-        )
+    limits.array_bytes(path, shape, dtype.itemsize)
+    if len(data) != (expected := start + math.prod(shape) * dtype.itemsize):
+        raise _broken_promise(path, len(data), expected)
     values = np.frombuffer(data, dtype, offset=start).reshape(shape)
     return values.astype(dtype.newbyteorder("="), copy=False)
+
+
+def read_npy(file: IO[bytes], size: int, what: str) -> NDArray[Any]:
+    """NumPy takes the memory that a header declares before it reads a value, so that is checked."""
+    try:
+        short = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(file)
+        if dtype.hasobject:
+            raise InvalidInput(
+                f"{what} holds Python objects, which are never unpickled. Save plain arrays."
+            )
+        limits.array_bytes(what, shape, dtype.itemsize)
+        if size < (expected := file.tell() + math.prod(shape) * dtype.itemsize):
+            raise _broken_promise(what, size, expected)
+        file.seek(0)
+        return np.asarray(npy.read_array(file, allow_pickle=False))
+    except InvalidInput:
+        raise
+    except (ValueError, TypeError, EOFError, RecursionError, TokenError) as error:
+        raise InvalidInput(f"{what} is not a plain array ({error}). Save it again.") from None
+
+
+def _broken_promise(what: object, size: int, expected: int) -> InvalidInput:
+    return InvalidInput(
+        f"{what} holds {size:,} bytes, but its header promises {expected:,}. Copy it again."
+    )
 
 
 def _images(source: str, x: NDArray[Any], y: NDArray[Any]) -> Part:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from msgspec.structs import replace
 
 from fedcore.data.sources.huggingface import open_dataset, read_dataset
+from fedcore.data.sources.images import ImageForm
 from fedcore.data.sources.objects import read_object
 from fedcore.data.sources.part import Part
 from fedcore.data.sources.paths import read_paths, short_names
@@ -18,12 +19,18 @@ from fedcore.errors import InvalidInput
 
 Source: TypeAlias = str | PathLike[str] | Sequence[str | PathLike[str]] | Callable[[], Any]
 
+_ANY_FORM = ImageForm()
 _FUNCTION = re.compile(r"[\w.]{2,}:[\w.]+")
 
 
 def read_source(
-    source: Source, label: str | None, options: TableOptions, notes: list[str]
+    source: Source,
+    labels: Sequence[str] | None,
+    options: TableOptions,
+    notes: list[str],
+    form: ImageForm = _ANY_FORM,
 ) -> list[Part]:
+    """`labels` are the columns to predict, or None if they are not known here."""
     if callable(source):
         return read_object(getattr(source, "__name__", "The data"), source(), options)
     entries = [source] if isinstance(source, str | PathLike) else source
@@ -37,14 +44,14 @@ def read_source(
             return read_dataset(name, open_dataset(name.removeprefix("hf:")), options)
         if _FUNCTION.fullmatch(name):
             return read_object(name, _function(name)(), options)
-    return short_names(read_paths(entries, label, options, notes))
+    return short_names(read_paths(entries, labels, options, form, notes))
 
 
 def read_test_source(
-    source: Source, label: str | None, options: TableOptions, notes: list[str]
+    source: Source, labels: Sequence[str], options: TableOptions, notes: list[str], form: ImageForm
 ) -> list[Part]:
     """The source's test parts if it has any, and otherwise all of it."""
-    parts = read_source(source, label, options, notes)
+    parts = read_source(source, labels, options, notes, form)
     return [p for p in parts if p.is_test] or [replace(part, is_test=True) for part in parts]
 
 

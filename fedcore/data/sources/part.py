@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from fedcore.data import limits
 from fedcore.data.tables.options import TableOptions
 from fedcore.data.tables.table import Table
 from fedcore.errors import InvalidInput
@@ -22,12 +23,15 @@ class Part(msgspec.Struct, frozen=True):
     x: NDArray[Any] | None = None
     """The inputs, unless they are the table's other columns."""
     is_test: bool = False
-    label: str | None = None
-    """The label's column, where the source itself says."""
+    label: str | tuple[str, ...] | None = None
+    """The label's column or columns, where the source itself says."""
     classes: tuple[str, ...] | None = None
-    """The classes in their order, where the source itself says."""
+    """The classes in their order, where the source says; empty if it only says that there are."""
     prepared: bool = False
     """Whether `x` comes from the user's own code, and must be left as it is."""
+    named: bool = False
+    """Whether `name` is the client's own, and not a path to shorten."""
+    from_images: bool = False
 
     @classmethod
     def of_arrays(
@@ -39,11 +43,12 @@ class Part(msgspec.Struct, frozen=True):
         if x.dtype.kind not in "biuf" or not x.ndim:
             raise InvalidInput(f"The inputs of {source} must be rows of numbers, not {x.dtype}.")
         label = next(iter(columns))
-        values = {**columns, label: _one_label_each(np.asarray(columns[label]), source)}
-        table = Table.of_values(source, values, options)
+        labels = _label_columns(label, np.asarray(columns[label]), source)
+        others = {key: values for key, values in columns.items() if key != label}
+        table = Table.of_values(source, labels | others, options)
         if len(table) != len(x):
             raise InvalidInput(f"{source} has {len(x):,} examples but {len(table):,} labels.")
-        return cls(name, table, x, label=label)
+        return cls(name, table, x, label=label if len(labels) == 1 else tuple(labels))
 
     def take(self, rows: NDArray[np.bool_]) -> "Part":
         if rows.all():
@@ -53,12 +58,17 @@ class Part(msgspec.Struct, frozen=True):
         )
 
 
-def _one_label_each(y: NDArray[Any], source: str) -> NDArray[Any]:
+def _label_columns(name: str, y: NDArray[Any], source: str) -> dict[str, NDArray[Any]]:
     if y.ndim == 1 or y.shape[1:] == (1,):
-        return y.reshape(-1)
-    if y.ndim == 2 and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
-        return np.asarray(y.argmax(axis=1))
+        return {name: y.reshape(-1)}
+    flags = y.ndim == 2 and np.isin(y, (0, 1)).all()
+    if flags and (y.sum(axis=1) == 1).all():
+        return {name: y.argmax(axis=1)}
+    # Rows of other whole numbers are more likely sequences than quantities.
+    if y.size and (flags or (y.ndim == 2 and y.dtype.kind == "f")):
+        limits.check_columns(f"The labels of {source}", y.shape[1])
+        return {f"{name} {n}": column.astype(np.float64) for n, column in enumerate(y.T, start=1)}
     raise InvalidInput(
-        f"The labels of {source} have the shape {y.shape}. Give one label for each example, "
-        "or pass such data to Federation as `clients`."
+        f"The labels of {source} have the shape {y.shape}. Give each example one label, or one "
+        "row of 0 and 1 or of floats, or pass such data to Federation as `clients`."
     )

@@ -6,8 +6,8 @@ That is how spreadsheets count, so a date that lost its format on export keeps i
 import re
 from datetime import UTC, datetime, timedelta
 
-_EPOCH = datetime(1899, 12, 30)
-_ORDERS = ("day-first", "month-first")
+EPOCH = datetime(1899, 12, 30)
+ORDERS = ("day-first", "month-first")
 # Not from `calendar`, whose names follow the host's locale.
 _MONTHS = (
     *("january", "february", "march", "april", "may", "june", "july"),
@@ -24,7 +24,7 @@ def readings(text: str) -> dict[str, float]:
     """The value of `text` under each order of day and month that makes a date of it."""
     if _ISO.match(text):
         try:
-            return dict.fromkeys(_ORDERS, _days(datetime.fromisoformat(text)))
+            return dict.fromkeys(ORDERS, _days(datetime.fromisoformat(text)))
         except ValueError:
             pass
     text, time = text.lower(), timedelta()
@@ -33,7 +33,7 @@ def readings(text: str) -> dict[str, float]:
         time = timedelta(hours=hours, minutes=int(clock[2]), seconds=float(clock[3] or 0))
         text = text[: clock.start()].rstrip(",")
         if not text:
-            return dict.fromkeys(_ORDERS, time / timedelta(days=1))
+            return dict.fromkeys(ORDERS, time / timedelta(days=1))
     found = {}
     for order, (year, month, day) in _fields(text).items():
         century = 0 if len(year) == 4 else 2000 if int(year) < 69 else 1900
@@ -49,19 +49,19 @@ def _fields(text: str) -> dict[str, tuple[str, str, str]]:
     if numeric := _NUMERIC.fullmatch(text):
         first, mark, second, last = numeric.groups()
         if len(first) == 4:
-            return dict.fromkeys(_ORDERS, (first, second, last))
+            return dict.fromkeys(ORDERS, (first, second, last))
         if len(last) == 1:  # a version, such as 1.2.3
             return {}
         if mark == ".":  # no country puts the month first with dots
-            return dict.fromkeys(_ORDERS, (last, second, first))
+            return dict.fromkeys(ORDERS, (last, second, first))
         return {"day-first": (last, second, first), "month-first": (last, first, second)}
     if named := _DAY_MONTH.fullmatch(text) or _MONTH_DAY.fullmatch(text):
         for number, month in enumerate(_MONTHS, start=1):
             if month.startswith(named["month"]):
-                return dict.fromkeys(_ORDERS, (named["year"], str(number), named["day"]))
+                return dict.fromkeys(ORDERS, (named["year"], str(number), named["day"]))
     return {}
 
 
 def _days(moment: datetime) -> float:
-    epoch = _EPOCH.replace(tzinfo=UTC) if moment.tzinfo else _EPOCH
+    epoch = EPOCH.replace(tzinfo=UTC) if moment.tzinfo else EPOCH
     return (moment - epoch) / timedelta(days=1)

@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import median_high
 
 from fedcore.data.tables import cells as spelling
-from fedcore.data.tables.delimited import Row
+from fedcore.data.tables.grid import Row
 from fedcore.errors import InvalidInput
 
 _LONGEST_PREAMBLE = 100

@@ -1,63 +1,80 @@
 """From a file's rows to a table: the names, the data, and a note on each line that is neither."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import islice
 
 import numpy as np
+from numpy.typing import NDArray
+from pyarrow import compute as pc
 
+from fedcore.data import limits
 from fedcore.data.tables import cells as spelling
 from fedcore.data.tables import numerals
-from fedcore.data.tables.delimited import Row
+from fedcore.data.tables.column import Origin
+from fedcore.data.tables.grid import Grid, Row, fitted
 from fedcore.data.tables.header import Profile, find_header
 from fedcore.data.tables.options import TableOptions
-from fedcore.data.tables.table import TEXT, Origin, Table
+from fedcore.data.tables.table import Table
 from fedcore.data.wording import listed
 from fedcore.errors import InvalidInput
 
-_HEAD_ROWS = 300
-_CHUNK_CELLS = 1 << 18
+_HEAD_ROWS, _HEAD_CELLS, _FEWEST_HEAD_ROWS = 300, 300_000, 20
+_LONGEST_FOOTER = 100
 _TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt", "mean", "average"}
 
 
 def lay_out(
     source: str,
     rows: Iterable[Row],
+    grid_of: Callable[[int], Grid],
     options: TableOptions,
     *,
     names: Collection[str],
     separator: str | None,
     notes: Sequence[str],
 ) -> Table:
-    """Read `rows`, which were split at `separator`, or come from a workbook if that is None."""
+    """The first `rows` show the layout, and `grid_of` gives all rows at that width.
+
+    They were split at `separator`, or come from a workbook if that is None.
+    """
     unit = "line" if separator else "row"
-    rest = (row for row in rows if any(map(str.strip, row[1])))
-    head = [(line, [cell.strip() for cell in cells]) for line, cells in islice(rest, _HEAD_ROWS)]
-    if not head:
-        raise InvalidInput(f"{source} is empty. Export it again.")
+    head = _head(rows, source)
     profile = Profile([cells for _, cells in head])
     at = find_header(head, profile, names, options.header, source)
     start = _first_data_row(head, profile, at)
-    aside = [row for index, row in enumerate(head[:start]) if index != at]
-    header = None if at is None else head[at][1]
-    body = _data_rows(chain(head[start:], rest), profile, header, aside)
-
-    lines, blocks = [], []
-    while chunk := list(islice(body, _CHUNK_CELLS // profile.width + 1)):
-        lines += [line for line, _ in chunk]
-        fitted = [_fit(row, profile, f"{source}, {unit}") for row in chunk]
-        blocks.append(np.strings.strip(np.array(fitted, TEXT)))
-    if not blocks:
+    if start == len(head):
         raise InvalidInput(f"{source} has no rows of data. Export it again.")
-    columns = [np.concatenate([block[:, i] for block in blocks]) for i in range(profile.width)]
 
-    notes = list(notes)
-    if at is not None:
-        header = _names(head[at], head[start:], profile, f"{source}, {unit}")
-    if aside:
-        skipped = [f"{unit} {n} ({next(filter(None, cells))[:30]!r})" for n, cells in aside]
-        notes.append(f"{source}: skipped as not data: {listed(skipped)}.")
-    decimal = _decimal_mark(head[start:], separator)
-    return Table.of(Origin(source, np.array(lines), options, unit, decimal), header, columns, notes)
+    grid = grid_of(profile.width)
+    below = (grid.lines >= head[start][0]) & ~grid.blank
+    skipped = _no_data(grid, below, profile, None if at is None else head[at][1])
+    body = grid.take(below & ~skipped)
+    if not len(body.lines):
+        raise InvalidInput(f"{source} has no rows of data. Export it again.")
+    if (misfits := (body.sizes < profile.needed) | (body.sizes > profile.width)).any():
+        first = int(misfits.argmax())
+        raise _misfit(f"{source}, {unit} {body.lines[first]}", int(body.sizes[first]), profile)
+    header = None if at is None else _names(head[at], head[start:], profile, f"{source}, {unit}")
+
+    aside = [row for index, row in enumerate(head[:start]) if index != at]
+    count = len(aside) + int(skipped.sum())
+    aside += map(grid.row, np.flatnonzero(skipped)[:8])
+    shown = [f"{unit} {n} ({next(filter(None, cells), '')[:30]!r})" for n, cells in aside]
+    notes = [*notes, *[f"{source}: skipped as not data: {listed(shown, of=count)}."] * bool(aside)]
+    origin = Origin(source, body.lines, options, unit, _decimal_mark(head[start:], separator))
+    return Table.of(origin, header, body.columns, notes)
+
+
+def _head(rows: Iterable[Row], source: str) -> list[Row]:
+    head, size = [], 0
+    for line, cells in islice((row for row in rows if "".join(row[1]).strip()), _HEAD_ROWS):
+        limits.check_columns(source, len(cells))
+        head.append((line, [cell.strip() for cell in cells]))
+        if (size := size + len(cells)) > _HEAD_CELLS and len(head) >= _FEWEST_HEAD_ROWS:
+            break
+    if not head:
+        raise InvalidInput(f"{source} is empty. Export it again.")
+    return head
 
 
 def _first_data_row(head: Sequence[Row], profile: Profile, header: int | None) -> int:
@@ -74,28 +91,31 @@ def _first_data_row(head: Sequence[Row], profile: Profile, header: int | None) -
     return 0
 
 
-def _data_rows(
-    rows: Iterable[Row], profile: Profile, header: list[str] | None, aside: list[Row]
-) -> Iterator[Row]:
-    """Leave out comments, repeats of the header, and remarks or totals below the last row."""
-    maybe_footer: list[Row] = []
-    for row in rows:
-        cells = row[1]
-        if cells == header or (len(cells) < profile.needed and cells[0].startswith("#")):
-            aside.append(row)
-        elif _could_be_footer(cells, profile):
-            maybe_footer.append(row)
-        else:
-            yield from maybe_footer
-            maybe_footer.clear()
-            yield row
-    aside += maybe_footer
+def _no_data(
+    grid: Grid, among: NDArray[np.bool_], profile: Profile, header: list[str] | None
+) -> NDArray[np.bool_]:
+    """Comments, repeats of the header, and remarks or totals below the last row."""
+    found = among & (grid.sizes < profile.needed)
+    if found.any():
+        found &= np.asarray(pc.starts_with(grid.columns[0], "#"))
+    if header is not None:
+        repeats = among.copy()
+        for column, name in zip(grid.columns, header, strict=False):
+            if repeats.any():
+                repeats &= np.asarray(pc.equal(column, name))
+        found |= repeats
+    others = np.flatnonzero(among & ~found)
+    for index in others[grid.lines[others].argsort(kind="stable")][::-1][:_LONGEST_FOOTER]:
+        if not _could_be_footer(grid.row(index)[1], profile):
+            break
+        found[index] = True
+    return found
 
 
 def _could_be_footer(cells: list[str], profile: Profile) -> bool:
     if len(cells) == 1:
         return profile.needed > 1
-    first = next(filter(None, cells))
+    first = next(filter(None, cells), "")
     if len(cells) - cells.count("") == 1 and profile.filled > 2:
         return not spelling.readings(first)
     column = cells.index(first)
@@ -103,16 +123,11 @@ def _could_be_footer(cells: list[str], profile: Profile) -> bool:
     return is_total and column < profile.width and profile.counts[column][first.strip()] <= 1
 
 
-def _fit(row: Row, profile: Profile, place: str) -> list[str]:
-    line, cells = row
-    if len(cells) == profile.width:
-        return cells
-    if len(cells) < profile.needed or any(map(str.strip, cells[profile.width :])):
-        raise InvalidInput(
-            f"{place} {line} has {len(cells)} cells where most rows have {profile.width}. "
-            "Add the cells that it lacks, or put quotes around values that hold the separator."
-        )
-    return (cells + [""] * profile.width)[: profile.width]
+def _misfit(place: str, size: int, profile: Profile) -> InvalidInput:
+    return InvalidInput(
+        f"{place} has {size} cells where most rows have {profile.width}. "
+        "Add the cells that it lacks, or put quotes around values that hold the separator."
+    )
 
 
 def _names(header: Row, data: Sequence[Row], profile: Profile, place: str) -> list[str]:
@@ -126,7 +141,10 @@ def _names(header: Row, data: Sequence[Row], profile: Profile, place: str) -> li
             "is a title, set header=false. Otherwise name every column, or put quotes around "
             "values that hold the separator."
         )
-    return _fit((line, [names[0].lstrip("# ") or names[0], *names[1:]]), profile, place)
+    names, size = fitted([names[0].lstrip("# ") or names[0], *names[1:]], profile.width)
+    if size > profile.width:
+        raise _misfit(f"{place} {line}", size, profile)
+    return names
 
 
 def _decimal_mark(data: Sequence[Row], separator: str | None) -> str | None:

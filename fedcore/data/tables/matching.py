@@ -7,7 +7,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from fedcore.data.tables.cells import name_key
-from fedcore.data.tables.table import Column, Table
+from fedcore.data.tables.column import Column
+from fedcore.data.tables.table import Table
 from fedcore.data.wording import listed
 from fedcore.errors import InvalidInput
 from fedcore.settings.checks import did_you_mean
@@ -42,7 +43,7 @@ def choices(table: Table) -> str:
 def by_position(table: Table, names: Sequence[str], model: str) -> Table:
     """`table` with the column `names` of `model`. Empty columns at the end do not count."""
     columns = list(table.columns.values())
-    if len(columns) < len(names) or any(any(column.texts) for column in columns[len(names) :]):
+    if len(columns) < len(names) or not all(column.empty for column in columns[len(names) :]):
         raise InvalidInput(
             f"{table.origin.source} has {len(columns)} columns and {model} has {len(names)}. "
             "Without a header, columns are matched by position: add headers, or leave a file out."
@@ -56,7 +57,7 @@ def name_alike(tables: Sequence[Table]) -> tuple[list[Table], Table]:
     narrowest = min(tables, key=lambda table: len(table.columns))
     model = next((table for table in tables if table.named), narrowest)
     names = [column.name for column in model.columns.values()]
-    while names and names[-1].isdecimal() and not any(model.columns[name_key(names[-1])].texts):
+    while names and names[-1].isdecimal() and model.columns[name_key(names[-1])].empty:
         names.pop()
     return [t if t.named else by_position(t, names, model.origin.source) for t in tables], model
 
@@ -73,7 +74,9 @@ def shared_columns(tables: Sequence[Table], notes: list[str]) -> dict[str, list[
             notes.append(f"{table.origin.source} lacks {listed(lacking)}: counted as missing.")
     return {
         key: [
-            table.columns.get(key) or Column(names[key], np.full(len(table), np.nan), table.origin)
+            table.columns[key]
+            if key in table.columns
+            else Column(names[key], np.full(len(table), np.nan), table.origin)
             for table in tables
         ]
         for key in shared

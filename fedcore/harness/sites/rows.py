@@ -23,7 +23,7 @@ from fedcore.harness.experiment import Experiment
 from fedcore.harness.sites.schema_file import column_rules
 from fedcore.settings.checks import did_you_mean
 
-_LOADING_KEYS = ("source", "test", "test_fraction", "table", "seed", "label", "classes")
+_LOADING_KEYS = ("source", "test", "test_fraction", "group", "table", "seed", "label", "classes")
 SITE_KEYS = (*_LOADING_KEYS, "columns", "ignore")
 """The keys of `[data]` that say where a site's rows are, and how they become the run's."""
 
@@ -76,7 +76,7 @@ def own_rows(
         matched = MatchedTable.of(own.inputs, table)
         misfits += matched.misfits
         left_out |= matched.left_out
-    if name_key(inputs.label) in left_out:
+    if left_out.intersection(map(name_key, inputs.labels)):
         raise PolicyRefused("withhold", "the run's label is a column that the site holds back.")
     loaded = _loaded(experiment, own)
     notes = [note for note in loaded.notes if note not in misfits]
@@ -120,7 +120,7 @@ def read_tables(experiment: Experiment, usual: TableOptions | None = None) -> li
 
 
 def _needed(inputs: Columns) -> list[str]:
-    return [*(feature.column for feature in inputs.features), inputs.label]
+    return [*(feature.column for feature in inputs.features), *inputs.labels]
 
 
 def _options(written: dict[str, Any]) -> TableOptions | None:
