@@ -132,7 +132,7 @@ class GroupRunner:
             started = time.time()
         for position in sorted(alone):
             data = attempt.data.get(position)
-            outcome = turn(block, job, position, data and Prepared(data))
+            outcome = turn(block, job, position, None if data is None else Prepared(data))
             if alone[position]:
                 attempt.considered[position] = outcome
         for outcome in lost.values():

@@ -35,8 +35,9 @@ class Runner:
         self._client = ClientRunner(setup, self._observer, build, compares=compares)
         self._worker = worker
         self._loaded: Weights = {}
-        trainer = None if self.terms.raw_updates else grouping_of(setup.task)
-        self._groups = trainer and GroupRunner(trainer, setup, self._client, self._observer, worker)
+        self._groups = None
+        if not self.terms.raw_updates and (trainer := grouping_of(setup.task)) is not None:
+            self._groups = GroupRunner(trainer, setup, self._client, self._observer, worker)
 
     def perform(self, job: Job, into: Weights | None = None) -> Result:
         """Run the job's clients in order. `into` is memory for their summed delta."""

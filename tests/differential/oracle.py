@@ -2,7 +2,7 @@
 
 Each zoo beside this file is a script, so its classes reach workers as a user's do:
 
-    python tests/differential/torch_models.py [--workers] [NAME ...]
+    python tests/differential/torch_models.py [--workers | --fast] [NAME ...]
 
 It prints what differs, and its exit status is 1 if anything does.
 """
@@ -13,6 +13,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 from sklearn.metrics import f1_score
@@ -20,8 +21,10 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from fedcore import ClientData, Context, Federation, FLTask, TestResult, TrainResult, federate
+from fedcore.events import MethodChosen
 from fedcore.executors import InProcess, Processes
 from fedcore.training import LocalSGD
+from fedcore.training.groups import rule
 
 ROUNDS, LR, BATCH = 2, 0.05, 8
 SIZES = (22, 12, 35)
@@ -205,19 +208,51 @@ def differences(case, clients, executor):
                 yield f"the predictions of {name} differ"
 
 
+def fast_differences(case):
+    """`fast=True` against `fast=False`, with all clients in one group wherever the model allows."""
+    torch.manual_seed(1)
+    rows = [TensorDataset(case.inputs(n), torch.randint(3, (n,))) for n in SIZES]
+
+    def loss(outputs, y):
+        return nn.functional.cross_entropy(outputs.flatten(1)[:, :3], y)
+
+    def run(fast):
+        task = LocalSGD(loss, lr=LR, batch_size=BATCH, momentum=0.5, fast=fast)
+        clients = dict(enumerate(map(ClientData, rows)))
+        settings = {"block_size": len(rows), "executor": InProcess(), **case.settings}
+        return Federation(task, _built(case), clients, ROUNDS, **settings).run()
+
+    def one_group(clients, given):
+        return [rule.Choice(list(clients), list(given.usage.factorable))]
+
+    plain = run(False)
+    with mock.patch.object(rule, "choices", one_group):
+        fast = run(True)
+    print(*{each.method[:150] for each in fast.store.events(MethodChosen)}, file=sys.stderr)
+    if not _close(fast.model.state_dict(), plain.model.state_dict()):
+        yield "fast=True ends elsewhere"
+    if {each.code for each in fast.warnings} != {each.code for each in plain.warnings}:
+        yield f"fast=True warns of {fast.warnings}, and not of {plain.warnings}"
+
+
 def main(zoo):
     parser = argparse.ArgumentParser()
     parser.add_argument("--workers", action="store_true")
+    parser.add_argument("--fast", action="store_true")
     parser.add_argument("names", nargs="*")
     given = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     found = 0
     for name in given.names or zoo:
-        for clients in (1, 3):
+        for clients in (3,) if given.fast else (1, 3):
             executor = Processes(1) if given.workers else InProcess()
             try:
-                problems = list(differences(zoo[name], clients, executor))
+                case = zoo[name]
+                found_here = (
+                    fast_differences(case) if given.fast else differences(case, clients, executor)
+                )
+                problems = list(found_here)
             except Exception as error:
                 unsent = given.workers and zoo[name].unsendable
                 words = "executors.InProcess()" if unsent else zoo[name].refused

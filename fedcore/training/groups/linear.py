@@ -17,7 +17,7 @@ class GroupLinear:
     def __call__(self, step: GroupStep, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """`weight` is the model's parameter, which gets no gradient. The bias is each client's."""
         rows = x if x.ndim == 3 else x.reshape(len(x), -1, x.shape[-1])
-        outputs: Tensor = _Product.apply(rows, weight, bias, self, step)
+        outputs: Tensor = _Product.apply(rows, weight, bias, self, step)  # type: ignore[no-untyped-call]
         return outputs if x.ndim == 3 else outputs.view(*x.shape[:-1], -1)
 
     def times(self, step: GroupStep, x: Tensor, *, backward: bool) -> Tensor:

@@ -78,7 +78,7 @@ class GroupStep:
         if self._aligned:
             return history[self.who, : self.longest]
         rows = history.flatten(0, 1).index_select(0, self._earlier)
-        return rows.unflatten(0, (len(self.places), -1))
+        return rows.view(len(self.places), -1, history.shape[2])
 
     def record(self, history: Tensor, rows: Tensor) -> None:
         """Write this step's rows, which are (clients, size, width)."""
