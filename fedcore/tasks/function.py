@@ -120,6 +120,8 @@ class PlainFunction(UserFunction):
             del self.extras[spec.targets_param]
         if "device" in self.extras:
             self.extras["device"] = False
+            device = inspect.signature(function).parameters["device"]
+            self._device_by_name = device.annotation in (str, "str") or type(device.default) is str
         self._misnames = not trains and looks_like_accuracy(function)
 
     def _as_wanted(self, name: str, rows: Any, batch_size: int, shuffle: bool) -> Any:
@@ -136,7 +138,8 @@ class PlainFunction(UserFunction):
     def _complete(self, arguments: dict[Any, Any], context: Context) -> None:
         super()._complete(arguments, context)
         if "device" in self.extras:
-            arguments.setdefault("device", context.device)
+            device = context.device
+            arguments.setdefault("device", str(device) if self._device_by_name else device)
         if (targets := self.spec.targets_param) is not None:
             inputs = self.spec.data_param
             arguments[inputs], arguments[targets] = arguments[inputs]

@@ -24,7 +24,10 @@ _LOADER = re.compile(r"\w*(loader|batches)|(\w+_)?dl")
 _VALIDATION = re.compile(r"(val|dev|eval)\w*")
 _INPUTS = re.compile(r"(\w+_)?(x|xs|inputs|features)(_\w+)?")
 _TARGETS = re.compile(r"(\w+_)?(y|ys|targets?|labels)(_\w+)?")
-_SETTING = re.compile(r"device|optimi[sz]er|optim|opt|criterion|loss_fn|args|config|cfg|epochs?|lr")
+_SETTING = re.compile(
+    r"device|optimi[sz]er|optim|opt|scheduler|criterion|loss_\w+|args|config|cfg|lr"
+    r"|(\w+_)?(epochs?|steps|rate|size)"
+)
 
 
 class PlainSpec(Spec, frozen=True, kw_only=True):
@@ -83,7 +86,9 @@ def plain_spec(function: Callable[..., Any], *, trains: bool) -> PlainSpec:
     if net is None:
         raise MissingNetParam(f"{title} has no parameter for the model. Name one 'model'. {advice}")
     val = take(lambda name: trains and is_data(name) and called(_VALIDATION)(name))
-    data = take(lambda name: is_required(name) and is_data(name), is_anything, is_data)
+    data = take(
+        lambda name: is_required(name) and is_data(name), is_anything, is_data, called(_DATA)
+    )
     if data is None:
         raise MissingDataParam(f"{title} has no parameter for the data. Name one 'data'. {advice}")
     paired = called(_INPUTS)(data)

@@ -72,6 +72,10 @@ class FLTask:
         task._trainer = self._trainer.for_model(module)
         task._tester = self._tester and self._tester.for_model(module)
         unmarked = isinstance(self._trainer, PlainFunction)
+        if isinstance(module, ArrayModel) and not unmarked:
+            raise NetTypeMismatch(
+                f"{_takes(self._trainer)}, but the model is arrays. Remove its decorator."
+            )
         if unmarked and _HUGGINGFACE.intersection(lineage(type(unwrap(module)))):
             task._framework = "huggingface"
         return Binding(task, module, clients)

@@ -12,6 +12,7 @@ import scipy.sparse
 from fedcore import Federation, FLTask, errors, executors, strategies
 from fedcore.checkpointing import KeepLastN
 from fedcore.training import LocalSGD
+from tests import small
 
 SIZES = (12, 30, 5)
 START = {"w": np.zeros(3, np.float32), "b": 0.0}
@@ -127,6 +128,7 @@ def test_results_forks_and_a_live_run_give_arrays(tmp_path):
     assert result.weights_sha256 == federation(**settings).run().weights_sha256
     assert_close(result.model_at(2), by_hand(2))
     assert_close(resumed.fork(at=1, rounds=4).run().model, by_hand(4))
+    assert resumed.evaluate(START)["test"]["loss"] == pytest.approx(mse(START, *pair(20)))
     assert result.metrics["test"]["loss"] == pytest.approx(mse(result.model, *pair(20)))
 
 
@@ -143,6 +145,7 @@ def test_an_array_can_stay_with_its_client():
         ({"task": lambda p, data: {"w": np.ones(3)}}, r"\['b'\] is missing"),
         ({"model": START | {"name": "linear"}}, r"\['name'\] is a str"),
         ({"model": {}}, "holds no array"),
+        ({"task": small.train}, "Remove its decorator"),
         ({"task": LocalSGD()}, "LocalSGD trains a torch.nn.Module"),
         ({"strategy": strategies.FedProx(0.1)}, "works through the trainer's optimizer"),
         ({"task": lambda p, data: [stepped(p, data), None][1]}, "exactly zero"),

@@ -74,6 +74,16 @@ def with_device(net, device, trainloader, valloader=None):
     train(net, trainloader)
 
 
+@torch.enable_grad()
+def with_defaults(model, train_loader=("a global",), device="cuda"):
+    assert device == "cpu"
+    train(model, train_loader)
+
+
+def settings_between(m, num_epochs, rows):
+    train(m, rows)
+
+
 def partly_annotated(criterion: nn.Module = None, *, rows: DataLoader, classifier: nn.Sequential):
     train(classifier, rows)
 
@@ -103,7 +113,8 @@ class Site:
     [
         *(train, data_first, unusual_names, with_device, partly_annotated, Site().fit),
         *(returns_itself, trains_a_copy, returns_a_state, lambda model, data: train(model, data)),
-        functools.partial(train, lr=0.1),
+        with_defaults,
+        functools.partial(settings_between, num_epochs=1),
     ],
 )
 def test_a_plain_function_gives_fedavg_by_hand(trainer):
