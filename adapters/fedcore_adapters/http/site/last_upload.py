@@ -17,7 +17,7 @@ def turn_key(info: RunInfo, assignment: SiteAssignment, stages: list[str]) -> by
 
     `stages` include the site's own, since bytes made under weaker noise may never have left.
     """
-    asked = structs.replace(assignment, id="")
+    asked = structs.replace(assignment, id="", notes={}), sorted(assignment.notes.items())
     turn = (info.run or info.session, info.client, info.terms, stages, asked)
     return _HEAD + hashlib.sha256(msgpack.encode(turn, order="deterministic")).digest()
 
