@@ -16,7 +16,7 @@ from fedcore.harness.registry import PartSpec
 from fedcore.settings.checks import number
 
 FORMAT = 1
-_KEY = "experiment"
+_KEY = "fedcore-experiment"
 
 
 class ExperimentOffer(Struct, frozen=True, kw_only=True):
