@@ -63,7 +63,7 @@ def trial(files: Sequence[Path], folder: Path, rounds: int, seed: int) -> SitesT
         port = probe.getsockname()[1]
     serve: list[object] = ["serve", "--credentials", keys, "--plain", "--port", port]
     serve += ["--schema", _HERE / "schema.toml", "--run-dir", folder / "run", "--model", "linear"]
-    serve += ["--rounds", rounds, "--lr", _RATE, "--seed", seed]
+    serve += ["--rounds", rounds, "--lr", _RATE, "--seed", seed, "--patience", 600]
     with recording(port) as (url, received):
         joins: list[list[object]] = [
             [

@@ -64,7 +64,7 @@ def export(
         whole,
         round=number,
         digest=weights_sha256(weights),
-        model=provenance and provenance.experiment.get("model", "mlp"),
+        model=None if provenance is None else provenance.experiment.get("model", "mlp"),
         preprocessing=assets[PREPROCESSING].decode() if PREPROCESSING in assets else None,
     )
     tensors = {name for name, value in whole.items() if isinstance(value, Tensor)}

@@ -36,7 +36,8 @@ class ServedData(Struct, frozen=True):
     def of(cls, runs: Sequence[Experiment]) -> "ServedData":
         """For one run, or for all those of a sweep. With a schema, no row is read."""
         if (schema := schema_of(runs[0])) is None:
-            return cls(load_data(runs[0]))
+            with warnings.catch_warnings(action="ignore", category=FedcoreWarning):
+                return cls(load_data(runs[0]))  # Its warnings are among its notes.
         if not schema.unscaled:
             return cls._described(schema, {})
         if not any(as_list(run.privacy) for run in runs):

@@ -1,6 +1,6 @@
 """A site's own rows, encoded as the run's, with all that does not fit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from fedcore.clients import ClientData
 from fedcore.data import FederatedData, Preprocessing, TableOptions
 from fedcore.data.inputs import Columns
 from fedcore.data.schema.adapting import adapted
-from fedcore.data.schema.mapping import ColumnMap
+from fedcore.data.schema.mapping import ColumnMap, ColumnRule
 from fedcore.data.schema.misfits import MatchedTable
 from fedcore.data.sources.opening import read_source
 from fedcore.data.tables.cells import name_key
@@ -23,7 +23,10 @@ from fedcore.harness.experiment import Experiment
 from fedcore.harness.sites.schema_file import column_rules
 from fedcore.settings.checks import did_you_mean
 
-_LOADING_KEYS = ("source", "test", "test_fraction", "group", "table", "seed", "label", "classes")
+_LOADING_KEYS = (
+    *("source", "table", "image_size", "label", "classes"),
+    *("test", "test_fraction", "group", "seed"),
+)
 SITE_KEYS = (*_LOADING_KEYS, "columns", "ignore")
 """The keys of `[data]` that say where a site's rows are, and how they become the run's."""
 
@@ -63,7 +66,8 @@ def own_rows(
         run = structs.replace(
             run, inputs=structs.replace(inputs, options=_options(written) or inputs.options)
         )
-        own = adapted(run, label=written.get("label"), ignore=[*withheld, *ignored], rules=rules)
+        hidden = [n for n in (*withheld, *ignored) if not _only_groups(n, written, inputs, rules)]
+        own = adapted(run, label=written.get("label"), ignore=hidden, rules=rules)
     assert isinstance(own.inputs, Columns)
     needed, misfits, left_out = _needed(inputs), list[str](), set[str]()
     known = [name for name, rule in rules.items() if rule.absent or rule.source is not None]
@@ -117,6 +121,18 @@ def read_tables(experiment: Experiment, usual: TableOptions | None = None) -> li
         sources = [source_of(written[key], folder) for key in ("source", "test") if key in written]
         parts = [part for source in sources for part in read_source(source, None, options, [])]
     return [part.table for part in parts if part.x is None]
+
+
+def _only_groups(
+    name: object, written: dict[str, Any], inputs: Columns, rules: Mapping[str, ColumnRule]
+) -> bool:
+    """Whether it is the `group`, such as a patient's number, and no input can come from it."""
+    reached = [*inputs.header, *(str(rule.source) for rule in rules.values())]
+    by_name = not any(each.isdecimal() for each in (str(name), *reached))
+    key = name_key(str(name))
+    return (
+        by_name and key == name_key(str(written.get("group"))) and key not in map(name_key, reached)
+    )
 
 
 def _needed(inputs: Columns) -> list[str]:

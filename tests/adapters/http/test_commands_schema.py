@@ -17,7 +17,7 @@ from fedcore import events, open_run
 from fedcore.cli import main
 from fedcore.data import Preprocessing, load
 from fedcore.errors import InvalidInput, PolicyRefused
-from fedcore.harness import Experiment, Predictor
+from fedcore.harness import Experiment, Predictor, federation
 from fedcore.harness.sites import ServedData, Site
 from fedcore_adapters.http import Credentials
 from fedcore_adapters.http.commands import join as join_command
@@ -333,6 +333,25 @@ def test_a_withheld_name_that_the_table_lacks_is_told_and_a_likely_slip_is_refus
     assert "no column 'postcode' to withhold" in misfit
     with pytest.raises(InvalidInput, match="Did you mean 'creatinine'"):
         north(withheld=["creatinin"]).training(offer())
+
+
+def test_a_withheld_identifier_still_keeps_a_patients_rows_together():
+    rows = [(f"P{n}", 20 + n, 1 + visit, "male", 0, "ill") for n in range(40) for visit in range(3)]
+    write("north.csv", "patient,age,creatinine,sex,hiv,y", rows)
+    site = north({"group": "patient", "test_fraction": 0.3}, withheld=["patient"])
+    own = site.training(offer()).rows.rows
+    train, test = (set(each.tensors[0][:, 0].tolist()) for each in (own.train, own.test))
+    assert (len(train), len(test)) == (28, 12)
+
+
+def test_a_run_that_began_without_the_coordinators_rate_goes_on_without_it():
+    data = {"source": "north.csv", "label": "y", "clients": 2}
+    experiment = Experiment(data=data, task={"lr": 0.5}, rounds=1, workers=0)
+    federation(experiment, run_dir="earlier").run()
+    configs = [
+        federation(experiment, run_dir=each, sites=["a"]).config for each in ("earlier", "new")
+    ]
+    assert configs == [{}, {"lr": 0.5}]
 
 
 @pytest.mark.parametrize(

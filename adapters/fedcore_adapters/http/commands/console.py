@@ -33,9 +33,22 @@ def logging_to_console() -> Iterator[None]:
         logger.setLevel(level)
 
 
-@contextmanager
-def warnings_to_console() -> Iterator[None]:
-    """Without the file and the line that raised each, which say nothing to a command's user."""
-    with warnings.catch_warnings(action="default", category=FedcoreWarning):
-        warnings.showwarning = lambda message, *place, **more: say(f"Warning: {message}")
-        yield
+class Notes:
+    """Says each thing once, though a site builds every run anew and a note may be a warning too."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def say(self, *lines: str, prefix: str = "") -> None:
+        say(*(prefix + line for line in lines if line not in self._said))
+        self._said.update(lines)
+
+    def warn(self, *lines: str) -> None:
+        self.say(*lines, prefix="Warning: ")
+
+    @contextmanager
+    def showing_warnings(self) -> Iterator[None]:
+        """Without the file and the line that raised each, which say nothing to a command's user."""
+        with warnings.catch_warnings(action="always", category=FedcoreWarning):
+            warnings.showwarning = lambda message, *place, **more: self.warn(str(message))
+            yield

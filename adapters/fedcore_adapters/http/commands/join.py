@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import math
 import os
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ from fedcore.cli.plugins import (
 from fedcore.errors import InvalidInput, RunFailed
 from fedcore.harness.sites import ExperimentOffer, SiteRun
 from fedcore.weights import weights_sha256
-from fedcore_adapters.http.commands.console import logging_to_console, say, warnings_to_console
+from fedcore_adapters.http.commands.console import Notes, logging_to_console, say
 from fedcore_adapters.http.commands.site_setup import ExperimentSetup, check_ledger, from_function
 from fedcore_adapters.http.site.client import Participation
 from fedcore_adapters.http.site.joining import join
@@ -39,29 +38,33 @@ _SHORT_PATIENCE = 30.0
 def main(argv: list[str]) -> int:
     parser = _parser()
     arguments = parser.parse_intermixed_args(argv)
-    settings = _connection(arguments)
     if arguments.save is not None and (
         arguments.save.is_dir() or not arguments.save.parent.is_dir()
     ):
         raise InvalidInput(f"--save {arguments.save} must name a file in a folder that exists.")
-    if arguments.dry_run:
-        unused = [f"--{name}" for name in ("save", "standing") if getattr(arguments, name)]
-        say(*[f"No effect in a dry run: {', '.join(unused)}."] * bool(unused))
-    policy, setup = _policy(arguments), None
-    if is_reference(reference := str(arguments.experiment)):
-        settings |= from_function(reference, arguments, given_settings(parser, arguments), policy)
-    else:
-        experiment = experiment_of(arguments)
-        setup = ExperimentSetup(experiment, arguments, given_settings(parser, arguments), policy)
-        settings |= {"policy": policy, **setup.join_arguments}
-    report = partial(_report, arguments, setup)
-    if arguments.dry_run:
-        settings["dry_run"] = True
-    elif arguments.standing:
-        settings["standing"] = lambda part: report(part) or True
-    with logging_to_console(), warnings_to_console():
+    unused = [f"--{name}" for name in ("save", "standing") if getattr(arguments, name)]
+    if arguments.dry_run and unused:
+        say(f"No effect in a dry run: {', '.join(unused)}.")
+    settings, policy, setup, notes = _connection(arguments), _policy(arguments), None, Notes()
+
+    def report_and_stay(part: Participation) -> bool:
+        _report(arguments, setup, part)
+        return True
+
+    with logging_to_console(), notes.showing_warnings():
+        if is_reference(reference := str(arguments.experiment)):
+            given = given_settings(parser, arguments)
+            settings |= from_function(reference, arguments, given, policy)
+        else:
+            experiment, given = experiment_of(arguments), given_settings(parser, arguments)
+            setup = ExperimentSetup(experiment, arguments, given, policy, notes)
+            settings |= {"policy": policy, **setup.join_arguments}
+        if arguments.dry_run:
+            settings["dry_run"] = True
+        elif arguments.standing:
+            settings["standing"] = report_and_stay
         part = anyio.run(_take_part, arguments, settings, setup)
-    report(part)
+    _report(arguments, setup, part)
     return 0
 
 

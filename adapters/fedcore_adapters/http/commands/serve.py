@@ -4,7 +4,7 @@ import argparse
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -37,40 +37,44 @@ from fedcore_adapters.http.credentials import Credentials
 from fedcore_adapters.http.server import serve
 
 _SWEEP_PREPROCESSING = "preprocessing.json"
-_BY_FUNCTION = "No effect, since the function builds the whole federation"
 
 
 def main(argv: list[str]) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
     credentials = Credentials(arguments.credentials)
-    if is_reference(reference := str(arguments.experiment)):
-        unused = ("run_dir", "profile", "schema", "sweep", "no_plots", "write_preprocessing")
-        rules = dict.fromkeys(("", *(f"flag.{name}" for name in unused)), _BY_FUNCTION)
-        say(*without_effect(given_settings(parser, arguments), rules | _tls_rules(arguments)))
-        with _listening(
-            coordinator := _coordinator(arguments, credentials), arguments, credentials
-        ):
-            return _run_own(reference, coordinator, arguments.json)
-
+    if is_reference(str(arguments.experiment)):
+        return _serve_function(arguments, given_settings(parser, arguments), credentials)
     experiment, given = experiment_of(arguments), given_settings(parser, arguments)
-    in_process = experiment.workers == 0 and experiment.schema is None
-    coordinator = _coordinator(arguments, credentials, in_process=in_process)
     if arguments.run_dir is None:  # The dashboard must know the folder before the run does.
-        arguments.run_dir = Path("runs", f"served-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+        arguments.run_dir = _new_folder()
         argv = [*argv, "--run-dir", str(arguments.run_dir)]
+    return _serve_experiment(experiment, arguments, argv, given, credentials)
+
+
+def _serve_experiment(
+    experiment: Experiment,
+    arguments: argparse.Namespace,
+    argv: list[str],
+    given: Mapping[str, str],
+    credentials: Credentials,
+) -> int:
+    if experiment.schema is not None:  # There is no central test.
+        experiment = structs.replace(experiment, device=None, workers=None)
+    coordinator = _coordinator(arguments, credentials, in_process=experiment.workers == 0)
     experiment = swept(experiment, arguments) if arguments.sweep else experiment
     runs = [each.experiment for each in cells(experiment)] if arguments.sweep else [experiment]
     served = ServedData.of(runs)
-    rules = {**coordinator_rules(experiment, served), **_tls_rules(arguments)}
+    rules: dict[str, str | None] = {
+        **coordinator_rules(experiment, served),
+        **_tls_rules(arguments),
+    }
     if arguments.sweep:
         check_sweep(experiment, rules)
         rules |= {"sweep": None, "flag.profile": "No effect in a sweep"}
     else:
         rules |= {"flag.no_plots": rules["sweep"]}
     say(*without_effect(given, rules))
-    if served.schema is not None:
-        experiment = structs.replace(experiment, device=None)
     served = _resumed(served, experiment, arguments)
     _write_preprocessing(served, arguments)
 
@@ -95,6 +99,37 @@ def main(argv: list[str]) -> int:
             experiment=experiment,
             data=served.data,
         )
+
+
+def _serve_function(
+    arguments: argparse.Namespace, given: Mapping[str, str], credentials: Credentials
+) -> int:
+    reason = "No effect, since the function builds the whole federation"
+    _say_unused(arguments, given, reason, "run_dir", "no_plots")
+    coordinator, reference = _coordinator(arguments, credentials), str(arguments.experiment)
+    with _listening(coordinator, arguments, credentials):
+        own = resolve(reference, Path.cwd())(coordinator)
+        if not isinstance(own, Federation):
+            raise InvalidInput(f"{reference} must take the Coordinator and return a Federation.")
+        result = own.run()
+    digest = result.weights_sha256
+    summary = {"rounds": result.rounds, "reason": result.reason, "weights_sha256": digest}
+    line = f"{result.rounds} rounds ({result.reason}): {digest}"
+    print(json_line(summary) if arguments.json else line)
+    return 0
+
+
+def _say_unused(
+    arguments: argparse.Namespace, given: Mapping[str, str], reason: str, *flags: str
+) -> None:
+    """Where no experiment is trained: of all its keys, of its flags, and of these `flags`."""
+    unused = ("profile", "schema", "sweep", "write_preprocessing", *flags)
+    rules = dict.fromkeys(("", *(f"flag.{name}" for name in unused)), reason)
+    say(*without_effect(given, rules | _tls_rules(arguments)))
+
+
+def _new_folder() -> Path:
+    return Path("runs", f"served-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
 
 
 def _coordinator(
@@ -132,7 +167,7 @@ def _listening(
         yield url
 
 
-def _tls_rules(arguments: argparse.Namespace) -> dict[str, Any]:
+def _tls_rules(arguments: argparse.Namespace) -> dict[str, str | None]:
     if arguments.plain:
         unused = dict.fromkeys(("flag.certificate", "flag.key"), "No effect with --plain")
         return {"flag": None, **unused}
@@ -177,17 +212,6 @@ def _sweep(
 
     say(*served.data.notes, "A site serves more than one of these runs only with --standing.")
     return compare(experiment, arguments.run_dir, arguments, lambda run: served.data, build)
-
-
-def _run_own(reference: str, coordinator: Coordinator, as_json: bool) -> int:
-    own = resolve(reference, Path.cwd())(coordinator)
-    if not isinstance(own, Federation):
-        raise InvalidInput(f"{reference} must take the Coordinator and return a Federation.")
-    result = own.run()
-    digest = result.weights_sha256
-    summary = {"rounds": result.rounds, "reason": result.reason, "weights_sha256": digest}
-    print(json_line(summary) if as_json else f"{result.rounds} rounds ({result.reason}): {digest}")
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -14,7 +14,7 @@ from fedcore.errors import InvalidInput, PolicyRefused
 from fedcore.harness import Experiment
 from fedcore.harness.sites import ExperimentOffer, Site, SiteRun, site_rules, without_effect
 from fedcore.privacy import CentralDP, ExampleDP, LocalDP, SecureAggregation
-from fedcore_adapters.http.commands.console import say
+from fedcore_adapters.http.commands.console import Notes, say
 from fedcore_adapters.http.site.offer import RunOffer
 from fedcore_adapters.http.site.policy import Requirement, SitePolicy
 from fedcore_adapters.http.tls import Bundle, read_text
@@ -35,10 +35,11 @@ class ExperimentSetup:
         arguments: argparse.Namespace,
         given: Mapping[str, str],
         policy: SitePolicy,
+        notes: Notes,
     ) -> None:
         self._experiment, self._given, self._arguments = experiment, given, arguments
         self._mechanisms = parts_of(experiment, "privacy")
-        self._said: set[str] = set()
+        self._notes = notes
         self.offered = False
         self.run: SiteRun | None = None
         """The newest that was built."""
@@ -109,10 +110,8 @@ class ExperimentSetup:
 
     def _report(self, run: SiteRun) -> None:
         rules = site_rules(self._experiment, rehearsal=run.rows.rehearsal)
-        warnings = (f"Warning: {misfit}" for misfit in run.rows.misfits)
-        lines = [*without_effect(self._given, rules), *run.rows.notes, *warnings]
-        say(*(line for line in lines if line not in self._said))
-        self._said.update(lines)
+        self._notes.say(*without_effect(self._given, rules), *run.rows.notes)
+        self._notes.warn(*run.rows.misfits)
         if self._experiment.strict and run.rows.misfits:
             raise PolicyRefused("strict", "some of the site's values do not fit the run's columns.")
 
