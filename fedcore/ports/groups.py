@@ -40,6 +40,10 @@ class BlockPart(Struct, frozen=True):
     """Without one of them, the others might have been grouped otherwise."""
 
 
+def one_by_one(places: Sequence[int], reason: str, *, considered: bool = False) -> BlockPart:
+    return BlockPart(places, f"one by one, because {reason}", considered=considered)
+
+
 class GroupTrainer(Protocol):
     """What a task has as its `grouping`, if it can train groups. Its clients have no state."""
 

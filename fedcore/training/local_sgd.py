@@ -17,7 +17,7 @@ from fedcore.context import Context
 from fedcore.errors import InvalidInput, InvalidTask, UnsoundMix
 from fedcore.metrics import Split
 from fedcore.ports.batching import Batching
-from fedcore.ports.groups import BlockPart, GroupTrainer
+from fedcore.ports.groups import BlockPart, GroupTrainer, one_by_one
 from fedcore.results import TestResult, TrainResult
 from fedcore.settings.checks import did_you_mean, number, whole_number
 from fedcore.training.batches import (
@@ -383,7 +383,7 @@ class _Grouping(Struct, frozen=True):
     ) -> Iterator[BlockPart]:
         own = _Grouping(self.task._configured(config))
         if obstacle := own._obstacle():
-            return iter([block.alone(range(len(clients)), obstacle)])
+            return iter([one_by_one(range(len(clients)), obstacle)])
         rates, data = Rates(**own.task.rates, proximal=proximal), [each.train for each in clients]
         return block.train_block(
             model.train(), start, data, seeds, loss=own.task.loss, passes=own._passes(), rates=rates

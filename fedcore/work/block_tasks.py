@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, cast
 
 from msgspec import Struct
@@ -47,8 +46,7 @@ class _TrainsTogether(Struct, frozen=True):
             for name, tensor in named_tensors(model):
                 if name in start:
                     tensor.data.copy_(start[name])
-            with suppress(Exception):  # Alone, the client that is to blame fails, and no other.
-                trained = self.task.train_together(model, clients, seeds, config)
+            trained = self.task.train_together(model, clients, seeds, config)
         shapes = {name: tensor.shape for name, tensor in start.items()}
         for place, each in enumerate(trained):
             if each is not None and {name: t.shape for name, t in each[1].items()} == shapes:

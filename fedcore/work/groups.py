@@ -16,6 +16,7 @@ from fedcore.ports.groups import (
     GroupTrainer,
     ProximalStage,
     TrainedGroup,
+    one_by_one,
     stage_against_groups,
 )
 from fedcore.ports.jobs import Job, Outcome, Result
@@ -143,16 +144,23 @@ class GroupRunner:
         if obstacle := self._obstacle or (
             "the model has dynamic state" if dynamic.PLACE in broadcast.announced else ""
         ):
-            return iter([BlockPart(range(len(positions)), f"one by one, because {obstacle}")])
+            yield one_by_one(range(len(positions)), obstacle)
+            return
         self._observer.began(positions[0])
-        return self._trainer.train_block(
-            self._client.fresh_model(),
-            {name: broadcast.weights[name] for name in self._travelling},
-            [attempt.data[n] for n in positions],
-            [seed_of(self._terms, "train", broadcast.round, names[n]) for n in positions],
-            broadcast.config,
-            self._proximal,
-        )
+        waiting = set(range(len(positions)))
+        try:
+            for part in self._trainer.train_block(
+                self._client.fresh_model(),
+                {name: broadcast.weights[name] for name in self._travelling},
+                [attempt.data[n] for n in positions],
+                [seed_of(self._terms, "train", broadcast.round, names[n]) for n in positions],
+                broadcast.config,
+                self._proximal,
+            ):
+                waiting -= set(part.places)
+                yield part
+        except Exception as error:  # Alone, the client that is to blame fails, and no other.
+            yield one_by_one(sorted(waiting), f"a group raised {error!r:.200}", considered=True)
 
     def _summed(
         self, attempt: "_Attempt", group: TrainedGroup, members: list[int], started: float

@@ -26,3 +26,11 @@ def test_a_federation_ends_as_the_plain_loop_does_or_says_why_not(zoo, workers, 
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.endswith(" cases, 0 differences\n")
+
+
+@pytest.mark.parametrize("zoo", ["torch_models", "own_models"])
+def test_fast_training_ends_as_the_plain_path_does(zoo, tmp_path):
+    command = [sys.executable, Path(__file__).with_name(f"{zoo}.py"), "--fast"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stderr.count("in groups") > 15

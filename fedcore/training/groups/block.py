@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedcore.ports.groups import BlockPart
+from fedcore.ports.groups import BlockPart, one_by_one
 from fedcore.training.groups import rule, trials
 from fedcore.training.groups.group import Group, SharedModel
 from fedcore.training.groups.rows import ClientRows, Form, Passes
@@ -70,18 +70,18 @@ def train_block(
     model = unwrap(model)
     live = {name: tensor for name, tensor in named_tensors(model) if name in start}
     if obstacle := obstacle_in(model) or _obstacle_here(model, live):
-        yield alone(range(len(data)), obstacle)
+        yield one_by_one(range(len(data)), obstacle)
         return
     shared = SharedModel(model=model, live=live, start=start, loss=loss, rates=rates)
     forms: dict[Form, dict[int, ClientRows]] = defaultdict(dict)
     for place, each in enumerate(data):
         if (rows := ClientRows.of(each, passes)) is None:
-            yield alone([place], _NO_TENSORS)
+            yield one_by_one([place], _NO_TENSORS)
         else:
             forms[rows.form][place] = rows
     for form, clients in forms.items():
         if (usage := trials.usage_in_groups(shared, form)).obstacle:
-            yield alone(list(clients), usage.obstacle)
+            yield one_by_one(list(clients), usage.obstacle)
             continue
         for choice in rule.choices(clients, rule.RuleInput(usage, live, rates)):
             yield _trained(choice, shared, usage, clients, seeds)
@@ -96,12 +96,9 @@ def _trained(
 ) -> BlockPart:
     places, factored = choice.places, choice.factored
     if factored is None:
-        return alone(places, choice.reason, considered=True)
-    try:
-        rows = [clients[place] for place in places]
-        group = Group(shared, usage, factored, rows, [seeds[place] for place in places])
-    except Exception as error:  # Alone, the client that is to blame fails, and no other.
-        return alone(places, f"their group raised {error!r:.200}", considered=True)
+        return one_by_one(places, choice.reason, considered=True)
+    rows = [clients[place] for place in places]
+    group = Group(shared, usage, factored, rows, [seeds[place] for place in places])
     method = (
         f"in groups, with factors for {', '.join(factored)} and copies of the rest: that costs "
         "least at these row counts"
@@ -118,7 +115,3 @@ def _obstacle_here(model: nn.Module, live: Mapping[str, Tensor]) -> str:
     if any(p.requires_grad and id(p) not in travelling for p in model.parameters()):
         return "a trained parameter does not travel"
     return ""
-
-
-def alone(places: Sequence[int], reason: str, *, considered: bool = False) -> BlockPart:
-    return BlockPart(places, f"one by one, because {reason}", considered=considered)

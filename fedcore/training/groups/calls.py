@@ -114,7 +114,7 @@ class GroupCalls(TorchFunctionMode):
                     results.append(result := function(*values, **named))
                 if not list(tensors_in(result)) or any(result is t for t in tensors_in(values)):
                     name = getattr(function, "__name__", function)
-                    raise RuntimeError(f"{name} works in place, or gives no tensor")
+                    raise RuntimeError(f"it has no rule for {name}, which gives no new tensor")
             stacks = iter(
                 [torch.stack(each) for each in zip(*map(tensors_in, results), strict=True)]
             )

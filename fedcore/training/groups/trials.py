@@ -47,6 +47,7 @@ def usage_in_groups(shared: SharedModel, form: Form) -> ModelUsage:
     if form not in found:
         with _made_up_weights(shared) as made_up:
             usage = usage_of(shared.model, shared.loss, form, _ROWS)
+            usage.factorable = {n: use for n, use in usage.factorable.items() if n in shared.live}
             usage.obstacle = usage.obstacle or _obstacle(made_up, usage, form)
         found[form] = usage
     return found[form]

@@ -125,7 +125,7 @@ def usage_of(
         if (random.random(), np.random.random()) != first:
             return ModelUsage(obstacle="the model draws from Python's or NumPy's generator")
     statistics = {id(tensor) for tensor in named.values() if not isinstance(tensor, nn.Parameter)}
-    changed += [path for path, tensor in watched.changed() if id(tensor) not in statistics]
+    changed += watched.changed(statistics)
     if changed:
         return ModelUsage(obstacle=f"calling the model changes its {changed[0]!r}")
     return ModelUsage(
@@ -187,13 +187,14 @@ class _WatchedCalls(TorchFunctionMode):
                 return kind, rows
         return None
 
-    def changed(self) -> Iterator[tuple[str, Tensor]]:
+    def changed(self, statistics: set[int]) -> Iterator[str]:
+        """The paths of the tensors that changed. `statistics` may, if they keep their shape."""
         for path, tensor in self._tensors.items():
-            copy = self._copies.get(id(tensor))
-            if torch_private.version_of(tensor) != self._versions[id(tensor)] or not (
-                copy is None or same_values(tensor, copy)
-            ):
-                yield path, tensor
+            copy = self._copies.get(id(tensor), tensor)
+            kept = torch_private.version_of(tensor) == self._versions[id(tensor)]
+            same = id(tensor) in statistics or copy is tensor or same_values(tensor, copy)
+            if not (kept and same and copy.shape == tensor.shape):
+                yield path
 
     def _generators(self) -> list[Tensor]:
         states = [torch.get_rng_state()]
