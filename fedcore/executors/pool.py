@@ -3,7 +3,7 @@
 import selectors
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from msgspec import structs
@@ -22,7 +22,7 @@ from fedcore.executors.shared_memory import Region, SharedTensorPool
 from fedcore.executors.supervisor import TICK, PendingJob, Supervisor, WorkerSlot
 from fedcore.executors.worker_process import WorkerProcess
 from fedcore.ports.executor import WorkerConfig
-from fedcore.ports.jobs import Result
+from fedcore.ports.jobs import Finished, Progress, Result
 from fedcore.weights import Weights
 from fedcore.work import pickling
 
@@ -42,7 +42,7 @@ class ProcessPool(Supervisor):
         self._summing = not (setup.terms.collect or setup.terms.raw_updates)
         self._processes: dict[WorkerSlot, WorkerProcess] = {}
         self._totals: dict[int, Region] = {}
-        self._next_look = 0.0
+        self._next_look = self._next_read = 0.0
         self._selector = selectors.DefaultSelector()
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_writer.setblocking(False)
@@ -72,12 +72,25 @@ class ProcessPool(Supervisor):
             self._totals[job.id] = self._tensors.acquire()
         rest = pending.broadcast.value if worker.lacks("broadcast", pending.broadcast) else None
         total = self._totals.get(job.id)
-        self._processes[worker].send(
-            RunJob(job.id, job.kind, job.assignments, rest, weights, total)
-        )
+        run = RunJob(job.id, job.kind, job.assignments, rest, weights, total)
+        self._processes[worker].send(run, at_once=len(worker.jobs) == 1)
+
+    def poll(self, timeout: float | None) -> Sequence[Progress | Finished]:
+        """Each waking takes a core from a worker. So while all have short jobs queued, their
+        results gather until one is about to begin its last."""
+        if (pause := self._next_read - time.monotonic()) > 0 and timeout is None:
+            time.sleep(pause)
+        news = super().poll(timeout)
+        for process in self._processes.values():
+            process.flush()
+        queues = ([each.seconds for each in worker.jobs.values()][1:-1] for worker in self.workers)
+        spare = min(map(sum, queues))
+        self._next_read = time.monotonic() + spare if spare < TICK else 0.0
+        return news
 
     def receive(self, timeout: float) -> None:
         for worker, process in self._processes.items():
+            process.flush()
             wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE * process.has_unsent)
             self._selector.modify(process.socket, wanted, worker)
         for key, _ in self._selector.select(timeout):
@@ -125,18 +138,16 @@ class ProcessPool(Supervisor):
             each.close()
 
     def _read(self, worker: WorkerSlot) -> None:
-        process = self._processes[worker]
-        process.flush()
-        for message in process.receive():
+        for message in self._processes[worker].receive():
             match message:
+                case JobDone():
+                    self.job_done(worker, message.job, message, message.seconds)
                 case WorkerReady():
                     self.worker_ready(worker)
                 case JobProgress(progress):
                     self.job_progress(worker, progress)
                 case WorkerLog(entry):
                     entry.handle()
-                case JobDone(job):
-                    self.job_done(worker, job, message)
                 case WorkerError(error):
                     raise RunFailed(
                         "A worker process cannot run this task. Mend the error below, or pass "

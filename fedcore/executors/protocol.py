@@ -50,6 +50,7 @@ class JobDone(Struct, frozen=True, tag=True):
     result: Result
     summed: bool
     """The total's delta is not in the result, but in the job's region."""
+    seconds: float
 
 
 class WorkerError(Struct, frozen=True, tag=True):

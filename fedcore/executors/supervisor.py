@@ -3,6 +3,7 @@
 There is no I/O here. A subclass says how a job travels, and none of these choices changes a sum.
 """
 
+import math
 import time
 from abc import ABC, abstractmethod
 from bisect import insort
@@ -14,7 +15,7 @@ from fedcore.clients import ClientData, ClientId
 from fedcore.errors import RunFailed
 from fedcore.executors.broadcasts import BroadcastCache, Encoded
 from fedcore.ports.executor import WorkerConfig
-from fedcore.ports.jobs import Finished, Job, Progress, Result
+from fedcore.ports.jobs import Finished, Job, Kind, Progress, Result
 from fedcore.work import pickling
 from fedcore.work.examples import length_of
 from fedcore.work.failures import timed_out
@@ -23,6 +24,8 @@ TICK = 0.05
 """The most seconds between two looks for workers that hang."""
 _GRACE = 1.0
 """Seconds that an abandoned job may run on, since a new worker may take longer to start."""
+_QUEUED = 0.01
+"""Seconds of work that may wait at a worker, if its jobs are shorter than that."""
 _ATTEMPTS = 5
 """Deaths in a row with no client to blame: of one slot's workers as they start, or on one job."""
 
@@ -36,6 +39,8 @@ class PendingJob:
     weights: Encoded[Any] | None
     """None if the broadcast has none."""
     broadcast: Encoded[Any]
+    seconds: float = math.inf
+    """How long it should take, going by the last of its kind."""
     deaths: int = 0
     drop_at: float | None = None
     """It was abandoned, and its worker is ended at this time if it is still busy with it."""
@@ -86,6 +91,7 @@ class Supervisor(ABC):
         self._setup = setup
         self._weights, self._broadcasts = weights, broadcasts
         self._lengths: dict[ClientId | None, int] = {}
+        self._seconds_a_row: dict[Kind, float] = {}
         self._waiting: list[PendingJob] = []
         self._finished: dict[int, PendingJob] = {}
         self._news: list[Progress | Finished] = []
@@ -132,8 +138,11 @@ class Supervisor(ABC):
         if (pending := worker.jobs.get(progress.job)) and pending.drop_at is None:
             self._news.append(progress)
 
-    def job_done(self, worker: WorkerSlot, job: int, report: Any) -> None:
+    def job_done(self, worker: WorkerSlot, job: int, report: Any, seconds: float = 0.0) -> None:
+        """If told the `seconds` that a job took, it sends workers short jobs several at a time."""
         if (pending := worker.jobs.pop(job, None)) is not None and pending.drop_at is None:
+            if seconds:
+                self._seconds_a_row[pending.job.kind] = seconds / pending.rows
             pending.report, self._finished[job] = report, pending
             self._news.append(Finished(job))
         elif pending is not None:
@@ -228,14 +237,17 @@ class Supervisor(ABC):
     def _dispatch(self) -> None:
         usable = [worker for worker in self.workers if worker.accepts_jobs]
         while self._waiting and usable:
-            worker = min(usable, key=_load)
+            worker, pending = min(usable, key=_load), self._waiting[0]
+            pending.seconds = pending.rows * self._seconds_a_row.get(pending.job.kind, math.inf)
             # A job that waits at its worker saves a round trip, but may get stuck behind a slow
             # client. So that is only for large cohorts, and not for a round's last jobs.
-            large = len(self._waiting) > len(usable) and len(self._waiting[0].job.assignments) > 1
-            if len(worker.jobs) >= worker.capacity + (large and self.queues_ahead):
+            large = len(self._waiting) > len(usable) and len(pending.job.assignments) > 1
+            ahead = large and self.queues_ahead
+            if len(worker.jobs) >= worker.capacity + ahead and not (
+                ahead and sum(each.seconds for each in (*worker.jobs.values(), pending)) < _QUEUED
+            ):
                 return
-            pending = self._waiting.pop(0)
-            worker.jobs[pending.job.id] = pending
+            worker.jobs[pending.job.id] = self._waiting.pop(0)
             self.send(worker, pending)
 
     def _stop_if_late(self, worker: WorkerSlot) -> None:
@@ -279,5 +291,5 @@ def _all_excused(job: Job) -> bool:
 
 
 def _load(worker: WorkerSlot) -> tuple[float, float]:
-    rows = sum(pending.rows for pending in worker.jobs.values())
+    rows = sum([pending.rows for pending in worker.jobs.values()])
     return len(worker.jobs) / worker.capacity, rows / worker.capacity

@@ -66,7 +66,7 @@ class _JobLoop(Observer):
         self._job = self._position = -1
 
     def perform(self, run: RunJob) -> None:
-        self._job = run.job
+        self._job, started = run.job, time.perf_counter()
         if run.broadcast is not None:
             self._broadcast = pickle.loads(run.broadcast)  # The host's own: it holds `config`.
         weights = self._tensors.weights(run.weights) if run.weights else {}
@@ -76,7 +76,7 @@ class _JobLoop(Observer):
         summed = result.total is not None and bool(run.total and result.total.delta)
         if summed and result.total is not None:
             result = structs.replace(result, total=structs.replace(result.total, delta={}))
-        self._host.send(JobDone(run.job, result, summed))
+        self._host.send(JobDone(run.job, result, summed, time.perf_counter() - started))
 
     def began(self, position: int) -> None:
         self._position = position

@@ -1,7 +1,6 @@
 """The host's end of one worker process. Nothing here waits for the worker."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -24,7 +23,7 @@ class WorkerProcess:
         self.socket.setblocking(False)
         self._status = mapped(shared_file, init.status)
         STATUS.pack_into(self._status, 0, -1, -1, 0.0)
-        self._outbox: deque[memoryview] = deque()
+        self._outbox = bytearray()
         self._inbox = bytearray()
         with theirs:
             self.forked = fork((theirs.fileno(), payload_file, shared_file))
@@ -34,17 +33,18 @@ class WorkerProcess:
     def has_unsent(self) -> bool:
         return bool(self._outbox)
 
-    def send(self, message: WorkerInit | RunJob) -> None:
+    def send(self, message: WorkerInit | RunJob, *, at_once: bool = True) -> None:
+        """Otherwise it goes with the next `flush`."""
         data = messages.encode(message)
-        self._outbox.append(memoryview(LENGTH.pack(len(data)) + data))
-        self.flush()
+        self._outbox += LENGTH.pack(len(data))
+        self._outbox += data
+        if at_once:
+            self.flush()
 
     def flush(self) -> None:
         try:
             while self._outbox:
-                self._outbox[0] = self._outbox[0][self.socket.send(self._outbox[0]) :]
-                if not self._outbox[0]:
-                    self._outbox.popleft()
+                del self._outbox[: self.socket.send(self._outbox)]
         except BlockingIOError:
             pass
         except OSError:  # It is dead, which `receive` will find.

@@ -4,7 +4,9 @@ A message is its tensors' memory, then MessagePack that points into it, then tha
 """
 
 import struct
-from typing import Any, TypeVar
+from collections.abc import Hashable
+from functools import cache
+from typing import Any, TypeVar, cast
 
 import torch
 from msgspec import convert, msgpack
@@ -33,6 +35,9 @@ def decode(data: bytes | bytearray | memoryview | Tensor, kind: type[T]) -> T:
     memory = raw_bytes(data) if isinstance(data, Tensor) else memoryview(data)
     end = len(memory) - _LENGTH.size
     start = end - _LENGTH.unpack(memory[end:])[0]
+    if not start:
+        plain: T = _plain_decoder(cast(Hashable, kind)).decode(memory[:end])
+        return plain
 
     def view(_: type, found: Any) -> Tensor:
         nonlocal data
@@ -43,6 +48,12 @@ def decode(data: bytes | bytearray | memoryview | Tensor, kind: type[T]) -> T:
         return data[offset : offset + spec.nbytes].view(spec.torch_dtype).view(spec.shape)
 
     return msgpack.decode(memory[start:end], type=kind, dec_hook=view)
+
+
+@cache
+def _plain_decoder(kind: Any) -> msgpack.Decoder[Any]:
+    """For a message without tensors' memory. Making a decoder takes longer than using it."""
+    return msgpack.Decoder(kind, dec_hook=lambda _, found: convert(found[0], TensorSpec).zeros())
 
 
 def _pieces(message: Any) -> list[bytes | memoryview]:

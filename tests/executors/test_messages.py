@@ -17,3 +17,8 @@ def test_any_tensor_comes_back_bit_for_bit_without_a_copy():
     assert (note, weights_sha256(found)) == ("note", weights_sha256(tensors))
     frame.zero_()
     assert not found["strided"].any()
+
+
+def test_tensors_that_are_all_empty_come_back():
+    found = messages.decode(messages.encode({"a": torch.empty(0, 3, dtype=torch.int8)}), Weights)
+    assert (found["a"].shape, found["a"].dtype) == ((0, 3), torch.int8)

@@ -130,3 +130,20 @@ def test_an_encoding_is_released_when_no_job_holds_it_and_a_newer_one_exists():
     assert released == [2]
     cache.clear()
     assert released == [2, 1]
+
+
+@pytest.mark.parametrize(("seconds", "queued"), [(0, 2), (0.0015, 6), (0.004, 2), (1, 2)])
+def test_only_short_jobs_are_queued_many_at_a_time_and_never_the_last(seconds, queued):
+    session = Simulated(sized([1] * 40), 2)
+    session.give(0, 0, 1)
+    session.poll(0)
+    session.job_done(session.workers[0], 0, None, seconds)
+    for job in range(1, 20):
+        session.give(job, 2 * job, 2 * job + 1)
+    session.poll(0)
+    assert [len(worker.jobs) for worker in session.workers] == [queued, queued]
+    for worker in session.workers:
+        for job in list(worker.jobs):
+            session.job_done(worker, job, None, 1e-9)
+    session.poll(0)
+    assert sum(len(worker.jobs) for worker in session.workers) == 19 - 2 * queued - 2
