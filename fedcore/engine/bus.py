@@ -30,6 +30,7 @@ class Bus:
         """The run is over, so a reader that has reached the head is done."""
         self._recent: list[Event] = []
         self._waiting: set[Wakeup] = set()
+        self._readers: dict[Wakeup, Stream[Event]] = {}
         self._lock = threading.Lock()
 
     def notify(self) -> None:
@@ -51,16 +52,37 @@ class Bus:
                 with self._lock:
                     self._waiting.discard(wakeup)
 
+    async def more_for(self, stream: "Stream[Event]") -> None:
+        """Wait for the run's end, or for events that the stream may want."""
+        with self._lock:
+            if self.ended or self.head > stream.cursor:
+                return
+            self._readers[wakeup := Wakeup()] = stream
+        try:
+            await wakeup.wait()
+        finally:
+            with self._lock:
+                self._readers.pop(wakeup, None)
+
     def deliver(self, batch: list[Event]) -> None:
+        """A reader that wants none of it is not woken, since its loop would take the GIL."""
+        kinds = set(map(type, batch))
         with self._lock:
             self._recent += batch
             if len(self._recent) > 2 * RING:
                 del self._recent[: -max(RING, len(batch))]
             self.head = batch[-1].seq
-        self.notify()
+            for wakeup, stream in list(self._readers.items()):
+                if any(issubclass(kind, stream.kinds) for kind in kinds):
+                    del self._readers[wakeup]
+                    wakeup.set()
+                else:
+                    stream.cursor = max(stream.cursor, self.head)
 
     def end(self) -> None:
-        self.ended = True
+        with self._lock:
+            self.ended = True
+            self._waiting.update(self._readers)
         self.notify()
 
     def recent(self, after: int) -> tuple[int, list[Event]]:
@@ -83,7 +105,7 @@ class Stream(Generic[E]):
         self.cursor = after
         self._bus = bus
         self._store = store
-        self._kinds = tuple(kinds) or (Event,)
+        self.kinds = tuple(kinds) or (Event,)
         self._live = live
         self._page: deque[Event] = deque()
 
@@ -108,20 +130,20 @@ class Stream(Generic[E]):
                 catch_up = self._skip if self._live else self._read
                 page, self.cursor = await anyio.to_thread.run_sync(catch_up, floor)
             elif recent:
-                page = [event for event in recent if isinstance(event, self._kinds)]
+                page = [event for event in recent if isinstance(event, self.kinds)]
                 self.cursor = recent[-1].seq
             elif ended:
                 break
             else:
-                await self._bus.until(lambda: self._bus.ended or self._bus.head > self.cursor)
+                await self._bus.more_for(self)
         return page
 
     def _read(self, floor: int) -> tuple[list[Event], int]:
-        page = self._store.events(*self._kinds, after=self.cursor, limit=_PAGE)
+        page = self._store.events(*self.kinds, after=self.cursor, limit=_PAGE)
         return page, page[-1].seq if page else floor
 
     def _skip(self, floor: int) -> tuple[list[Event], int]:
-        count = self._store.count(*self._kinds, after=self.cursor, through=floor)
+        count = self._store.count(*self.kinds, after=self.cursor, through=floor)
         self.lost += count
-        told = count and issubclass(EventsLost, self._kinds)
+        told = count and issubclass(EventsLost, self.kinds)
         return [EventsLost(count, seq=floor)] if told else [], floor
