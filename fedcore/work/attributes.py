@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from numbers import Number
 from operator import is_
 from pathlib import PurePath
@@ -47,10 +47,24 @@ class Attributes:
             if not isinstance(value, _UNCHANGING) and id(value) not in seen:
                 seen.add(id(value))
                 waiting += self._record(path, value)
+        filled = [container for _, container, _ in self._filled]
+        self._views = [*filled, *(dict.values(each) for each in filled if isinstance(each, dict))]
+        self._lengths, self._items = [*map(len, self._views)], [*chain(*self._views)]
 
-    def undo(self) -> tuple[list[str], bool]:
+    def touched(self) -> bool:
+        """Whether any container holds other objects now. It is far quicker than `undo`."""
+        if any(self._empty) or [*map(len, self._views)] != self._lengths:
+            return True
+        return not all(map(is_, chain(*self._views), self._items))
+
+    def undo(self, *, touched: bool = True) -> tuple[list[str], bool]:
         """Put everything back. Returns the paths at which numbers had changed, and whether that
         was all: an object that cannot be put back needs a new model."""
+        changed = self._refill() if touched else []
+        stuck = [path for path, value, saved in self._opaque if _pickled(value) != saved]
+        return changed + stuck, not stuck
+
+    def _refill(self) -> list[str]:
         changed: list[str] = []
         if any(self._empty):
             for path, container in zip(self._empty_paths, self._empty, strict=True):
@@ -67,8 +81,7 @@ class Attributes:
                         container[key] = value
                 else:
                     (container.update if isinstance(container, set) else container.extend)(saved)
-        stuck = [path for path, value, saved in self._opaque if _pickled(value) != saved]
-        return changed + stuck, not stuck
+        return changed
 
     def _record(self, path: str, value: Any) -> list[tuple[str, Any]]:
         """Returns what lies inside it."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from msgspec import Struct, structs
@@ -40,6 +40,8 @@ from fedcore.work.own_opacus import OpacusWatch, PublicNoise
 from fedcore.work.replica import Replica
 from fedcore.work.seeding import loaders_in, seed_globals, seed_loader
 from fedcore.work.validation import check_finite, check_specs
+
+R = TypeVar("R")
 
 
 class Observer:
@@ -93,6 +95,8 @@ class ClientRunner:
         self._slow = self._device.type == "cpu" and reporting.slow_dtype(self._replica.model)
         self._deltas = terms.layout.deltas()
         self._sends_deltas = uploads.sends_deltas(terms)
+        fixed = not (self._sends_deltas or terms.measure_bytes)
+        self._size = sum(spec.nbytes for spec in self._travelling.values()) if fixed else 0
         self._opacus = OpacusWatch(terms, self._device)
 
     @property
@@ -244,7 +248,7 @@ class ClientRunner:
             metrics={"train": reporting.metrics_of(result)} if terms.client_metrics else {},
             examples={"train": update.examples},
             testable=data.val is not None or data.test is not None,
-            size=uploads.size_as_sent(update, terms, broadcast.weights),
+            size=self._size or uploads.size_as_sent(update, terms, broadcast.weights),
             **more,
         )
 
@@ -332,31 +336,31 @@ class ClientRunner:
 
     def _run_trainer(self, workload: Workload, context: Context) -> TrainResult:
         model = self._replica.model
-        with self._opacus.watching(model, workload.data), self._calling(context):
-            return workload.task.train(model, workload.data, workload.config, context)
+        with self._opacus.watching(model, workload.data):
+            return self._called(workload.task.train, context, workload.data, workload.config)
 
     def _run_tester(self, call: ClientCall, context: Context) -> TestResult:
-        model, workload = self._replica.model, call.workload
-        with call.hooked(self._replica), self._calling(context):
-            return workload.task.test(model, workload.data, call.split, workload.config, context)
+        workload = call.workload
+        with call.hooked(self._replica):
+            test = workload.task.test
+            return self._called(test, context, workload.data, call.split, workload.config)
 
-    @contextmanager
-    def _calling(self, context: Context) -> Iterator[None]:
-        """The framework's hook and the time limit."""
-        timeout, setting = self._setup.timeout_for(context.client)
-        with self._framework.calling(self._replica.model, context):
+    def _called(self, function: Callable[..., R], context: Context, *arguments: Any) -> R:
+        """`function(model, *arguments, context)`, in the framework's hook and the time limit."""
+        model, (timeout, setting) = self._replica.model, self._setup.timeout_for(context.client)
+        with self._framework.calling(model, context):
             if timeout is None:
-                yield
-                return
+                return function(model, *arguments, context)
             self._observer.calling(True)
             started = time.monotonic()
             try:
-                yield
+                result = function(model, *arguments, context)
             finally:
                 self._observer.calling(False)
             # An executor that can end a call has done so by now. This is for those that cannot.
             if time.monotonic() - started > timeout:
                 raise TimeoutError(timed_out(timeout, setting))
+            return result
 
 
 @contextmanager

@@ -74,7 +74,8 @@ class Replica:
 
     def trained(self) -> Trained:
         """Take what the trainer did off the model."""
-        live, tensors = dict(named_tensors(self.model)), {}
+        touched = self._scripted or self._attributes.touched()
+        live, tensors = dict(named_tensors(self.model) if touched else self._named), {}
         state = dynamic.extra_state(self._extra) if self._extra else {}
         for name, data in self._data.items():
             if (tensor := live.pop(name, None)) is None:
@@ -98,8 +99,10 @@ class Replica:
                     frozen.append(name)
                 else:
                     state[name] = tensor.detach().clone()
-        paths = [path for path, t in self._attributes.tensors.items() if id(t) in changed]
-        paths += self._undo(changed)
+        paths = (
+            [p for p, t in self._attributes.tensors.items() if id(t) in changed] if changed else []
+        )
+        paths += self._undo(changed, touched=touched)
         return Trained(tensors, state, frozen, [p for p in paths if self._is_state(p, live)])
 
     def _is_state(self, path: str, live: Weights) -> bool:
@@ -112,10 +115,10 @@ class Replica:
             or any(path.startswith(prefix) for prefix, _ in self._extra)
         )
 
-    def _undo(self, changed: set[int] | None = None) -> list[str]:
+    def _undo(self, changed: set[int] | None = None, *, touched: bool = True) -> list[str]:
         """All but the values of the layout's tensors. Returns `Attributes.undo`'s paths."""
         changed = self._frozen.changed() if changed is None else changed
-        paths, whole = self._attributes.undo()
+        paths, whole = self._attributes.undo(touched=touched)
         for tensor, data, requires_grad in self._homes:
             tensor.grad = None
             tensor.data = data
@@ -146,6 +149,8 @@ class Replica:
         self._modules = list(self.model.modules())
         self._classes = list(map(type, self._modules))
         self._attributes = Attributes(self.model)
+        # TorchScript keeps its tensors where `Attributes` does not see them.
+        self._scripted = any(isinstance(each, torch.jit.ScriptModule) for each in self._modules)
         met = (*self._attributes.tensors.values(), *self.model.buffers(), *self._named.values())
         leaves = {id(t): t for t in met if t.is_leaf and not t.is_inference()}.values()
         self._homes = [(t, t.data, t.requires_grad) for t in leaves]

@@ -9,7 +9,6 @@ from torch import nn
 from fedcore.errors import InvalidInput, InvalidUpdate
 from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Broadcast, Job, Outcome, Result
-from fedcore.ports.stage import Update
 from fedcore.weights import Weights
 from fedcore.work.block_tasks import grouping_of
 from fedcore.work.client import ClientRunner, Observer, Prepared
@@ -66,25 +65,19 @@ class Runner:
         self._observer.began(position)
         assignment, broadcast = job.assignments[position], job.broadcast
         outcome, update = self._client.train(assignment, broadcast, self._loaded, prepared)
-        if update is not None and self._validator.can_fuse(update, broadcast):
-            outcome = structs.replace(outcome, worker=self._worker)
-            block.add_trained(outcome, update, broadcast.weights)
-            self._loaded = update.trained
-        else:
-            outcome, update = self._checked(outcome, update, broadcast)
-            block.add(outcome, update)
-            self._loaded = {}
+        outcome, self._loaded = structs.replace(outcome, worker=self._worker), {}
+        try:
+            if update is None or self.terms.raw_updates:
+                block.add(outcome, update)
+            elif self._validator.can_fuse(update, broadcast, first=block.empty):
+                block.add_trained(outcome, update, broadcast.weights)
+                self._loaded = update.trained
+            else:
+                block.add(outcome, self._validator.accept(update, broadcast, fitted=True))
+        except InvalidUpdate as error:
+            outcome = structs.replace(failure(outcome.client, error), worker=self._worker)
+            block.add(outcome)
         return outcome
-
-    def _checked(
-        self, outcome: Outcome, update: Update | None, broadcast: Broadcast
-    ) -> tuple[Outcome, Update | None]:
-        if update is not None and not self.terms.raw_updates:
-            try:
-                update = self._validator.accept(update, broadcast, fitted=True)
-            except InvalidUpdate as error:
-                outcome, update = failure(outcome.client, error), None
-        return structs.replace(outcome, worker=self._worker), update
 
 
 def on_device(broadcast: Broadcast, device: torch.device) -> Broadcast:

@@ -14,8 +14,9 @@ from fedcore.ports.executor import ProtocolConfig
 from fedcore.ports.jobs import Outcome, Result
 from fedcore.ports.stage import Total, Update, masking_stage
 from fedcore.weights import Weights
+from fedcore.work.validation import checked_squares
 
-_PIECE = 1 << 18
+_PIECE = 1 << 17
 """Numbers of which three sets fit in a cache, and yet outweigh the cost of a call."""
 
 
@@ -54,19 +55,27 @@ class Sum:
         whether any of those `watched` had changed.
 
         A piece is subtracted, added and put back while it is in the cache. The bits are the same.
+        A first update has no sum to spoil, so it is checked on the way, and may be an
+        `InvalidUpdate`. A later one must be known to be sound.
         """
-        changed = False
+        first, changed = not self._delta, False
+        totals = self._delta or {
+            name: self._into[name] if self._into else torch.empty_like(trained)
+            for name, trained in update.trained.items()
+        }
         for name, trained in update.trained.items():
-            if first := name not in self._delta:
-                self._delta[name] = self._into[name] if self._into else torch.empty_like(trained)
-            whole = (self._delta[name], trained, start[name])
+            whole, squares = (totals[name], trained, start[name]), 0.0
             for total, new, old in zip(*(t.view(-1).split(_PIECE) for t in whole), strict=True):
+                new.sub_(old)
+                if first or not changed:
+                    squares = checked_squares(name, new, squares)
+                    changed = changed or (name in watched and squares > 0)
                 if first:
-                    torch.mul(new.sub_(old), update.weight, out=total)
+                    torch.mul(new, update.weight, out=total)
                 else:
-                    total.add_(new.sub_(old), alpha=update.weight)
-                changed = changed or (name in watched and bool(torch.vdot(new, new)))
+                    total.add_(new, alpha=update.weight)
                 new.copy_(old)
+        self._delta = totals
         self._add_the_rest(update)
         return changed
 

@@ -51,13 +51,16 @@ class UpdateValidator:
         )
         self._modest: dict[tuple[int, int], bool] = {}
 
-    def can_fuse(self, update: Update, broadcast: Broadcast) -> bool:
-        """Whether `accept` would do no more than subtract the weights from a `Client`'s update.
+    def can_fuse(self, update: Update, broadcast: Broadcast, *, first: bool) -> bool:
+        """Whether `Sum.add_trained` can stand in for `accept`, for a `ClientRunner`'s update.
 
-        Telling takes one reading of a large model, and leaves subtracting to `Sum.add_trained`.
+        Telling takes one reading of a large model, unless the update is the `first` of its sum.
         """
         if not self.fusable or not update.weight:
             return False
+        if first:
+            start = (broadcast.weights[name] for name in self._deltas)
+            return all(map(_is_dense, (*start, *update.trained.values())))
         if (version := (broadcast.round, broadcast.staleness)) not in self._modest:
             start = (broadcast.weights[name] for name in self._deltas)
             self._modest = {version: all(map(_is_modest, start))}
@@ -129,13 +132,28 @@ def check_finite(tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         dtype = tensor.dtype
         if (dtype.is_floating_point or dtype.is_complex) and not math.isfinite(_squares(tensor)):
-            finite = bool(_real_and_wide(tensor).isfinite().all())
-            what = "values too large to sum" if finite else "non-finite values (NaN or Inf)"
-            raise InvalidUpdate(f"tensor {name!r} has {what}")
+            raise _refusal(name, tensor)
+
+
+def checked_squares(name: str, piece: Tensor, so_far: float) -> float:
+    """`check_finite`, for a tensor that comes in pieces. Returns the new sum of squares."""
+    if not (squares := so_far + _squares(piece)) <= torch.finfo(piece.dtype).max:
+        raise _refusal(name, piece)
+    return squares
+
+
+def _refusal(name: str, tensor: Tensor) -> InvalidUpdate:
+    finite = bool(_real_and_wide(tensor).isfinite().all())
+    what = "values too large to sum" if finite else "non-finite values (NaN or Inf)"
+    return InvalidUpdate(f"tensor {name!r} has {what}")
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous()
 
 
 def _is_modest(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.is_contiguous() and _squares(tensor) < _MODEST
+    return _is_dense(tensor) and _squares(tensor) < _MODEST
 
 
 def _squares(tensor: Tensor) -> float:

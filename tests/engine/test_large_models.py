@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from fedcore import ClientData, Context, TrainResult, events, federate
+from fedcore import ClientData, Context, TrainResult, errors, events, federate
 from fedcore.work import sums, validation
 from tests import small
 
@@ -41,8 +41,9 @@ def both(monkeypatch, faults, mask=0.0, view=False, **settings):
     shortened, add_trained = set(), sums.Sum.add_trained
 
     def watched(self, update, *more):
+        changed = add_trained(self, update, *more)
         shortened.add(update.client)
-        return add_trained(self, update, *more)
+        return changed
 
     monkeypatch.setattr(sums.Sum, "add_trained", watched)
     short = small.federation(train, None, block_size=5, **settings).run()
@@ -67,8 +68,19 @@ def test_the_bytes_and_the_verdicts_are_the_same(monkeypatch, threads):
     assert shortened == {1, 4, 5, 7, 9}
 
 
+def test_the_first_update_of_a_block_is_checked_as_it_is_summed(monkeypatch):
+    faults = {0: math.inf, 1: 1e30, 2: 1e19, 5: math.nan}
+    assert both(monkeypatch, faults) == ({0, 1, 5}, {2, 3, 4, 6, 7, 8, 9})
+
+
+def test_pieces_that_are_too_large_only_together_are_refused():
+    squares = validation.checked_squares("w", piece := torch.tensor([1.5e19]), 0.0)
+    with pytest.raises(errors.InvalidUpdate, match="too large to sum"):
+        validation.checked_squares("w", piece, squares)
+
+
 def test_modest_weights_far_from_huge_ones_are_still_rejected(monkeypatch):
-    assert both(monkeypatch, {4: "unmasks"}, mask=-1e30) == ({4}, set())
+    assert both(monkeypatch, {4: "unmasks"}, mask=-1e30) == ({4}, {0, 5})
 
 
 def test_a_view_of_a_weight_does_not_bring_back_its_first_values(monkeypatch):
