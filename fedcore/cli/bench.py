@@ -61,9 +61,13 @@ def compare(
         except KeyboardInterrupt:
             print("Stopped. Run the same command again to go on.")
             raise
-    print(json_line(report) if arguments.json else report.markdown().rstrip())
+    table = map(printable, report.markdown().rstrip().split("\n"))
+    print(json_line(report) if arguments.json else "\n".join(table))
     failed = [trial for trial in report.runs if trial.reason == "failed"]
     for trial in failed:
-        print(f"{out / trial.run_dir} failed: {last_line(trial.error or '')}", file=sys.stderr)
-    print(f"The report is in {out}", file=sys.stderr)
+        print(
+            f"{printable(out / trial.run_dir)} failed: {last_line(trial.error or '')}",
+            file=sys.stderr,
+        )
+    print(f"The report is in {printable(out)}", file=sys.stderr)
     return 1 if failed else 0

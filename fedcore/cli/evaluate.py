@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from msgspec import structs
 
 from fedcore import open_run
-from fedcore.cli.display import warnings_on_stderr
+from fedcore.cli.display import warnings_left_to_the_display, warnings_on_stderr
 from fedcore.cli.options import (
     add_past_run_flags,
     parser_for,
@@ -54,7 +54,8 @@ def main(argv: list[str]) -> int:
     # New rows are encoded as the model's were, and not by what would fit them.
     fitted = {"preprocessing": Preprocessing.from_json(encoding.decode())} if encoding else {}
     with output_to_stderr() if arguments.json else nullcontext(), warnings_on_stderr():
-        data = load_data(structs.replace(experiment, data=experiment.data | fitted))
+        with warnings_left_to_the_display():  # They are among the notes.
+            data = load_data(structs.replace(experiment, data=experiment.data | fitted))
         built = federation(structs.replace(experiment, storage=None, snapshots=[]), data)
         metrics = dataclasses.replace(built, run_dir=arguments.run).evaluate(weights)
     if arguments.json:

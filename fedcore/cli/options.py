@@ -11,6 +11,7 @@ from typing import Any, Literal, NoReturn
 from fedcore.errors import InvalidInput
 from fedcore.harness.experiment import Experiment
 from fedcore.harness.provenance import remembered, with_fast
+from fedcore.harness.toml import parse_toml
 from fedcore.settings.checks import did_you_mean
 from fedcore.stores.store import checked_folder
 
@@ -21,10 +22,15 @@ _FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {
         "--data": (
             "data.source",
             {**_MANY, "metavar": "PATH"},
-            "a folder of IDX files, or tables, which are one client each if there are several "
+            "a folder of images or IDX files, or data files, which are one client each "
             "(default: the embedded digits)",
         ),
         "--label": ("data.label", {"metavar": "COLUMN"}, "a name, or a number from 1"),
+        "--labels": (
+            "data.label",
+            {"nargs": "+", "metavar": "COLUMN"},
+            "several columns to predict",
+        ),
         "--clients": (
             "data.clients",
             {"type": int},
@@ -36,6 +42,11 @@ _FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {
             {**_MANY, "metavar": "PATH"},
             "the test set (default: a fifth of the rows)",
         ),
+        "--group": (
+            "data.group",
+            {"metavar": "COLUMN"},
+            "such as a patient's number: rows that share it stay on one side of every split",
+        ),
         "--ignore": (
             "data.ignore",
             {**_MANY, "metavar": "COLUMN"},
@@ -46,6 +57,12 @@ _FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {
             {**_MANY, "metavar": "COLUMN"},
             "columns whose numbers are codes",
         ),
+        "--numeric": (
+            "data.numeric",
+            {**_MANY, "metavar": "COLUMN"},
+            "columns of numbers that only look like identifiers",
+        ),
+        "--image-size": ("data.image_size", {"type": int}, "resize images to N x N"),
         "--task": (
             "data.task",
             {"choices": ["classification", "regression"], "metavar": None},
@@ -100,7 +117,10 @@ _FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {
         "--device": ("device", {}, "such as cuda (default: cpu)"),
     },
 }
-FLAG_OF_KEY = {key: flag for flags in _FLAGS.values() for flag, (key, _, _) in flags.items()}
+FLAG_OF_KEY = {
+    key: flag for flags in _FLAGS.values() for flag, (key, _, _) in reversed(flags.items())
+}
+"""Of two flags for one key, the first."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -193,7 +213,10 @@ def round_named(text: str) -> int | Literal["last", "best"]:
 
 
 def with_flags(experiment: Experiment, arguments: argparse.Namespace) -> Experiment:
-    changes = {key: value for key in FLAG_OF_KEY if (value := getattr(arguments, key)) is not None}
+    # Sorted, so that a part is named before its settings are given.
+    changes = {
+        key: value for key in sorted(FLAG_OF_KEY) if (value := getattr(arguments, key)) is not None
+    }
     if Path(experiment.folder).resolve() != Path.cwd():  # Typed paths start where the user is.
         for key in changes.keys() & {"data.source", "data.test"}:
             changes[key] = [_from_here(word) for word in changes[key]]
@@ -226,6 +249,6 @@ def _from_here(word: str) -> str:
 def _value(text: str) -> Any:
     """A TOML value; a shell has usually taken the quotes off text."""
     try:
-        return tomllib.loads(f"value = {text}")["value"]
+        return parse_toml(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         return text

@@ -62,7 +62,7 @@ def conduct(
     """Train what the flags of `add_run_flags` describe, and show its progress and its outcome."""
     experiment, place = experiment or experiment_of(arguments), str(arguments.experiment or "")
     with output_to_stderr() if arguments.json else nullcontext():
-        with located(place):
+        with located(place), warnings_left_to_the_display():  # They are among the notes.
             data = data or load_data(experiment)
         clients = len(data.clients if sites is None else sites)
         run_dir = arguments.run_dir or _fresh_folder(experiment.name)
@@ -112,7 +112,8 @@ def conduct(
 
 
 def _introduction(experiment: Experiment, data: FederatedData, sites: Sequence[str] | None) -> str:
-    target = f"{len(data.labels)} classes" if data.classification else "regression"
+    kind = "labels" if data.multilabel else "classes"
+    target = f"{len(data.labels)} {kind}" if data.classification else "regression"
     cohort = f", {experiment.cohort} a round" if experiment.cohort else ""
     training = f"Training {describe(experiment.model)} with {describe(experiment.strategy)}"
     if sites is not None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.functional import mse_loss
+from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss
 
 from fedcore import FLTask, executors, get_platform, open_run
 from fedcore.checkpointing import KeepBest, KeepLastN
@@ -36,6 +36,7 @@ from fedcore.training.local_sgd import CONFIG_KEYS
 
 # Squared error has no bound on its gradient, and diverges at a classifier's rate.
 _REGRESSION = {"loss": mse_loss, "lr": 0.01, "max_grad_norm": 10.0}
+_MULTILABEL = {"loss": binary_cross_entropy_with_logits}
 
 
 def federation(
@@ -157,7 +158,8 @@ def task_of(experiment: Experiment, data: FederatedData) -> Any:
         with located("task"):
             return call(functions, table)
     part = table if isinstance(table, str) else {"name": LocalSGD.__name__, **table}
-    return build("task", part, folder, **({} if data.classification else _REGRESSION))
+    usual = _MULTILABEL if data.multilabel else {} if data.classification else _REGRESSION
+    return build("task", part, folder, **usual)
 
 
 def _config(

@@ -13,7 +13,7 @@ from msgspec import Struct
 from fedcore.errors import InvalidInput
 from fedcore.harness.arguments import call, located
 from fedcore.harness.registry import PartSpec, PartSpecs
-from fedcore.harness.toml import read_toml
+from fedcore.harness.toml import check_limits, read_toml
 from fedcore.metrics import Direction, Split
 from fedcore.settings.checks import number, whole_number
 from fedcore.settings.run import RunSettings, checked_settings
@@ -105,6 +105,7 @@ class Experiment(_RunSettings, Struct, frozen=True, kw_only=True, omit_defaults=
     @classmethod
     def of(cls, table: Mapping[str, Any]) -> "Experiment":
         """Check plain values, as a file holds them."""
+        check_limits(table)
         for key in ("clients", "label", "partition", "source"):
             if key in table:
                 raise InvalidInput(f"The key {key!r} belongs under [data].")
@@ -154,6 +155,8 @@ def flattened(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _without_secrets(value: Any) -> Any:
     if isinstance(value, str):
+        # JSON cannot hold a byte of a path that is not UTF-8. As a pattern, "?" still finds it.
+        value = value.encode(errors="replace").decode()
         return re.sub(r"(?<=://)[^/\s]+(?=@)", HIDDEN, value)  # A URL's user and password.
     if isinstance(value, dict):
         return {k: HIDDEN if _SECRET.search(k) else _without_secrets(v) for k, v in value.items()}

@@ -42,7 +42,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, experiment: Experiment, data: FederatedData) -> "Provenance":
-        table = experiment.public() | {"folder": str(Path(experiment.folder).absolute())}
+        table = structs.replace(experiment, folder=str(Path(experiment.folder).absolute())).public()
         table.pop("sweep", None)
         if (
             data.classification

@@ -10,7 +10,7 @@ from fedcore.data import Preprocessing, TableOptions, ZScore, load
 from fedcore.data.schema.adapting import adapted
 from fedcore.data.schema.definition import Schema, SchemaColumn
 from fedcore.data.schema.mapping import ColumnRule
-from fedcore.errors import InvalidInput
+from fedcore.errors import FedcoreWarning, InvalidInput
 
 SCHEMA = Schema(
     label="y",
@@ -85,6 +85,11 @@ def test_what_does_not_fit_is_counted():
     assert "'heat': empty in all 6 rows" in notes
     assert "'age' has 1 value of 6 outside its range of 0 to 120, such as 999" in notes
     assert "'age' has 2 values of 5 far from the run's scale" in notes
+
+
+def test_a_row_to_predict_on_is_not_changed_in_silence():
+    with pytest.warns(FedcoreWarning, match="'heat' has 1 value of 1 outside its range"):
+        assert RUN.encode({"age": 50, "heat": 98, "sex": "male"}).tolist() == [[0, 0, 0, 1, 0, 1]]
 
 
 def test_the_middle_of_a_range_is_not_taken_for_the_pooled_mean():

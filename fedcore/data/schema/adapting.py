@@ -42,7 +42,7 @@ def adapted(
         return run
     before = inputs.column_map if isinstance(inputs, MappedColumns) else ColumnMap()
     column_map = ColumnMap(rules={**before.rules, **rules}, withheld=(*before.withheld, *ignored))
-    mapped = MappedColumns(**structs.asdict(inputs) | {"column_map": column_map})
+    mapped = MappedColumns(**{**structs.asdict(inputs), "column_map": column_map})
     return structs.replace(run, version=max(run.version, MAPPED_VERSION), inputs=mapped)
 
 

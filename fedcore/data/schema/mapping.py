@@ -1,5 +1,6 @@
 """From a site's own table to the columns that a model was built for."""
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -16,7 +17,7 @@ from fedcore.data.tables.matching import by_position, choices, find_column
 from fedcore.data.tables.options import TableOptions
 from fedcore.data.tables.table import Table
 from fedcore.data.wording import counted, listed
-from fedcore.errors import InvalidInput
+from fedcore.errors import FedcoreWarning, InvalidInput
 from fedcore.settings.checks import did_you_mean, number
 
 MAPPED_VERSION = 2
@@ -118,7 +119,10 @@ class MappedColumns(Columns, frozen=True, tag="mapped-columns"):
                 raise InvalidInput(f"columns: the run has no column {name!r}.{fix}")
 
     def match(self, table: Table) -> Table:
-        return self.translate(table, notes=[])[0]
+        matched, _ = self.translate(table, notes := list[str]())
+        for note in notes:
+            warnings.warn(FedcoreWarning(note, "outside-range"), stacklevel=4)
+        return matched
 
     def translate(self, table: Table, notes: list[str]) -> tuple[Table, set[str]]:
         """The table under the run's names, and the keys of the columns left empty on purpose."""

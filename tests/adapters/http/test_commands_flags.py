@@ -31,6 +31,10 @@ ward = { mean = 2, std = 1 }
 y = [0, 1]
 """
 VALUES = {
+    "--labels": "ward",
+    "--group": "ward",
+    "--numeric": "id",
+    "--image-size": "8",
     "--data": "b.csv",
     "--test": "b.csv",
     "--label": "ward",
@@ -86,6 +90,8 @@ PRIVATE = ["--privacy", "LocalDP", "--epsilon", "1", "--delta", "1e-5", "--clip"
 REPORTING = {"--json", "--profile", "--save", "--strict"}
 """These act on what comes back from the network, so the tests of whole runs hold them."""
 REFUSALS = {
+    "--image-size": "for a folder of images",
+    "--labels": "lacks 'ward'",
     "--data": "has no client",
     "--label": "lacks 'ward'",
     "--schema": "schema",
@@ -132,8 +138,8 @@ def own_site():
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("flags")
     for name, step in (("a", 7), ("b", 11)):
-        lines = (f"{30 + n * step % 40},{n % 3},{n % 2}" for n in range(30))
-        (folder / f"{name}.csv").write_text("\n".join(["age,ward,y", *lines]))
+        lines = (f"{30 + n * step % 40},{n % 3},{n % 2},{n + 1}" for n in range(30))
+        (folder / f"{name}.csv").write_text("\n".join(["age,ward,y,id", *lines]))
     for name, table in (("own", "a.csv"), ("other", "b.csv")):
         fitted = load(folder / table, label="y").preprocessing
         (folder / f"{name}.json").write_text(fitted.to_json())
@@ -227,7 +233,7 @@ def test_every_flag_takes_effect_or_says_that_it_does_not(way, attempt):
         more, before = (PRIVATE, private) if flag in PRIVATE[2:] else ([], usual)
         given = PRIVATE if flag == "--privacy" else [flag, *([VALUES[flag]] if flags[flag] else [])]
         after, said = attempt([*base, *more, *given], description)
-        name = "threads" if flag == "--set" else flag
+        name = {"--set": "threads", "--labels": "--label"}.get(flag, flag)
         disowned = re.search(rf"^No effect.*[:,] {name}[,.]", said, re.MULTILINE)
         if after is None:
             if not re.search(REFUSALS.get(flag, "^$"), said):
