@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -159,14 +160,12 @@ def data_cache() -> DataFactory:
     """Neighbouring runs mostly share their data, and only one set is held at a time."""
 
     @lru_cache(maxsize=1)
-    def loaded(key: bytes) -> FederatedData:
-        return load_data(msgspec.json.decode(key, type=Experiment))
+    def loaded(key: str) -> FederatedData:
+        return load_data(Experiment(**json.loads(key)))
 
     def data_of(experiment: Experiment) -> FederatedData:
         keys = ("name", "folder", "data", "seed")
-        return loaded(
-            msgspec.json.encode({k: v for k, v in experiment.table().items() if k in keys})
-        )
+        return loaded(json.dumps({k: v for k, v in experiment.table().items() if k in keys}))
 
     return data_of
 

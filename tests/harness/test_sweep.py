@@ -1,4 +1,5 @@
 import json
+import os
 import statistics
 
 import psutil
@@ -132,3 +133,10 @@ def test_all_runs_of_a_sweep_fork_their_workers_from_one_process(tmp_path, monke
     changes = {"workers": 2, "sweep.seeds": [0, 1, 2]}
     bench(SMALL.changed(changes), tmp_path, plots=False, watcher=lambda title: [look])
     assert [server.is_running() for server in servers] == [False]
+
+
+def test_a_data_path_need_not_be_utf_8(tmp_path):
+    (path := tmp_path / os.fsdecode(b"z\xfcrich.csv")).write_text("x,y\n" + "1,a\n2,b\n" * 10)
+    data = {"source": str(path), "label": "y", "clients": 2}
+    report = bench(Experiment(data=data, rounds=1, workers=0), tmp_path / "out", plots=False)
+    assert [run.reason for run in report.runs] == ["completed"]
