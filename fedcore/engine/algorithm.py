@@ -12,6 +12,7 @@ from fedcore.clients import ClientId, Roster
 from fedcore.engine.run_config import RunConfig
 from fedcore.errors import InvalidInput, InvalidUpdate, RoundAborted
 from fedcore.events import Event
+from fedcore.ports.extras import extras_in_round
 from fedcore.ports.plan import ArrivalScheduler, Cohort, CohortScheduler
 from fedcore.ports.policy import SampleRequest
 from fedcore.ports.stage import (
@@ -21,7 +22,6 @@ from fedcore.ports.stage import (
     Total,
     Update,
     capabilities_of,
-    extras_of,
 )
 from fedcore.ports.store import EventStore
 from fedcore.samplers import Uniform
@@ -68,6 +68,7 @@ class Algorithm:
         self._states: dict[int, dict[str, Any]] = saved.get("states", {})
         self._at_start: dict[int, dict[str, Any]] = {}
         self._generators: dict[int, torch.Generator] = {}
+        self._announced: dict[int, Weights] = {}
         self.dynamic = dynamic.part_of(snapshot.weights, self._layout)
         shared = {name: t for name, t in snapshot.weights.items() if name not in self.dynamic}
         own = saved.get("weights", {})
@@ -116,7 +117,8 @@ class Algorithm:
 
     def announce(self) -> dict[int, Weights]:
         found = {place: stage.announce(self._server(place)) for place, stage in self._stages}
-        return {place: tensors for place, tensors in found.items() if tensors}
+        self._announced = {place: tensors for place, tensors in found.items() if tensors}
+        return self._announced
 
     def brief(self, cohort: Sequence[ClientId]) -> dict[ClientId, dict[int, bytes]]:
         """The clients that every stage admits, with their notes."""
@@ -130,7 +132,7 @@ class Algorithm:
         """Move the weights by the round's updates, or raise `RoundAborted`."""
         if total is None:
             zeros = {name: spec.zeros() for name, spec in self._layout.deltas().items()}
-            extras = extras_of(self._run_config.plan.stages, self._layout)
+            extras = extras_in_round(self._run_config.plan.stages, self._layout, self._announced)
             blank = {name: spec.zeros() for name, spec in extras.items()}
             total = Total(delta=zeros, weight=0, clients=(), extras=blank)
         for place, stage in reversed(self._stages):
@@ -149,7 +151,7 @@ class Algorithm:
         self.weights = {**self.weights, **total.counters, **self._moved(delta, server_lr, divisor)}
 
     def publish(self) -> None:
-        self._at_start = {}
+        self._at_start, self._announced = {}, {}
         self.published = self.weights
         for place, stage in self._stages:
             self.published = stage.publish(self.published, self._server(place))
@@ -168,7 +170,7 @@ class Algorithm:
     def close(self) -> None:
         """Drop every tensor now, rather than when the garbage collector next looks for cycles."""
         self.weights, self.published, self._older, self._states = {}, {}, {}, {}
-        self._at_start, self.dynamic = {}, {}
+        self._at_start, self.dynamic, self._announced = {}, {}, {}
         self._ask, self._record = lambda place, messages: {}, lambda event: None
 
     def _whole(self, saved: Weights) -> Weights:
@@ -217,15 +219,14 @@ class Algorithm:
         plan, seed = self._run_config.plan, self._run_config.setup.terms.seed
         if place not in self._generators:
             self._generators[place] = seeds.torch_generator(seed, "server", self._round, place)
+        own = plan.stages[place] if place >= 0 else None
         return ServerContext(
             round=self._round,
             seed=seed,
             layout=self._layout,
             weights=self.weights,
             population=len(self._roster),
-            extras=extras_of(
-                plan.stages, self._layout, but=plan.stages[place] if place >= 0 else None
-            ),
+            extras=extras_in_round(plan.stages, self._layout, self._announced, but=own),
             store=self._store,
             state=self._states.setdefault(place, {}),
             log=lambda name, value: self.metrics.update({name: float(value)}),

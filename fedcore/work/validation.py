@@ -10,16 +10,16 @@ from torch import Tensor
 
 from fedcore.errors import InvalidUpdate
 from fedcore.ports.executor import ProtocolConfig
+from fedcore.ports.extras import extras_in_round
 from fedcore.ports.jobs import Broadcast
 from fedcore.ports.stage import (
     Capability,
     ReceiveContext,
     Update,
     capabilities_of,
-    extras_of,
     masking_stage,
 )
-from fedcore.weights import Specs, TensorSpec, as_real
+from fedcore.weights import Specs, TensorSpec, Weights, as_real
 from fedcore.work.examples import checked_count
 from fedcore.work.uploads import sends_deltas, subtract
 
@@ -32,13 +32,12 @@ _MODEST = 1e37
 class UpdateValidator:
     def __init__(self, terms: ProtocolConfig) -> None:
         layout = terms.layout
-        seal = masking_stage(terms.stages)
-        extras = extras_of(terms.stages, layout, but=seal)
+        self._seal = seal = masking_stage(terms.stages)
         self._terms = terms
         self._trained = None if sends_deltas(terms) else layout.averaged()
         self._deltas = layout.deltas() if seal is None else {}
         self._counters = layout.having("counter")
-        self._extras = extras if seal is None else seal.sealed(layout, extras)
+        self._extras = self._extras_given({})
         self._receivers = [
             (place, stage)
             for place, stage in enumerate(terms.stages)
@@ -91,12 +90,18 @@ class UpdateValidator:
         if update.counters:
             check_specs(update.counters, self._counters)
         if update.extras or self._extras:
-            check_specs(update.extras, self._extras)
+            announced = broadcast.announced
+            check_specs(update.extras, self._extras_given(announced) if announced else self._extras)
             check_finite(update.extras)
         check_finite(update.delta)
         if not 0 <= update.weight < math.inf:
             raise InvalidUpdate(f"its weight is {update.weight}")
         return update
+
+    def _extras_given(self, announced: Mapping[int, Weights]) -> Specs:
+        layout, seal = self._terms.layout, self._seal
+        extras = extras_in_round(self._terms.stages, layout, announced, but=seal)
+        return extras if seal is None else seal.sealed(layout, extras)
 
 
 def context_fields(terms: ProtocolConfig, broadcast: Broadcast, place: int) -> dict[str, Any]:
