@@ -1,6 +1,10 @@
-"""What keeps stored and sent things readable: identifiers for classes, and versions for files."""
+"""What keeps stored and sent things readable: identifiers, versions, and text that stays text."""
 
-from collections.abc import Callable
+import csv
+import io
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from msgspec import defstruct, json
@@ -11,6 +15,10 @@ __all__ = ["decode_versioned", "identifier", "identifier_of"]
 
 C = TypeVar("C", bound=type)
 T = TypeVar("T")
+
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def identifier(name: str) -> Callable[[C], C]:
@@ -43,3 +51,21 @@ def decode_versioned(
             "Upgrade fedcore to open it."
         )
     return json.decode(text, type=kind)
+
+
+def csv_text(records: Sequence[Mapping[str, Any]]) -> str:
+    """A header of the records' keys, and a line for each. None and NaN are empty.
+
+    Text that a spreadsheet would run as a formula gets an apostrophe before it, and characters
+    that steer a terminal are escaped.
+    """
+    rows = [records[0].keys(), *(record.values() for record in records)] if records else []
+    csv.writer(out := io.StringIO(), lineterminator="\n").writerows(map(_cell, r) for r in rows)
+    return out.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    if not isinstance(value, str):
+        return None if isinstance(value, float) and math.isnan(value) else value
+    formula = _FORMULA.match(value) and not _NUMBER.fullmatch(value)
+    return "'" * bool(formula) + _CONTROL.sub(lambda found: repr(found[0])[1:-1], value)

@@ -1,0 +1,293 @@
+"""Table 1: counts, means, deviations, quantiles and categories, overall, by group and by site.
+
+A site's arrays have a row for all its rows, and then one for each group. What its policy holds back
+is sent as 0 with a flag, and a pooled figure that would lack it is suppressed.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from msgspec import Struct
+
+from fedcore.analytics import arrays, catalog, quantiles, settings, suppression
+from fedcore.analytics.analysis import Analysis, query
+from fedcore.analytics.arrays import Flags, Floats, Integers, Sums
+from fedcore.analytics.catalog import Variable
+from fedcore.analytics.consortium import Consortium
+from fedcore.analytics.newton import NotEstimable
+from fedcore.analytics.quantiles import QuantileSearch
+from fedcore.analytics.results import MISSING, OTHER
+from fedcore.analytics.site_table import SiteTable
+from fedcore.analytics.table_one import ColumnSummary, Description, Stratum
+from fedcore.data.tables.cells import name_key
+from fedcore.data.wording import listed
+from fedcore.formats import identifier
+from fedcore.settings.checks import number
+
+
+class _SiteStrata(Struct, frozen=True):
+    """A site's rows by group."""
+
+    members: list[Any]
+    sizes: Integers
+    held: Flags
+    least: int
+
+    def numbers(self, values: Floats) -> tuple[list[Floats], Integers, Integers, Flags]:
+        """Each stratum's sorted values, their count, the unusual ones, and what is held back."""
+        own = [np.sort((each := values[rows])[~np.isnan(each)]) for rows in self.members]
+        counts = np.array([len(each) for each in own])
+        unusual = counts - [np.unique_counts(each).counts.max(initial=0) for each in own]
+        held = suppression.hidden_means(counts, unusual, self.held[1:], self.least)
+        kept = [each[:0] if hide else each for each, hide in zip(own, held, strict=True)]
+        return kept, counts * ~self.held, unusual * ~held, held
+
+
+@identifier("Describe")
+class Describe(Analysis[Description], frozen=True):
+    """categorical: columns whose numbers are codes, to be counted.
+    by_site: by default there is a column for each site, unless the study has secure aggregation.
+    quantiles: any to show besides the quartiles.
+    """
+
+    sends: ClassVar[str] = "counts, sums, sums of squares and counts in shared bins, for each group"
+
+    columns: Sequence[str] | None = None
+    by: str | None = None
+    categorical: Sequence[str] = ()
+    by_site: bool | None = None
+    quantiles: Sequence[float] = ()
+
+    def __post_init__(self) -> None:
+        settings.as_lists(self, "columns", "categorical", "quantiles")
+        settings.check_columns(*self.reads() or settings.given(self.by))
+        for share in self.quantiles:
+            number("Each of quantiles", share, above=0, below=1)
+
+    def reads(self) -> list[str] | None:
+        if self.columns is None:
+            return None
+        return [*self.columns, *(n for n in settings.given(self.by) if n not in self.columns)]
+
+    @query
+    def tallies(
+        self,
+        table: SiteTable,
+        *,
+        groups: list[str],
+        categories: dict[str, list[str]],
+        centres: dict[str, float],
+    ) -> dict[str, Any]:
+        strata = self._strata(table, groups)
+        found: dict[str, Any] = {"rows": strata.sizes * ~strata.held, "held": strata.held}
+        for name, keys in categories.items():
+            codes = table.codes(name, keys) + 1
+            counts = np.array(
+                [np.bincount(codes[r], minlength=len(keys) + 2) for r in strata.members]
+            )
+            held = _hidden_counts(counts[:, 1:], strata.held[1:], strata.least)
+            found[f"count/{name}"] = counts[:, 1:].sum(1) * ~strata.held
+            found[f"counts/{name}"], found[f"held/{name}"] = counts[:, 1:] * ~held, held
+        for name, centre in centres.items():
+            values, found[f"count/{name}"], _, held = strata.numbers(table.numbers(name))
+            found[f"sum/{name}"] = [(each - centre).sum() for each in values]
+            found[f"squares/{name}"] = [np.square(each - centre).sum() for each in values]
+            found[f"held/{name}"] = held
+        return arrays.as_sums(found)
+
+    @query
+    def ranks(self, table: SiteTable, *, groups: list[str], edges: dict[str, Floats]) -> Sums:
+        """How many of each stratum's values lie under each of its edges."""
+        found = {}
+        for name, wanted in edges.items():
+            values, below = self._sorted(table, groups, name)[0], []
+            for own, at in zip(values, wanted, strict=True):
+                counts = np.diff(np.searchsorted(own, at), prepend=0, append=len(own))
+                below.append(table.rounded(counts, repr(name)).cumsum(-1)[..., :-1])
+            found[name] = np.array(below)
+        return found
+
+    @query
+    def own_quantiles(self, table: SiteTable, *, groups: list[str], powers: dict[str, int]) -> Sums:
+        found = {}
+        for name, power in powers.items():
+            (values, *_), _, unusual, _ = self._sorted(table, groups, name)
+            count = np.array([len(values)])
+            at = np.append(values, np.nan)[quantiles.ranks(count, self._shares)]
+            own = quantiles.between(quantiles.rounded_down(at, power), count, self._shares)
+            shown = _has_enough(count, self._shares, table.min_cell)
+            found[name] = np.append(unusual[0], np.where(shown, own, np.nan))
+        return found
+
+    async def run(self, sites: Consortium) -> Description:
+        chosen = [*self.categorical, *settings.given(self.by)]
+        found = await catalog.variables(sites, self.reads(), chosen)
+        if sites.rows < sites.min_cell:
+            raise NotEstimable(f"The sites have fewer rows than min_cell={sites.min_cell}.")
+        by = next((v for v in found.values() if name_key(v.name) == name_key(self.by or "")), None)
+        labels = catalog.named(by) if by else {}
+        columns = [each for each in found.values() if each is not by]
+        if unnamed := [repr(each.name) for each in columns if each.identifying]:
+            sites.warn(
+                "column-not-described",
+                f"Only counted, since there are too many different values in: {listed(unnamed)}.",
+            )
+        by_site = settings.shows_sites(self.by_site, sites)
+        figures = await self._figures(sites, columns, list(labels), by_site)
+        if held := [repr(each.name) for each in columns if figures[f"held/{each.name}"].any()]:
+            sites.warn(
+                "cells-held-back",
+                f"By their min_cell, sites held back figures of {listed(held)}. Pooled figures "
+                "need none held back if the sites require SecureAggregation, and by_site is off.",
+            )
+        names = [*labels.values(), OTHER, MISSING] if by else [""]
+        groups = np.arange(1, len(names) + 1)
+        overall, *grouped = self._summaries(figures, columns, groups, sites.min_cell)
+        places = np.arange(len(names) + 1, len(figures["rows"]))
+        at_sites = self._summaries(figures, columns, places, sites.min_cell)[1:] if by_site else []
+        occupied = figures["rows"][groups] + figures["held"][groups] > 0
+        return Description(
+            columns=overall.columns,
+            by=self.by,
+            groups=dict(itertools.compress(zip(names, grouped, strict=True), occupied))
+            if by
+            else {},
+            by_site=dict(zip(sites.names, at_sites, strict=False)),
+            min_cell=sites.min_cell,
+            rows=sites.rows,
+        )
+
+    @property
+    def _shares(self) -> list[float]:
+        return sorted({0.25, 0.5, 0.75, *map(float, self.quantiles)})
+
+    def _strata(self, table: SiteTable, groups: list[str]) -> _SiteStrata:
+        members: list[Any] = [np.arange(table.rows)] * 2
+        if self.by:
+            codes = table.codes(self.by, groups)
+            members[1:] = [np.flatnonzero(codes == code) for code in (*range(len(groups) + 1), -1)]
+        sizes = np.array([len(rows) for rows in members])
+        held = np.append(False, suppression.hidden_in_line(sizes[1:], table.min_cell))
+        return _SiteStrata(members, sizes, held, table.min_cell)
+
+    def _sorted(self, table: SiteTable, groups: list[str], name: str) -> Any:
+        if (key := ("sorted", name, tuple(groups), table.min_cell)) not in table.cache:
+            table.cache[key] = self._strata(table, groups).numbers(table.numbers(name))
+        return table.cache[key]
+
+    async def _figures(
+        self, sites: Consortium, columns: Sequence[Variable], groups: list[str], by_site: bool
+    ) -> Sums:
+        """Each array has a row for all rows, for each group, and then for each site."""
+        categories = {c.name: c.keys for c in columns if c.categorical}
+        numbers = {each.name: each for each in columns if each.name not in categories}
+
+        async def tallied(centres: Mapping[str, float]) -> Sums:
+            asked = {"groups": groups, "categories": categories, "centres": centres}
+            if not by_site:
+                return await sites.sum(self.tallies, **asked)
+            # A masked sum, less the other sites' own figures, would show what a site holds back.
+            each = list((await sites.gather(self.tallies, dict[str, Any], **asked)).values())
+            stacked = {key: np.array([own[key] for own in each]) for key in each[0]}
+            return {key: np.concatenate([a.sum(0), a[:, 0]]) for key, a in stacked.items()}
+
+        figures = await tallied(dict.fromkeys(numbers, 0.0))
+        centres = {n: figures[f"sum/{n}"][0] / max(figures[f"count/{n}"][0], 1) for n in numbers}
+        figures = await tallied(centres) if numbers else figures
+        pooled, searches = len(figures["rows"]) - by_site * len(sites.names), {}
+        for name, column in numbers.items():
+            counts, sums = figures[f"count/{name}"], figures[f"sum/{name}"]
+            shift = sums / np.where(counts > 0, counts, np.nan)
+            squares = np.maximum(figures[f"squares/{name}"] - sums * shift, 0)
+            mean = figures[f"mean/{name}"] = centres[name] + shift
+            figures[f"std/{name}"] = np.sqrt(squares / np.where(counts > 1, counts - 1, np.nan))
+            centre, spread = np.nan_to_num([mean[0], figures[f"std/{name}"][0]]).tolist()
+            searches[name] = QuantileSearch(
+                counts[:pooled], self._shares, centre, spread, column.whole
+            )
+        while edges := {name: each.edges() for name, each in searches.items() if not each.done}:
+            for name, below in (await sites.sum(self.ranks, groups=groups, edges=edges)).items():
+                searches[name].narrow(below)
+        own: Mapping[Any, Any] = {}
+        if by_site and numbers:
+            powers = {name: each.power for name, each in searches.items()}
+            own = await sites.gather(
+                self.own_quantiles, dict[str, Any], groups=groups, powers=powers
+            )
+        for name, search in searches.items():
+            together = np.column_stack([search.unusual, search.values()])
+            rows = np.vstack([together, *(each[name] for each in own.values())])
+            figures[f"unusual/{name}"], figures[f"quantiles/{name}"] = rows[:, 0], rows[:, 1:]
+        return figures
+
+    def _summaries(
+        self, figures: Sums, columns: Sequence[Variable], strata: Integers, least: int
+    ) -> list[Stratum]:
+        """Of all rows, and then of these strata, which share them out."""
+        own = {key: array[np.append(0, strata)] for key, array in figures.items()}
+        hidden = np.append(False, suppression.hidden_in_line(own["rows"][1:], least))
+        hidden |= own["held"] > 0
+        found = [
+            Stratum(None if hide else int(n), {})
+            for n, hide in zip(own["rows"], hidden, strict=True)
+        ]
+        for column in columns:
+            name = column.name
+            counts, held = own[f"count/{name}"], own[f"held/{name}"] > 0
+            if f"counts/{name}" in own:
+                details = _category_details(column, own[f"counts/{name}"], held, hidden, least)
+            else:
+                held |= suppression.hidden_means(counts, own[f"unusual/{name}"], hidden[1:], least)
+                details = self._number_details(name, own, held, least)
+            for stratum, count, more in zip(found, counts.tolist(), details, strict=True):
+                known = (None, None) if stratum.rows is None else (count, stratum.rows - count)
+                stratum.columns[name] = ColumnSummary(count=known[0], missing=known[1], **more)
+        return found
+
+    def _number_details(self, name: str, own: Sums, hidden: Flags, least: int) -> list[Any]:
+        counts, values = own[f"count/{name}"], own[f"quantiles/{name}"]
+        shown = _has_enough(counts, self._shares, least) & ~np.isnan(values) & ~hidden[:, None]
+        details = []
+        for place, count in enumerate(counts):
+            blank = None if count or hidden[place] else math.nan
+            moments = {
+                k: None if hidden[place] else float(own[f"{k}/{name}"][place])
+                for k in ("mean", "std")
+            }
+            each = zip(self._shares, values[place].tolist(), shown[place], strict=True)
+            details.append(moments | {"quantiles": {q: v if s else blank for q, v, s in each}})
+        return details
+
+
+def _has_enough(counts: Integers, shares: Sequence[float], least: int) -> Flags:
+    """Whether half of `least` rows lie beyond each quantile, which so is nobody's extreme value."""
+    beyond = counts[:, None] * np.minimum(shares, 1 - np.array(shares))
+    return (counts[:, None] > 0) & ((least <= 1) | (2 * beyond >= least))
+
+
+def _hidden_counts(counts: Integers, hidden_strata: Flags, least: int) -> Flags:
+    overall = suppression.hidden_in_line(counts[0], least)
+    strata = suppression.hidden_in_table(counts[1:], hidden_strata, least)
+    hidden: Flags = np.vstack([overall, strata | overall])
+    return hidden
+
+
+def _category_details(
+    column: Variable, counts: Integers, held: Flags, hidden_strata: Flags, least: int
+) -> list[Any]:
+    if column.categories is None:
+        return [{}] * len(counts)
+    labels = [*column.categories.values(), *[OTHER] * bool(counts[0, -1] or held[0, -1])]
+    counts, held = counts[:, : len(labels)], held[:, : len(labels)]
+    hidden = held | _hidden_counts(counts, hidden_strata[1:], least)
+    return [
+        {
+            "counts": {
+                label: None if hide else n for label, n, hide in zip(labels, *row, strict=True)
+            }
+        }
+        for row in zip(counts.tolist(), hidden, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""How well a classifier does across sites, from summed histograms."""

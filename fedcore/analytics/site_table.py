@@ -1,0 +1,100 @@
+"""One site's rows as a query sees them, with the limits of that site's policy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import ArrayLike
+
+from fedcore.analytics.arrays import Floats, Integers
+from fedcore.data.tables.cells import as_text, name_key, value_key
+from fedcore.data.typed import Categories, TypedTable
+from fedcore.errors import InvalidInput, PolicyRefused
+
+_USE_MASKS = 'A site whose policy has require=["SecureAggregation"] adds it to a masked sum.'
+
+
+class DisclosureLimits(Struct, frozen=True, kw_only=True):
+    min_rows: int = 0
+    min_cell: int = 0
+    masked: bool = False
+    """The policy requires secure aggregation, so only the sum over all sites can be read."""
+
+
+class SiteTable:
+    """A column that this site lacks is missing in every row."""
+
+    def __init__(self, table: TypedTable, limits: DisclosureLimits | None = None) -> None:
+        self.rows = table.rows
+        self.names = tuple(table.columns)
+        self.limits = limits or DisclosureLimits()
+        self.min_cell = self.limits.min_cell
+        """The smallest count above zero that the answer to this query may hold."""
+        self.cache: dict[Any, Any] = {}
+        """It lasts from query to query, but may be lost at any time."""
+        self.threads = 1
+        """How many a query may keep busy."""
+        self.was_rounded = False
+        self._columns = {name_key(name): column for name, column in table.columns.items()}
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def begin(self, *, summed: bool) -> None:
+        self.min_cell = 0 if summed and self.limits.masked else self.limits.min_cell
+        self.was_rounded = False
+
+    def is_text(self, name: str) -> bool:
+        return isinstance(self._columns.get(name_key(name)), Categories)
+
+    def numbers(self, name: str) -> Floats:
+        """NaN is a missing value. Do not change the array."""
+        column = self._columns.get(name_key(name))
+        if isinstance(column, Categories):
+            raise InvalidInput(f"{name!r} holds text, and numbers are needed.")
+        return np.full(self.rows, np.nan) if column is None else column
+
+    def categories(self, name: str) -> Categories:
+        """Of any column: each number is then a category."""
+        if isinstance(column := self._columns.get(name_key(name)), Categories):
+            return column
+        if (key := ("categories", name)) not in self.cache:
+            numbers = self.numbers(name)
+            distinct = np.unique(numbers[~np.isnan(numbers)])
+            codes = np.where(np.isnan(numbers), -1, np.searchsorted(distinct, numbers))
+            texts = tuple(map(as_text, distinct.tolist()))
+            self.cache[key] = Categories(texts, tuple(map(value_key, texts)), codes)
+        found: Categories = self.cache[key]
+        return found
+
+    def codes(self, name: str, keys: Sequence[str]) -> Integers:
+        """Each row's place in `keys`: -1 if it is missing, and `len(keys)` if it is not there."""
+        own, places = self.categories(name), {key: place for place, key in enumerate(keys)}
+        return np.array([*(places.get(key, len(keys)) for key in own.keys), -1])[own.codes]
+
+    def check_rows(self, used: int) -> None:
+        """Refuse to answer from too few rows, such as after those with gaps are left out."""
+        if 0 < used < (least := self.limits.min_rows):
+            raise PolicyRefused("min_rows", f"the site has fewer than {least} complete rows.")
+        self.check_counts(used, "the complete rows")
+
+    def check_counts(self, counts: ArrayLike, what: str) -> None:
+        """Refuse to give an answer that holds these counts, if one of them is too small."""
+        if ((np.asarray(counts) > 0) & (np.asarray(counts) < self.min_cell)).any():
+            self.refuse(f"a count of {what} would be below {self.min_cell}.")
+
+    def refuse(self, reason: str) -> None:
+        raise PolicyRefused("min_cell", f"{reason} {'' if self.limits.masked else _USE_MASKS}")
+
+    def rounded(self, histogram: Integers, what: str) -> Integers:
+        """A histogram along the last axis, in which rows have moved to nearby bins until no count
+        is too small. The study is told if any did."""
+        if not ((histogram > 0) & (histogram < (least := self.min_cell))).any():
+            return histogram
+        below = histogram.cumsum(-1)
+        self.check_counts(total := below[..., -1:], what)
+        steps = (below + least // 2) // least * least
+        steps = np.where((steps > total - least) | (below == total), total, steps)
+        self.was_rounded = True
+        return np.diff(steps, prepend=0)
