@@ -174,4 +174,5 @@ def _cell(row: ReportRow, key: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    return re.sub(r"([\\|`*<\[$]|(?<!\w)_)", r"\\\1", " ".join(text.split()))
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(text.split()))
+    return re.sub(r"([\\|`*<\[$]|(?<!\w)_)", r"\\\1", text)
