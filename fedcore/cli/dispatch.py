@@ -16,7 +16,7 @@ DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
 _BUILT_IN = (
     *("run", "bench", "show", "events", "export", "predict", "verify"),
-    *("evaluate", "fork", "replay"),
+    *("evaluate", "fork", "replay", "study"),
 )
 _SUMMARIES = {
     "run": "train on the embedded digits, on your data, or from an experiment file",
@@ -29,6 +29,7 @@ _SUMMARIES = {
     "evaluate": "test a run's model, on its own test data or on other",
     "fork": "go on from a past round in a new run, with other settings",
     "replay": "run a folder's rounds again, and name the first that differs",
+    "study": "Table 1, regression, survival or boosted trees across sites",
     "dashboard": "watch a run in a browser",
     "serve": "coordinate real sites over HTTP",
     "join": "train as one site of a served run",

@@ -11,6 +11,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fedcore.data import Preprocessing
+from fedcore.data.inputs import Columns
+from fedcore.data.tables.options import TableOptions
+from fedcore.data.targets import LabelColumns
 from fedcore.errors import InvalidInput, NewerFormat
 from fedcore.harness.assembly import seeded_model
 from fedcore.harness.exporting import FILE_NAME, FORMAT
@@ -32,7 +35,7 @@ class Predictor:
         metadata = _metadata(path)
         self.preprocessing = Preprocessing.from_json(metadata["preprocessing"])
         if not isinstance(model, nn.Module):
-            outputs = len(self.preprocessing.labels) or 1
+            outputs = self.preprocessing.outputs
             part = _model_spec(json.loads(metadata["model"]), model)
             model = seeded_model(part, Path(), self.preprocessing.input_shape, outputs)
         try:
@@ -49,10 +52,34 @@ class Predictor:
         """The same for each row of a file, which need not have the label's column."""
         return self._decoded(self.preprocessing.encode_file(path))
 
-    @torch.no_grad()
+    def probabilities(self, rows: Any) -> list[dict[str, float]]:
+        """For each row, the probability of each class by its name; or with several label
+        columns, that of each column's second class."""
+        return self._probabilities(self.preprocessing.encode(rows))
+
+    def probabilities_file(self, path: str | Path) -> list[dict[str, float]]:
+        return self._probabilities(self.preprocessing.encode_file(path))
+
+    @property
+    def table_options(self) -> TableOptions | None:
+        """How the training tables were read, and so how a file to predict on is."""
+        inputs = self.preprocessing.inputs
+        return inputs.options if isinstance(inputs, Columns) else None
+
     def _decoded(self, inputs: Tensor) -> list[Any]:
-        outputs = torch.cat([self.model(batch) for batch in inputs.split(_BATCH)])
-        return list(self.preprocessing.decode(outputs))
+        return list(self.preprocessing.decode(self._outputs(inputs)))
+
+    def _probabilities(self, inputs: Tensor) -> list[dict[str, float]]:
+        if not (names := self.preprocessing.labels):
+            raise InvalidInput("This model predicts a number, which has no probabilities.")
+        logits = self._outputs(inputs).double()
+        several = isinstance(self.preprocessing.target, LabelColumns)
+        shares = logits.sigmoid() if several else logits.softmax(1)
+        return [dict(zip(names, row, strict=True)) for row in shares.tolist()]
+
+    @torch.no_grad()
+    def _outputs(self, inputs: Tensor) -> Tensor:
+        return torch.cat([self.model(batch) for batch in inputs.split(_BATCH)])
 
 
 def _metadata(path: Path) -> dict[str, str]:
