@@ -25,10 +25,12 @@ from fedcore.privacy.compatibility import refuse, require, require_plain_sum
 from fedcore.privacy.secure.client import Participant
 from fedcore.privacy.secure.fixedpoint import FixedPoint, word_count
 from fedcore.privacy.secure.server import Aggregation, MessagesByParty
+from fedcore.privacy.secure.sizing import TOLERATED, abort_chance
 from fedcore.settings.checks import number, whole_number
 from fedcore.weights import Layout, Specs, TensorSpec
 
 WORDS = "masked"
+_MOST_NEIGHBOURS = 1000
 
 
 class SecureAggregation(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -42,6 +44,8 @@ class SecureAggregation(Struct, frozen=True, kw_only=True, forbid_unknown_fields
     """The largest change of any one weight in a client's update."""
     max_examples: int = 1_000_000
     """The most examples that one client may have."""
+    dropout: float | None = None
+    """The share of clients that may leave in a round. It sets `neighbours`, or checks it."""
 
     def __post_init__(self) -> None:
         if isinstance(self.threshold, Integral):
@@ -53,6 +57,8 @@ class SecureAggregation(Struct, frozen=True, kw_only=True, forbid_unknown_fields
             and whole_number("neighbours", self.neighbours, at_least=2) % 2
         ):
             raise InvalidInput(f"neighbours must be even, not {self.neighbours}.")
+        if self.dropout is not None:
+            number("dropout", self.dropout, above=0, below=1)
         number("max_value", self.max_value, above=0)
         whole_number("max_examples", self.max_examples, at_least=1)
 
@@ -78,6 +84,8 @@ class SecureAggregation(Struct, frozen=True, kw_only=True, forbid_unknown_fields
             max_examples=int(self.max_examples),
         )
         cohort = min(plan.cohort or plan.population, plan.population)
+        if self.dropout is not None:
+            stage = _sized(stage, cohort, self.dropout)
         if stage.threshold(cohort) > stage.group(cohort):
             raise InvalidInput(
                 f"SecureAggregation needs a threshold of {stage.threshold(cohort)} clients, but a "
@@ -86,6 +94,31 @@ class SecureAggregation(Struct, frozen=True, kw_only=True, forbid_unknown_fields
             )
         stage.encoding(cohort)
         return structs.replace(plan, masking=(stage,))
+
+
+def _sized(stage: "Masking", cohort: int, dropout: float) -> "Masking":
+    """With the fewest neighbours that bear the dropouts, unless it has enough of its own."""
+
+    def chance(sized: Masking) -> float:
+        return abort_chance(cohort, sized.group(cohort) - 1, sized.threshold(cohort), dropout)
+
+    if stage.neighbours and chance(stage) <= TOLERATED:
+        return stage
+    sizes = [*range(2, min(cohort - 1, _MOST_NEIGHBOURS), 2), None]
+    options = (structs.replace(stage, neighbours=size) for size in sizes)
+    enough = next((each for each in options if chance(each) <= TOLERATED), None)
+    if enough is not None and not stage.neighbours:
+        return enough
+    fix = (
+        "Leave out neighbours, and dropout sets it"
+        if enough
+        else "Lower threshold, or raise the cohort"
+    )
+    raise InvalidInput(
+        f"With dropout={dropout:g}, up to {chance(stage):.1%} of SecureAggregation's rounds would "
+        f"be aborted, since {stage.threshold(cohort)} of each group of {stage.group(cohort)} must "
+        f"stay. {fix}."
+    )
 
 
 class _MaskedRound(Struct):

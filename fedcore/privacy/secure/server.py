@@ -114,7 +114,9 @@ class Aggregation(Struct, kw_only=True, dict=True):
 
     def _recover(self, owner: int, revealed: Mapping[int, Shares]) -> bytes:
         shares = {party: r.by_owner[owner] for party, r in revealed.items() if owner in r.by_owner}
-        self._require(shares, "gave a share of one client's mask")
+        sparse = self.neighbours + 1 < len(self.circle)
+        fix = " Raise neighbours, or set dropout in its place." * sparse
+        self._require(shares, "gave a share of one client's mask", fix)
         return shamir.join(dict(islice(shares.items(), self.threshold)))
 
     def _around(self, party: int, among: Collection[int]) -> set[int]:
@@ -135,11 +137,11 @@ class Aggregation(Struct, kw_only=True, dict=True):
             frontier += reached
         return not unreached
 
-    def _require(self, clients: Collection[int], deed: str) -> None:
+    def _require(self, clients: Collection[int], deed: str, fix: str = "") -> None:
         if len(clients) < self.threshold:
             raise RoundAborted(
                 f"Secure aggregation has a threshold of {self.threshold} clients, "
-                f"but only {len(clients)} {deed}."
+                f"but only {len(clients)} {deed}.{fix}"
             )
 
 
