@@ -4,14 +4,13 @@ alpha * (w - global + d) to its gradients, and the server adds the clients' mean
 from contextlib import AbstractContextManager
 
 import torch
-from msgspec import structs
 
 from fedcore.errors import UnsoundMix
 from fedcore.formats import identifier
-from fedcore.ports.stage import ClientContext, ReceiveContext, ServerContext, Stage, Total, Update
+from fedcore.ports.stage import Capability, ClientContext, ServerContext, Total, Update
 from fedcore.settings.checks import number
 from fedcore.strategies.steps import adding_to_gradients
-from fedcore.strategies.strategy import Strategy
+from fedcore.strategies.strategy import EqualWeights, Strategy
 from fedcore.weights import Weights
 
 
@@ -24,7 +23,9 @@ class FedDyn(Strategy):
 
 
 @identifier("DynamicPenalty")
-class DynamicPenalty(Stage, frozen=True, kw_only=True):
+class DynamicPenalty(EqualWeights, frozen=True, kw_only=True):
+    capabilities = Capability.ANNOUNCES | Capability.WRAPS_TRAINING | Capability.SENDS
+
     alpha: float
 
     def announce(self, server: ServerContext) -> Weights:
@@ -42,9 +43,6 @@ class DynamicPenalty(Stage, frozen=True, kw_only=True):
     def send(self, update: Update, visit: ClientContext) -> Update:
         visit.state["sums"] = {n: d + update.delta[n].cpu() for n, d in _sums(visit).items()}
         return update
-
-    def receive(self, update: Update, receipt: ReceiveContext) -> Update:
-        return structs.replace(update, weight=min(update.examples, 1))
 
     def step(self, delta: Weights, total: Total, server: ServerContext) -> Weights:
         if not total.delta:

@@ -7,6 +7,7 @@ from msgspec import structs
 from fedcore.errors import InvalidInput, InvalidTask
 from fedcore.formats import identifier
 from fedcore.metrics import as_number
+from fedcore.ports import stage
 from fedcore.ports.stage import ClientContext, ReceiveContext, ServerContext, Stage, Total, Update
 from fedcore.settings.checks import number
 from fedcore.strategies.strategy import Strategy
@@ -28,6 +29,8 @@ class QFedAvg(Strategy):
 
 @identifier("LossWeights")
 class LossWeights(Stage, frozen=True, kw_only=True):
+    capabilities = stage.Capability.SENDS | stage.Capability.RECEIVES | stage.Capability.ADDS_EXTRAS
+
     q: float
     lr: float
     loss: str

@@ -2,10 +2,12 @@
 
 from typing import TypeVar
 
+from msgspec import structs
+
 from fedcore.errors import InvalidInput, UnsoundMix
 from fedcore.formats import identifier
 from fedcore.ports.plan import Aggregator, ArrivalScheduler, CohortScheduler
-from fedcore.ports.stage import Capability, Stage, capabilities_of
+from fedcore.ports.stage import Capability, ReceiveContext, Stage, Update, capabilities_of
 from fedcore.settings.checks import number
 
 P = TypeVar("P")
@@ -66,6 +68,15 @@ class FedAvg(Strategy):
 
     def __init__(self, *, server_lr: float = 1.0) -> None:
         super().__init__(server_lr=server_lr)
+
+
+class EqualWeights(Stage, frozen=True, kw_only=True):
+    """A base for the stages of algorithms in which every client counts the same."""
+
+    capabilities = Capability.RECEIVES
+
+    def receive(self, update: Update, receipt: ReceiveContext) -> Update:
+        return structs.replace(update, weight=min(update.examples, 1))
 
 
 def _either(role: str, first: P | None, second: P | None) -> P | None:

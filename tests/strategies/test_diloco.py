@@ -1,7 +1,6 @@
 import torch
 from pytest import approx
 
-from fedcore import testing
 from fedcore.strategies import DiLoCo
 from tests.strategies.toys import Bowl, path, run, sgd
 
@@ -20,7 +19,3 @@ def test_it_is_torchs_nesterov_on_the_mean_delta():
 
 def test_buffers_keep_their_plain_mean():
     assert run(DiLoCo(), [Bowl(1), Bowl(3)], rounds=2).weights["seen"].item() == 4
-
-
-def test_it_resumes_to_the_same_bytes():
-    testing.check_strategy(DiLoCo())

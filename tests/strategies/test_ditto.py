@@ -1,7 +1,7 @@
 import pytest
 from pytest import approx
 
-from fedcore import ClientData, Context, Federation, FLTask, TestResult, executors, testing
+from fedcore import ClientData, Context, Federation, FLTask, TestResult, executors
 from fedcore.errors import AllClientsFailed
 from fedcore.events import MetricRecorded, UpdateAccepted, UpdateRejected
 from fedcore.strategies import Ditto, FedAvg, FedProx
@@ -78,7 +78,3 @@ def test_an_own_model_that_diverges_is_not_kept():
 def test_a_trainer_without_an_optimizer_is_refused():
     with pytest.raises(AllClientsFailed, match="Ditto works through the trainer's optimizer"):
         run(Ditto(), BOWLS, shift)
-
-
-def test_it_resumes_to_the_same_bytes():
-    testing.check_strategy(Ditto())

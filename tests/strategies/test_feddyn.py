@@ -2,7 +2,6 @@ import pytest
 import torch
 from pytest import approx
 
-from fedcore import testing
 from fedcore.errors import UnsoundMix
 from fedcore.events import UpdateAccepted
 from fedcore.strategies import FedAvg, FedDyn, Median
@@ -69,7 +68,3 @@ def test_the_sums_begin_anew_when_the_clients_change(tmp_path):
 def test_a_robust_rule_is_refused():
     with pytest.raises(UnsoundMix, match="plain mean"):
         run(FedDyn() | Median(), BOWLS, sgd())
-
-
-def test_it_resumes_to_the_same_bytes():
-    testing.check_strategy(FedDyn())

@@ -2,7 +2,7 @@ import pytest
 import torch
 from pytest import approx
 
-from fedcore import ClientData, Context, Federation, FLTask, executors, testing
+from fedcore import ClientData, Context, Federation, FLTask, executors
 from fedcore.errors import AllClientsFailed, InvalidInput
 from fedcore.strategies import QFedAvg
 from tests.strategies.toys import Bowl, Point, sgd
@@ -68,7 +68,3 @@ def test_it_says_which_loss_it_lacks(source, returned, message):
 def test_an_unknown_source_of_the_loss_is_refused():
     with pytest.raises(InvalidInput, match="loss must be"):
         QFedAvg(1, 0.1, loss="val")
-
-
-def test_it_resumes_to_the_same_bytes():
-    testing.check_strategy(QFedAvg(1, 0.1, loss="tester"))

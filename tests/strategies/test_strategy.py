@@ -33,9 +33,9 @@ from fedcore.weights import weights_sha256
 from tests import small
 from tests.strategies.toys import Bowl, final, path, run, sgd
 
-ARGUMENTS = {"FedProx": [0.1], "KeepLocal": ["3.bias"]}
+ARGUMENTS = {"FedProx": [0.1], "KeepLocal": ["3.bias"], "QFedAvg": [0.1, 0.1]}
 EVERY = {name: getattr(strategies, name)(*ARGUMENTS.get(name, [])) for name in strategies.__all__}
-LIKE_FEDAVG = {"FedAvg", "Strategy", "Synchronous"}
+LIKE_FEDAVG = {"Ditto", "FedAvg", "Strategy", "Synchronous"}
 
 
 def blobs(strategy, rounds, **settings):

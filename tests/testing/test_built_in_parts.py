@@ -53,7 +53,7 @@ def test_checkpointing(policy):
 @pytest.mark.parametrize("name", sorted(set(strategies.__all__) - {"Strategy"}))
 def test_strategies(name):
     kind = getattr(strategies, name)
-    arguments = {"FedProx": [0.1], "KeepLocal": ["3.*"]}.get(name, [])
+    arguments = {"FedProx": [0.1], "KeepLocal": ["3.*"], "QFedAvg": [1, 0.1]}.get(name, [])
     testing.check_strategy(kind(*arguments))
 
 
