@@ -20,6 +20,8 @@ SMALLEST_DELTA = 1e-11
 _FAINT = 0.1
 """With less noise than this, epsilon is in the dozens, and a loss distribution overflows."""
 _MOST_POINTS = 20_000
+_MOST_COMPOSED = 1_000_000
+"""A loss distribution's cost grows with the releases. Past so many, sampling earns nothing."""
 
 
 class Releases(Struct, frozen=True):
@@ -36,7 +38,7 @@ def epsilon_of(multiplier: float, rate: float, releases: int, delta: float) -> f
     if multiplier < 1e-6:
         return math.inf
     unsampled = _unsampled(multiplier, releases, delta)
-    if rate == 1 or multiplier < _FAINT:
+    if rate == 1 or multiplier < _FAINT or releases > _MOST_COMPOSED:
         return unsampled
     # A composition takes tens of milliseconds, so a long run pays ahead, by under 1% of its rounds.
     stride = 1 << max(releases.bit_length() - 8, 0)
@@ -50,7 +52,8 @@ def epsilon_of_all(kinds: tuple[Releases, ...], delta: float) -> float:
     if (least := min(kind.multiplier for kind in kinds)) < 1e-6:
         return math.inf
     unsampled = _unsampled(sum(k.count / k.multiplier**2 for k in kinds) ** -0.5, 1, delta)
-    if least < _FAINT or all(kind.rate == 1 for kind in kinds):
+    many = sum(kind.count for kind in kinds) > _MOST_COMPOSED
+    if least < _FAINT or many or all(kind.rate == 1 for kind in kinds):
         return unsampled
     finest = min(_interval(kind.multiplier, kind.rate) for kind in kinds)
     interval = max(finest, *(_widest(kind.multiplier, kind.rate) / _MOST_POINTS for kind in kinds))
@@ -110,6 +113,8 @@ def _unsampled(multiplier: float, releases: int, delta: float) -> float:
 @lru_cache(maxsize=512)
 def _sampled(multiplier: float, rate: float, releases: int, delta: float) -> float:
     losses = _one_release(multiplier, rate, delta, _interval(multiplier, rate))
+    if releases >= 1 << 16:  # Of a short distribution, the library would compute size ** releases.
+        losses, releases = losses.self_compose(16, tail_mass_truncation=0), releases // 16
     return float(losses.self_compose(releases).get_epsilon_for_delta(delta))
 
 

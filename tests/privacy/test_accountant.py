@@ -17,7 +17,7 @@ GRID = [
         (0.1, 100, 1e-6),
         (0.01, 1025, 1e-5),  # Where paying ahead overstates the most.
     )
-]
+] + [(60.0, 0.1, 70_000, 1e-5)]
 
 
 @pytest.mark.parametrize(("multiplier", "rate", "releases", "delta"), GRID)
@@ -29,6 +29,12 @@ def test_epsilon_agrees_with_opacus(multiplier, rate, releases, delta):
     error = 0.01 * ours
     theirs = other.get_epsilon(delta, eps_error=error) - error
     assert theirs * 0.998 <= ours <= theirs * 1.02
+
+
+@pytest.mark.parametrize("releases", [10**12, 2**61])
+def test_more_releases_than_can_be_composed_are_accounted_as_unsampled(releases):
+    found = multiplier_for(4, 0.3, releases, 1e-5)
+    assert found == pytest.approx(multiplier_for(4, 1, 1, 1e-5) * releases**0.5, rel=2e-3)
 
 
 @pytest.mark.parametrize(("epsilon", "rate", "releases"), [(2, 0.1, 30), (8, 1, 5), (0.1, 0.5, 3)])

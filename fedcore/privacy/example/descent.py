@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedcore.errors import InvalidTask
+from fedcore.errors import InvalidInput, InvalidTask
 from fedcore.ports.stage import ClientContext
 from fedcore.privacy.example.gradients import RowGradients, refuse_batch_norm
 from fedcore.privacy.example.sampling import PoissonLoader, Sampling
@@ -55,8 +55,16 @@ class PrivateDescent(TorchFunctionMode):
     @contextmanager
     def enforced(self) -> Iterator[None]:
         guard = _WeightGuard(self._visit, self._covered)
-        with self._gradients.hooked(), guard.installed(), self:
-            yield
+        try:
+            with self._gradients.hooked(), guard.installed(), self:
+                yield
+        except (AttributeError, TypeError, ValueError, IndexError) as error:
+            if self._steps or isinstance(error, InvalidInput):
+                raise
+            raise InvalidTask(
+                "Under ExampleDP the trainer gets a DataLoader in place of its data, and must loop "
+                f"over it. Before its first step, it failed with {error!r}."
+            ) from error
         if self._steps != self._sampling.steps:
             raise self._miscounted(f"took {self._steps}")
         guard.check_unchanged(dict(named_tensors(self._visit.model)))
@@ -69,6 +77,8 @@ class PrivateDescent(TorchFunctionMode):
             return self._step(args[0], lambda: func(*args, **kwargs))
         if func is functional.batch_norm and kwargs["training"]:
             raise refuse_batch_norm("BatchNorm in training mode")
+        if getattr(func, "__name__", "").endswith("check_and_unscale_"):
+            raise InvalidTask("ExampleDP's clip would remove a GradScaler's scale. Use bf16.")
         if func in _BY_CLASS and kwargs["reduction"] == "mean" and self._is_training(*args[:2]):
             return self._mean_of_rows(func, args, kwargs)
         result = func(*args, **kwargs)

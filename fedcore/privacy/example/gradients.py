@@ -99,7 +99,8 @@ class RowGradients:
             raise _no_formula(name, "it must map one positional tensor to one tensor")
         if not output.requires_grad:
             return output
-        kept = [each.detach() if isinstance(each, Tensor) else each for each in inputs]
+        # Opacus's formula for a convolution is silently wrong for channels-last inputs.
+        kept = [x.detach().contiguous() if isinstance(x, Tensor) else x for x in inputs]
         output.register_hook(partial(self._backward, name, layer, kept))
         return output.clone()  # A view that is changed in place would lose its hook.
 

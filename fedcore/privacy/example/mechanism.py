@@ -13,6 +13,7 @@ from fedcore.errors import InvalidInput, InvalidTask, RoundAborted
 from fedcore.events import PrivacySpent
 from fedcore.formats import identifier
 from fedcore.ports.batching import DeclaresBatching
+from fedcore.ports.model import as_given
 from fedcore.ports.plan import Plan
 from fedcore.ports.stage import (
     Capability,
@@ -26,7 +27,7 @@ from fedcore.ports.task import Task
 from fedcore.privacy.account import Account
 from fedcore.privacy.accountant import Releases, multiplier_for
 from fedcore.privacy.budget import FORMAT, last_charge
-from fedcore.privacy.compatibility import require
+from fedcore.privacy.compatibility import refuse, require
 from fedcore.privacy.example.descent import PrivateDescent
 from fedcore.privacy.example.gradients import check_layers
 from fedcore.privacy.example.sampling import PoissonLoader, Sampling
@@ -63,6 +64,7 @@ class ExampleDP(GaussianMechanism, frozen=True, kw_only=True):
         turns = plan.rounds * share + 2 * math.sqrt(plan.rounds * share * (1 - share))
         stage = AccountedDPSGD(
             **structs.asdict(self.at_client(min(math.ceil(turns), plan.rounds))),
+            population=plan.population,
             quorum=plan.quorum,
         )
         return structs.replace(
@@ -70,6 +72,10 @@ class ExampleDP(GaussianMechanism, frozen=True, kw_only=True):
         )
 
     def check_task(self, task: Task, model: nn.Module, config: Mapping[str, Any]) -> None:
+        if not isinstance(given := as_given(model), nn.Module):
+            raise refuse(
+                "ExampleDP", given, "it needs torch's gradients. Use a torch model, or LocalDP"
+            )
         check_layers(model)
         if isinstance(task, DeclaresBatching):
             task.batching(config)
@@ -164,7 +170,6 @@ class _ClientAccounts(Struct, frozen=True):
     accounts: dict[str, Account] = {}
     paid: dict[str, Releases] = {}
     """This round's turns."""
-    population: int = 0
 
 
 @identifier("AccountedDPSGD")
@@ -176,7 +181,11 @@ class AccountedDPSGD(DPSGD, frozen=True, kw_only=True):
 
     capabilities = Capability.BRIEFS | Capability.ANSWERS
 
-    quorum: int = 1
+    population: int
+    quorum: int
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"population": self.population}
 
     def answer_from(self, message: bytes, workload: Workload) -> bytes:
         try:
@@ -191,29 +200,33 @@ class AccountedDPSGD(DPSGD, frozen=True, kw_only=True):
         release = repeats.mark_of(server.weights)
         earlier = repeats.of(server, release)
         free = convert(earlier.details, _ClientAccounts).paid if earlier else {}
-        accounts, paid = dict(self._ledger(server.store).accounts), {}
+        before = self._ledger(server.store).accounts
+        paid: dict[str, Releases] = {}
+        charged: dict[str, Account] = {}
+        retired: dict[str, Account] = {}
         for client, shape in shapes.items():
-            name = str(client)
+            name, turn = str(client), self.price(*shape)
+            account = before.get(name, Account())
             if name in free and shape == (free[name].rate, free[name].count):
                 paid[name] = free[name]
-                continue
-            account, turn = accounts.get(name, Account()), self.price(*shape)
-            if account.affords(turn, self.epsilon, self.delta):
-                accounts[name], paid[name] = account.plus(turn), turn
+            elif account.affords(turn, self.epsilon, self.delta):
+                paid[name], charged[name] = turn, account.plus(turn)
             else:
-                self._retire(client, account, turn, server)
-                accounts[name] = structs.replace(account, last=turn)
-        admitted = [c for c in cohort if c in replies and (c not in shapes or str(c) in paid)]
-        if len(admitted) < self.quorum:
-            raise RoundAborted(
-                f"{len(admitted)} clients can train, below the quorum of {self.quorum}"
-            )
-        if paid:
+                retired[name] = structs.replace(account, last=turn)
+                self._warn_retired(client, account, turn, server)
+        admitted = [c for c in cohort if c in replies and str(c) not in retired]
+        if too_few := len(admitted) < self.quorum:
+            paid, charged = {}, {}
+        if (accounts := before | retired | charged) != before or paid:
             spent = max(account.epsilon(self.delta) for account in set(accounts.values()))
-            ledger = to_builtins(_ClientAccounts(accounts, paid, server.population))
+            ledger = to_builtins(_ClientAccounts(accounts, paid))
             details = {"format": FORMAT, **ledger, **repeats.marks(server, release)}
             server.record(PrivacySpent(spent, self.delta, details))
             server.log("epsilon", spent)
+        if too_few:
+            raise RoundAborted(
+                f"{len(admitted)} clients can train, below the quorum of {self.quorum}"
+            )
         draw = " ".join((str(server.round), release, *salt_of(server.store)))
         notes = {name: msgpack.encode(PaidTurn(turn, draw)) for name, turn in paid.items()}
         return {client: notes.get(str(client), b"") for client in admitted}
@@ -222,7 +235,7 @@ class AccountedDPSGD(DPSGD, frozen=True, kw_only=True):
         if self.epsilon is None or Repeats(self.deriver).earlier(round + 1, store):
             return None
         ledger = self._ledger(store)
-        left = ledger.population - len(ledger.accounts)
+        left = self.population - len(ledger.accounts)
         for account in ledger.accounts.values():
             if left >= max(self.quorum, 1):
                 break
@@ -236,7 +249,7 @@ class AccountedDPSGD(DPSGD, frozen=True, kw_only=True):
             f"can take another turn within epsilon={self.epsilon:g}"
         )
 
-    def _retire(
+    def _warn_retired(
         self, client: ClientId, account: Account, turn: Releases, server: ServerContext
     ) -> None:
         after = account.plus(turn).epsilon(self.delta)
