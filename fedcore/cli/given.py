@@ -9,10 +9,10 @@ from fedcore.harness.registry import is_reference
 
 
 def given_settings(
-    parser: argparse.ArgumentParser, arguments: argparse.Namespace
+    parser: argparse.ArgumentParser, arguments: argparse.Namespace, *, in_file: bool = True
 ) -> dict[str, str]:
     """Each by its dotted key, with how it was written. A command's own flags are under "flag"."""
-    file, given = arguments.experiment, dict[str, str]()
+    file, given = arguments.experiment if in_file else None, dict[str, str]()
     written = {} if file is None or is_reference(str(file)) else read_toml(file)
     for key, value in (*written.items(), *assignments(arguments)):
         given |= {each: each for each in _keys(key, value)}

@@ -11,6 +11,7 @@ from fedcore.cli.options import (
 )
 from fedcore.cli.run import conduct
 from fedcore.cli.signals import on_stop
+from fedcore.cli.study import StudyFile
 from fedcore.cli.text import command, json_line, printable
 from fedcore.harness.assembly import parts_of, seeded_model, task_of
 from fedcore.harness.dataset import load_data
@@ -19,6 +20,7 @@ from fedcore.harness.registry import is_reference, resolve
 from fedcore.harness.sweep import cells
 
 __all__ = [
+    "StudyFile",
     "add_experiment_flags",
     "add_run_flags",
     "cells",

@@ -106,6 +106,10 @@ class Experiment(_RunSettings, Struct, frozen=True, kw_only=True, omit_defaults=
     def of(cls, table: Mapping[str, Any]) -> "Experiment":
         """Check plain values, as a file holds them."""
         check_limits(table)
+        if "study" in table:
+            raise InvalidInput(
+                "[study] is for `fedcore study` and `fedcore serve`. A site needs no such file."
+            )
         for key in ("clients", "label", "partition", "source"):
             if key in table:
                 raise InvalidInput(f"The key {key!r} belongs under [data].")

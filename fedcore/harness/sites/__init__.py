@@ -1,7 +1,13 @@
 """An experiment at real sites: what its coordinator offers, and what a site makes of the offer."""
 
 from fedcore.harness.sites.coordinator import ServedData
-from fedcore.harness.sites.keys import check_sweep, coordinator_rules, site_rules, without_effect
+from fedcore.harness.sites.keys import (
+    check_sweep,
+    coordinator_rules,
+    site_rules,
+    study_rules,
+    without_effect,
+)
 from fedcore.harness.sites.offer import ExperimentOffer
 from fedcore.harness.sites.site import Site, SiteRun
 
@@ -13,5 +19,6 @@ __all__ = [
     "check_sweep",
     "coordinator_rules",
     "site_rules",
+    "study_rules",
     "without_effect",
 ]

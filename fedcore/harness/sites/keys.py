@@ -14,6 +14,7 @@ from fedcore.harness.experiment import Experiment, flattened
 from fedcore.harness.registry import describe
 from fedcore.harness.sites.coordinator import ServedData
 from fedcore.harness.sites.rows import SITE_KEYS
+from fedcore.harness.sites.tables import STUDY_KEYS
 from fedcore.training import LocalSGD
 from fedcore.training.local_sgd import CONFIG_KEYS
 
@@ -52,6 +53,16 @@ def site_rules(experiment: Experiment, *, rehearsal: bool) -> Rules:
     rules |= {"flag.client": "No effect, since all these rows are this site's own"}
     rules |= {"data": "No effect here, since the rows are this site's own, encoded as the run's"}
     return rules | _taking_effect("data", SITE_KEYS)
+
+
+def study_rules(*, pinned: bool) -> Rules:
+    """At a site. Only with its own schema or preprocessing does it have a label to name."""
+    reason = "No effect in a study"
+    own = ("name", "folder", "schema", "privacy", "strict", "threads", "workers", "flag")
+    rules = {"": reason, **dict.fromkeys(own), **_taking_effect("data", STUDY_KEYS)}
+    return rules | dict.fromkeys(
+        ("flag.save", "flag.client", *["data.label"] * (not pinned)), reason
+    )
 
 
 def check_sweep(experiment: Experiment, rules: Rules) -> None:

@@ -17,9 +17,10 @@ from fedcore.harness.assembly import seeded_model, task_of
 from fedcore.harness.experiment import Experiment
 from fedcore.harness.registry import PartSpec, describe, names_code
 from fedcore.harness.sites.offer import ExperimentOffer, digest_of
-from fedcore.harness.sites.rows import SiteRows, own_rows, read_tables, share_of
+from fedcore.harness.sites.rows import SiteRows, own_rows, share_of
 from fedcore.harness.sites.scales import ScaleSums, ScaleTask
 from fedcore.harness.sites.schema_file import column_rules, schema_of
+from fedcore.harness.sites.tables import StudyTable, read_tables, study_table
 from fedcore.training import LocalSGD
 from fedcore.training.local_sgd import CONFIG_KEYS
 
@@ -71,10 +72,13 @@ class Site:
         ):
             raise InvalidInput("The preprocessing is not of the schema. Give one of the two.")
 
+    @property
+    def pinned(self) -> bool:
+        """Whether a file of its own says how its rows are encoded."""
+        return self._schema is not None or self._preprocessing is not None
+
     def may_need_schema(self) -> bool:
-        """Whether it has tables, and no file that says how to encode them."""
-        unpinned = self._schema is None and self._preprocessing is None
-        return unpinned and bool(read_tables(self._experiment))
+        return not self.pinned and bool(read_tables(self._experiment))
 
     def training(self, offer: ExperimentOffer | None) -> SiteRun:
         """Without an offer, the site's own files say how its rows are encoded."""
@@ -118,6 +122,10 @@ class Site:
             rows=structs.replace(run.rows, rows=own),
         )
 
+    def study(self) -> StudyTable:
+        pinned = self._preprocessing or (self._schema and self._schema.preprocessing())
+        return study_table(self._experiment, pinned or None, self._withheld)
+
     def _rows(self, offer: ExperimentOffer | None) -> SiteRows:
         experiment, own, withheld = self._experiment, self._preprocessing, self._withheld
         if offer is not None and offer.schema is not None:
@@ -125,7 +133,7 @@ class Site:
             run = offer.schema.preprocessing(offer.scales or {})
             if offer.scales is not None and own is not None:
                 _check_same(own, digest_of(run))
-            return own_rows(experiment, run, withheld, pinned=(own or self._schema) is not None)
+            return own_rows(experiment, run, withheld, pinned=self.pinned)
         digest = None if offer is None else offer.preprocessing
         if own is not None:
             _check_same(own, digest)

@@ -145,6 +145,7 @@ def files(tmp_path_factory):
         (folder / f"{name}.json").write_text(fitted.to_json())
     (folder / "schema.toml").write_text(SCHEMA)
     (folder / "other.toml").write_text(SCHEMA.replace("50", "60"))
+    (folder / "study.toml").write_text('[study]\njob = "describe"')
     (folder / "policy.toml").write_text("min_rows = 2")
     Credentials(folder / "keys").issue(sites=["client-0", "client-1"])
     Credentials(folder / "other").issue(sites=["2"])
@@ -166,6 +167,10 @@ def attempt(files, monkeypatch, capsys):
         noted["model"] = str(federation.model), federation.seed
         # The other assets record what was asked for, whether or not it is used.
         noted["assets"] = (federation.assets or {}).get("preprocessing.json")
+        raise Reached
+
+    def conduct(study, **settings):
+        noted.update(settings)
         raise Reached
 
     async def joining(url, setup=None, **settings):
@@ -197,6 +202,7 @@ def attempt(files, monkeypatch, capsys):
     monkeypatch.setattr(registry, "entry_points", cache(registry.entry_points))
     monkeypatch.setattr(serve, "serve", listening)
     monkeypatch.setattr(Federation, "run", run)
+    monkeypatch.setattr(serve.StudyFile, "conduct", conduct)
     monkeypatch.setattr(join, "join", joining)
     call.noted = noted
     return call
@@ -209,6 +215,7 @@ WAYS = {
     "serve a sample": [*SERVE, *TABLE],
     "serve a schema": [*SERVE, "--schema", "schema.toml"],
     "serve a function": [*SERVE, f"{__name__}:own_federation"],
+    "serve a study": [*SERVE, "study.toml"],
     "join by a schema": [*JOIN, "--data", "a.csv"],
     "join by a preprocessing": [*JOIN, "--data", "a.csv", "--preprocessing", "own.json"],
     "join a rehearsal": [*JOIN, *TABLE],

@@ -282,6 +282,20 @@ def test_the_manuals_schema_and_site_fit_each_other_without_a_coordinator(capsys
     assert "Warning" not in said
 
 
+def test_a_study_reads_a_sites_columns_as_it_maps_them_and_none_that_it_withholds(capsys):
+    Path("study.toml").write_text('[study]\njob = "describe"\ncolumns = ["creatinine"]')
+    Path("hiv.toml").write_text('[study]\njob = "describe"\ncolumns = ["hiv"]')
+    Path("policy.toml").write_text('withhold = ["hiv"]')
+    south = ["south.toml", "--policy", "policy.toml"]
+    assert together(["--no-plots"], ["study.toml"], north=NORTH, south=south) == [0, 0, 0]
+    printed = capsys.readouterr()
+    mean = fmean(row[1] for row in (*patients(80, 0), *patients(50, 1)))
+    assert f"{mean:.2f}" in printed.out
+    assert re.search("No effect in a study: .*--rounds", printed.err)
+    assert together(["--no-plots"], ["hiv.toml"], "hiv", south=south) == [1, 2]
+    assert "would read the column 'hiv'" in capsys.readouterr().err
+
+
 def offer(schema=SCHEMA, **settings):
     Path("offered.toml").write_text(schema)
     experiment = Experiment.of({"schema": "offered.toml", "model": "linear", **settings})
@@ -333,6 +347,13 @@ def test_a_withheld_name_that_the_table_lacks_is_told_and_a_likely_slip_is_refus
     assert "no column 'postcode' to withhold" in misfit
     with pytest.raises(InvalidInput, match="Did you mean 'creatinine'"):
         north(withheld=["creatinin"]).training(offer())
+
+
+def test_with_its_own_schema_a_site_shows_a_study_only_those_columns():
+    write("north.csv", "name,age,creatinine,sex,hiv,y", [("Ann", *row) for row in patients(9, 0)])
+    tables = (north(schema=own, withheld=["hiv"]).study().table for own in (None, "schema.toml"))
+    free, pinned = ({column.name for column in each.columns.values()} for each in tables)
+    assert (pinned, free - pinned) == ({"age", "creatinine", "sex", "y"}, {"name"})
 
 
 def test_a_withheld_identifier_still_keeps_a_patients_rows_together():

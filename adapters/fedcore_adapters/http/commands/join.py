@@ -146,7 +146,8 @@ def _report(
         return
     if part.reason != "declined" and _pooled_scales(part):
         return
-    digest, saved = None if part.stored is None else weights_sha256(part.stored), None
+    studied = "study" in part.description  # Its result stays with the coordinator.
+    digest, saved = None if studied or part.stored is None else weights_sha256(part.stored), None
     if arguments.save is not None and digest is not None:
         saved = arguments.save
         if arguments.standing:  # No run's model replaces another's.
@@ -157,8 +158,9 @@ def _report(
         summary |= {"weights_sha256": digest, "saved": saved and str(saved)}
         print(json_line(summary), flush=True)
     elif part.reason != "declined":  # The log has said why.
-        late = digest is None and part.reason != "failed"
-        words = [f"The run ended after round {part.rounds} ({part.reason}).", part.problem]
+        late = digest is None and part.reason != "failed" and not studied
+        what = "study ended after question" if studied else "run ended after round"
+        words = [f"The {what} {part.rounds} ({part.reason}).", part.problem]
         words += ["This site came too late for the final weights."] * late
         words += [f"The model is in {saved}"] * bool(saved)
         print(printable(" ".join(filter(None, words))), flush=True)

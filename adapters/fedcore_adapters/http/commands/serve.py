@@ -13,6 +13,7 @@ from msgspec import structs
 
 from fedcore import Federation, executors
 from fedcore.cli.plugins import (
+    StudyFile,
     add_run_flags,
     cells,
     compare,
@@ -45,6 +46,9 @@ def main(argv: list[str]) -> int:
     credentials = Credentials(arguments.credentials)
     if is_reference(str(arguments.experiment)):
         return _serve_function(arguments, given_settings(parser, arguments), credentials)
+    if (study := StudyFile.read(arguments.experiment)) is not None:
+        flags = given_settings(parser, arguments, in_file=False)  # It has checked the file's keys.
+        return _serve_study(study, arguments, flags, credentials)
     experiment, given = experiment_of(arguments), given_settings(parser, arguments)
     if arguments.run_dir is None:  # The dashboard must know the folder before the run does.
         arguments.run_dir = _new_folder()
@@ -117,6 +121,24 @@ def _serve_function(
     line = f"{result.rounds} rounds ({result.reason}): {digest}"
     print(json_line(summary) if arguments.json else line)
     return 0
+
+
+def _serve_study(
+    study: StudyFile,
+    arguments: argparse.Namespace,
+    given: Mapping[str, str],
+    credentials: Credentials,
+) -> int:
+    _say_unused(arguments, given, "No effect in a study")
+    coordinator, run_dir = _coordinator(arguments, credentials), arguments.run_dir or _new_folder()
+    with _listening(coordinator, arguments, credentials):
+        return study.conduct(
+            executor=coordinator,
+            sites=list(map(str, coordinator.sites)),
+            run_dir=run_dir,
+            as_json=arguments.json,
+            plots=not arguments.no_plots,
+        )
 
 
 def _say_unused(

@@ -12,7 +12,14 @@ from fedcore.cli.plugins import parts_of, resolve, with_flags
 from fedcore.data import Preprocessing
 from fedcore.errors import InvalidInput, PolicyRefused
 from fedcore.harness import Experiment
-from fedcore.harness.sites import ExperimentOffer, Site, SiteRun, site_rules, without_effect
+from fedcore.harness.sites import (
+    ExperimentOffer,
+    Site,
+    SiteRun,
+    site_rules,
+    study_rules,
+    without_effect,
+)
 from fedcore.privacy import CentralDP, ExampleDP, LocalDP, SecureAggregation
 from fedcore_adapters.http.commands.console import Notes, say
 from fedcore_adapters.http.site.offer import RunOffer
@@ -83,6 +90,8 @@ class ExperimentSetup:
         )
         check_ledger(policy, self._arguments.state_dir, dry_run=self._arguments.dry_run)
         self.privacy = policy.privacy
+        if "study" in offer.description:
+            return {**self._study(structs.replace(offer, policy=policy)), "policy": policy}
         if announced is None or not announced.asks_for_scales:
             run = self._site.training(announced)
         else:
@@ -102,6 +111,18 @@ class ExperimentSetup:
             "policy": policy,
         }
 
+    def _study(self, offer: RunOffer) -> dict[str, Any]:
+        from fedcore.analytics import StudySite  # It needs an extra, which training does not.
+
+        own = self._site.study()
+        self._notes.say(*without_effect(self._given, study_rules(pinned=self._site.pinned)))
+        self._check_fit(own.misfits)
+        # A column that is withheld by its number is gone, and the others have moved up.
+        names = [name for name in offer.policy.withhold if not name.isdecimal()]
+        policy = structs.replace(offer.policy, withhold=names)
+        answer = StudySite(own.table, threads=self.join_arguments["threads"])
+        return answer(structs.replace(offer, policy=policy))
+
     def _check_own_files(self, policy: SitePolicy) -> None:
         self.run = run = self._site.training(None)
         if not run.rows.rehearsal:  # Only the offer shows whether it really is one.
@@ -111,8 +132,11 @@ class ExperimentSetup:
     def _report(self, run: SiteRun) -> None:
         rules = site_rules(self._experiment, rehearsal=run.rows.rehearsal)
         self._notes.say(*without_effect(self._given, rules), *run.rows.notes)
-        self._notes.warn(*run.rows.misfits)
-        if self._experiment.strict and run.rows.misfits:
+        self._check_fit(run.rows.misfits)
+
+    def _check_fit(self, misfits: Sequence[str]) -> None:
+        self._notes.warn(*misfits)
+        if self._experiment.strict and misfits:
             raise PolicyRefused("strict", "some of the site's values do not fit the run's columns.")
 
 
