@@ -27,7 +27,8 @@ _PR_SET_PDEATHSIG = 1
 _TICK = 0.1
 """Seconds between two looks for a host or a worker that has died."""
 _PLACE = "FEDCORE_WORKER_PLACE"
-_PARTS = ("executors.worker", "engine", "tasks", "training", "strategies", "data", "privacy")
+_PARTS = ("executors.worker", "engine", "tasks", "training", "strategies", "privacy")
+"""Not `data`, since pyarrow starts a thread as it is imported."""
 
 
 class Place(TypedDict):
