@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from fedcore.data.codes import match_among, twins
 from fedcore.data.inputs import Columns
 from fedcore.data.normalizers import ZScore
-from fedcore.data.tables.cells import as_text, key_of, name_key
+from fedcore.data.tables.cells import Match, as_text, key_of, name_key
 from fedcore.data.tables.column import Column
 from fedcore.data.tables.conversion import as_texts
 from fedcore.data.tables.matching import by_position, choices, find_column
@@ -44,7 +44,7 @@ class ColumnRule(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise InvalidInput("multiply cannot be 0. To leave a column out, set absent = true.")
         if self.absent and (self.source is not None or self.recode or self.converts):
             raise InvalidInput("An absent column takes no other setting. Remove one or the other.")
-        match = "code" if twins(self.recode) else "value"
+        match: Match = "code" if twins(self.recode) else "value"
         if len({key_of(value, match) for value in self.recode}) < len(self.recode):
             raise InvalidInput("recode lists a value twice, in two spellings. Keep one.")
 

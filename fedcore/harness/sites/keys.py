@@ -48,6 +48,7 @@ def site_rules(experiment: Experiment, *, rehearsal: bool) -> Rules:
     rules: dict[str, str | None] = {"": "No effect here, since the coordinator sets the run"}
     rules |= dict.fromkeys((*own, "device", "threads", "flag"))
     rules |= {"workers": _ONE_WORKER if (experiment.workers or 0) > 1 else None}
+    rules |= {"flag.evaluate": "No effect in training, since it is for a study"}
     if rehearsal:
         return rules | {"data": None, "data.columns": "No effect in a rehearsal"}
     rules |= {"flag.client": "No effect, since all these rows are this site's own"}

@@ -17,7 +17,7 @@ from torch.utils.data import TensorDataset
 from fedcore import ClientData, Federation, executors
 from fedcore.data import load
 from fedcore.errors import InvalidInput
-from fedcore.harness import registry
+from fedcore.harness import Experiment, export, federation, registry
 from fedcore.training import LocalSGD
 from fedcore.weights import weights_sha256
 from fedcore_adapters.http import Coordinator, Credentials, RunOffer
@@ -31,6 +31,7 @@ ward = { mean = 2, std = 1 }
 y = [0, 1]
 """
 VALUES = {
+    "--evaluate": "model.safetensors",
     "--labels": "ward",
     "--group": "ward",
     "--numeric": "id",
@@ -145,6 +146,9 @@ def files(tmp_path_factory):
         (folder / f"{name}.json").write_text(fitted.to_json())
     (folder / "schema.toml").write_text(SCHEMA)
     (folder / "other.toml").write_text(SCHEMA.replace("50", "60"))
+    data = {"source": str(folder / "a.csv"), "label": "y", "clients": 1}
+    federation(Experiment(data=data, rounds=1, workers=0), run_dir=folder / "past").run()
+    export(folder / "past", folder / "model.safetensors")
     (folder / "study.toml").write_text('[study]\njob = "describe"')
     (folder / "policy.toml").write_text("min_rows = 2")
     Credentials(folder / "keys").issue(sites=["client-0", "client-1"])

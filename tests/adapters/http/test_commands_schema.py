@@ -130,6 +130,11 @@ def test_sites_with_other_names_codes_and_units_train_one_model(capsys):
     assert main(["evaluate", "run", "--test", "south-plain.csv", "--workers", "0"]) == 0
     assert f"accuracy {right:.4f}" in capsys.readouterr().out
 
+    Path("study.toml").write_text('[study]\njob = "evaluate"\nmodel = "model.safetensors"')
+    tested = ["--data", "south-plain.csv", "--evaluate", "model.safetensors"]
+    assert together(["--no-plots"], ["study.toml"], "study", west=tested) == [0, 0]
+    assert "AUC" in capsys.readouterr().out
+
     # It goes on with the scales that it began with, and asks no site for them again.
     Path("north.csv").write_text("\n".join(Path("north.csv").read_text().splitlines()[:40]))
     assert together(["--rounds", "4"], **sites, south=south) == [0, 0, 0]

@@ -220,6 +220,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--proxy", metavar="URL", help="(default: HTTPS_PROXY)")
     add("--insecure", action="store_true", help="allow plain HTTP beyond loopback")
     add("--save", type=Path, metavar="FILE", help="write the final model, for `fedcore predict`")
+    add("--evaluate", type=Path, metavar="MODEL", help="an export that a study may test here")
     add("--json", action="store_true", help="print each run's result as one JSON object")
     add_experiment_flags(parser)
     return parser

@@ -8,10 +8,10 @@ from typing import Any
 from msgspec import structs
 
 from fedcore import executors
-from fedcore.cli.plugins import parts_of, resolve, with_flags
+from fedcore.cli.plugins import is_reference, parts_of, resolve, with_flags
 from fedcore.data import Preprocessing
 from fedcore.errors import InvalidInput, PolicyRefused
-from fedcore.harness import Experiment
+from fedcore.harness import Experiment, Predictor
 from fedcore.harness.sites import (
     ExperimentOffer,
     Site,
@@ -54,12 +54,18 @@ class ExperimentSetup:
         """The site's own mechanism in that run, or in the training that follows it."""
         self.doubt: InvalidInput | None = None
         """What is wrong if no run is offered, such as a rehearsal that a schema would make none."""
-        file = arguments.preprocessing
+        file, own_model = (
+            arguments.preprocessing,
+            any(k.partition(".")[0] == "model" for k in given),
+        )
+        self._evaluated = arguments.evaluate and Predictor(
+            arguments.evaluate, experiment.model if is_reference(experiment.model) else None
+        )
         self._site = Site(
             experiment,
             preprocessing=file and Preprocessing.from_json(read_text(file)),
             client=arguments.client or (arguments.bundle and Bundle.read(arguments.bundle).site),
-            own_model=any(key.partition(".")[0] == "model" for key in given),
+            own_model=own_model,
             withheld=tuple(policy.withhold),
         )
         try:
@@ -120,7 +126,7 @@ class ExperimentSetup:
         # A column that is withheld by its number is gone, and the others have moved up.
         names = [name for name in offer.policy.withhold if not name.isdecimal()]
         policy = structs.replace(offer.policy, withhold=names)
-        answer = StudySite(own.table, threads=self.join_arguments["threads"])
+        answer = StudySite(own.table, model=self._evaluated, threads=self.join_arguments["threads"])
         return answer(structs.replace(offer, policy=policy))
 
     def _check_own_files(self, policy: SitePolicy) -> None:
@@ -155,7 +161,7 @@ def from_function(
         raise InvalidInput(f"{reference} returns {min(clash)}. Use the command's flag for that.")
     # What protects the rows is never dropped: it becomes part of the policy.
     rules = {"": _BY_FUNCTION, "flag": None, "privacy": None, "data.ignore": None}
-    unused = ("preprocessing", "schema", "client", *own)
+    unused = ("preprocessing", "schema", "client", "evaluate", *own)
     say(*without_effect(given, rules | {f"flag.{name}": _BY_FUNCTION for name in unused}))
     flags = with_flags(Experiment(), arguments)
     policy = _with_privacy(own.get("policy") or policy, parts_of(flags, "privacy"), ())
