@@ -1,6 +1,6 @@
 """The port of a study's job: queries that each site answers, and a coroutine that asks them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from msgspec import Struct
@@ -36,7 +36,9 @@ class ColumnReader(Protocol):
     model: Any
     """What a real site was given to evaluate, if anything."""
 
-    def __call__(self, names: Sequence[str] | None) -> TypedTable: ...
+    def __call__(
+        self, names: Sequence[str] | None, categorical: Collection[str] = ()
+    ) -> TypedTable: ...
 
 
 class Analysis(Struct, Generic[R], frozen=True, forbid_unknown_fields=True):
@@ -49,13 +51,17 @@ class Analysis(Struct, Generic[R], frozen=True, forbid_unknown_fields=True):
         """The columns that the queries need; None is all."""
         return None
 
+    def coded(self) -> Collection[str]:
+        """Those to read as categories even if they look like numbers, as 250.1 and 250.10 do."""
+        return ()
+
     def plain(self) -> Self:
         """The job as sites are told of it, for one with a field that cannot travel."""
         return self
 
     def load(self, read: ColumnReader) -> TypedTable:
         """Called once for each site, where its data is."""
-        return read(self.reads())
+        return read(self.reads(), self.coded())
 
     async def run(self, sites: "Consortium") -> R:
         """The coordinator's half. It may await only `sites`, and must follow from their answers

@@ -15,7 +15,6 @@ from fedcore.clients import ClientId
 from fedcore.data.tables.cells import as_text, name_key, readings, value_key
 from fedcore.data.wording import listed
 from fedcore.errors import InvalidInput
-from fedcore.settings.checks import did_you_mean
 
 Value: TypeAlias = str | bool | int | float
 """A category as a user writes it."""
@@ -61,7 +60,7 @@ class Variable(Struct, frozen=True, kw_only=True):
 def column_contents(table: SiteTable) -> dict[str, Content]:
     def content(name: str) -> Content:
         if table.is_text(name):
-            return "text"
+            return "text" if table.categories(name).keys else "nothing"
         return "nothing" if np.isnan(table.numbers(name)).all() else "numbers"
 
     return {name: content(name) for name in table.names}
@@ -115,10 +114,10 @@ async def variables(
     for site, own in by_site.items():
         for name, content in own.items():
             contents.setdefault(spelled.setdefault(name_key(name), name), {})[site] = content
-    chosen = {_among(spelled, name) for name in categorical}
+    chosen = {spelled.get(name_key(name), name) for name in categorical}
     names = list(contents if names is None else dict.fromkeys(names))
     for name in names:
-        _check_contents(sites, name, contents.get(name, {}), name in chosen)
+        _check_contents(sites, name, contents.get(name, {}))
     text = {name for name in names if "text" in contents.get(name, {}).values()}
     counted = [name for name in names if name in text or name in chosen]
     traits = (await sites.sum(column_traits, names=names, counted=counted))["traits"].tolist()
@@ -198,23 +197,13 @@ def _order(category: tuple[str, str]) -> tuple[float, str]:
     return readings(category[0]).get(".", math.inf), category[0]
 
 
-def _among(spelled: Mapping[str, str], name: str) -> str:
-    if name_key(name) not in spelled:
-        raise InvalidInput(
-            f"The study has no column {name!r}.{did_you_mean(name, spelled.values())}"
-        )
-    return spelled[name_key(name)]
-
-
-def _check_contents(
-    sites: Consortium, name: str, contents: Mapping[ClientId, Content], categorical: bool
-) -> None:
+def _check_contents(sites: Consortium, name: str, contents: Mapping[ClientId, Content]) -> None:
     def having(content: Content) -> str:
         return listed(
             repr(site) for site in sites.names if contents.get(site, "nothing") == content
         )
 
-    if having("text") and having("numbers") and not categorical:
+    if having("text") and having("numbers"):
         raise InvalidInput(
             f"{name!r} holds text at {having('text')} and numbers at {having('numbers')}. Have "
             "the sites code it alike, or name it in categorical."

@@ -17,7 +17,7 @@ from msgspec import Struct, msgpack
 from fedcore.analytics import arrays
 from fedcore.analytics.analysis import is_query
 from fedcore.analytics.arrays import Integers, Sums
-from fedcore.analytics.questions import HEADER, MAX_WORDS, ROUNDED, ROWS, AnswerSlot, Question
+from fedcore.analytics.questions import HEADER, MAX_WORDS, AnswerSlot, Question
 from fedcore.analytics.site_table import SiteTable
 from fedcore.clients import ClientId
 from fedcore.data.typed import TypedTable
@@ -128,16 +128,22 @@ class Consortium:
             )
         self._next += 1
         words = np.frombuffer(raw, "<i8")
-        self._check_header(int(words[ROWS]), int(words[ROUNDED]))
+        self._check_header(*words[:HEADER].tolist())
         return words[HEADER:]
 
-    def _check_header(self, rows: int, rounded: int) -> None:
+    def _check_header(self, rows: int, rounded: int, unused: int) -> None:
         if self.rows and rows != self.rows:
             raise RunMismatch(
                 f"The sites had {self.rows:,} rows when the study began, and now have {rows:,}. "
                 "Restore the table that changed, or begin again in a new run_dir."
             )
         self.rows = rows
+        if unused:
+            self.warn(
+                "site-unused",
+                f"The result has nothing from {unused} of the {len(self.names)} sites, where no "
+                "row has every value that it needs.",
+            )
         if rounded:
             self.warn(
                 "counts-rounded",

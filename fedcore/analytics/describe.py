@@ -64,6 +64,8 @@ class Describe(Analysis[Description], frozen=True):
     def __post_init__(self) -> None:
         settings.as_lists(self, "columns", "categorical", "quantiles")
         settings.check_columns(*self.reads() or settings.given(self.by))
+        if self.columns is not None:
+            settings.check_among("A column in categorical", self.categorical, self.reads() or ())
         for share in self.quantiles:
             number("Each of quantiles", share, above=0, below=1)
 
@@ -71,6 +73,9 @@ class Describe(Analysis[Description], frozen=True):
         if self.columns is None:
             return None
         return [*self.columns, *(n for n in settings.given(self.by) if n not in self.columns)]
+
+    def coded(self) -> list[str]:
+        return [*self.categorical, *settings.given(self.by)]
 
     @query
     def tallies(
@@ -123,8 +128,7 @@ class Describe(Analysis[Description], frozen=True):
         return found
 
     async def run(self, sites: Consortium) -> Description:
-        chosen = [*self.categorical, *settings.given(self.by)]
-        found = await catalog.variables(sites, self.reads(), chosen)
+        found = await catalog.variables(sites, self.reads(), self.coded())
         if sites.rows < sites.min_cell:
             raise NotEstimable(f"The sites have fewer rows than min_cell={sites.min_cell}.")
         by = next((v for v in found.values() if name_key(v.name) == name_key(self.by or "")), None)
@@ -201,9 +205,11 @@ class Describe(Analysis[Description], frozen=True):
         for name, column in numbers.items():
             counts, sums = figures[f"count/{name}"], figures[f"sum/{name}"]
             shift = sums / np.where(counts > 0, counts, np.nan)
-            squares = np.maximum(figures[f"squares/{name}"] - sums * shift, 0)
-            mean = figures[f"mean/{name}"] = centres[name] + shift
-            figures[f"std/{name}"] = np.sqrt(squares / np.where(counts > 1, counts - 1, np.nan))
+            squares = _difference(figures[f"squares/{name}"], sums * shift)
+            mean = figures[f"mean/{name}"] = _difference(shift, -centres[name])
+            figures[f"std/{name}"] = np.sqrt(
+                squares.clip(0) / np.where(counts > 1, counts - 1, np.nan)
+            )
             centre, spread = np.nan_to_num([mean[0], figures[f"std/{name}"][0]]).tolist()
             searches[name] = QuantileSearch(
                 counts[:pooled], self._shares, centre, spread, column.whole
@@ -260,6 +266,11 @@ class Describe(Analysis[Description], frozen=True):
             each = zip(self._shares, values[place].tolist(), shown[place], strict=True)
             details.append(moments | {"quantiles": {q: v if s else blank for q, v, s in each}})
         return details
+
+
+def _difference(one: Floats, other: Any) -> Floats:
+    """Zero where it is only rounding, as for a site whose values are all the same."""
+    return np.where(np.abs(one - other) <= 1e-13 * np.abs(one), 0.0, one - other)
 
 
 def _has_enough(counts: Integers, shares: Sequence[float], least: int) -> Flags:

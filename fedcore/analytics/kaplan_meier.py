@@ -197,6 +197,9 @@ class KaplanMeier(Analysis[SurvivalFit], frozen=True):
     def reads(self) -> list[str]:
         return [self.time, self.event, *settings.given(self.by)]
 
+    def coded(self) -> list[str]:
+        return settings.given(self.by)
+
     @query
     def time_range(self, table: SiteTable) -> dict[str, Any]:
         times = table.numbers(self.time)
@@ -222,7 +225,7 @@ class KaplanMeier(Analysis[SurvivalFit], frozen=True):
         }
 
     async def run(self, sites: Consortium) -> SurvivalFit:
-        columns = await catalog.variables(sites, self.reads(), settings.given(self.by))
+        columns = await catalog.variables(sites, self.reads(), self.coded())
         event = await binary_column(sites, columns[self.event], self.positive)
         labels = catalog.named(columns[self.by]) if self.by else {"": ""}
         times = await self._agreed_times(sites, columns[self.time])

@@ -12,8 +12,9 @@ from fedcore.analytics.site_table import SiteTable
 from fedcore.errors import InvalidInput, RunFailed
 
 MAX_WORDS = 1 << 23
-ROWS, ROUNDED, HEADER = 0, 1, 2
-"""An answer begins with the site's rows, and whether its policy has rounded any counts."""
+HEADER = 3
+"""An answer begins with the site's rows, whether its policy has rounded any counts, and whether the
+query could use none of the rows."""
 
 
 class Question(Struct, frozen=True, kw_only=True):
@@ -39,7 +40,7 @@ def answer(
     table.begin(summed=slot is None)
     value = function(table, **arrays.unpack(question.arguments))
     words = np.zeros(HEADER + question.words, np.int64)
-    words[ROWS], words[ROUNDED] = table.rows, table.was_rounded
+    words[:HEADER] = table.rows, table.was_rounded, table.was_unused
     if slot is not None:
         packed, own = arrays.pack(value), words[HEADER + slot.start :][: slot.words]
         own[0] = len(packed)

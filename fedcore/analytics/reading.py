@@ -39,12 +39,16 @@ class TableReader:
             own = column_map or ColumnMap()
             self._map = structs.replace(own, withheld=(*dict.fromkeys((*own.withheld, *withhold)),))
 
-    def __call__(self, names: Sequence[str] | None) -> TypedTable:
+    def __call__(
+        self, names: Sequence[str] | None, categorical: Collection[str] = ()
+    ) -> TypedTable:
         withheld = {name_key(str(name)) for name in (self._map.withheld if self._map else ())}
-        for name in names or ():
+        for name in (*(names or ()), *categorical):
             if name_key(name) in withheld:
                 raise PolicyRefused("withhold", f"the study would read the column {name!r}.")
-        table = read_columns(self.source, names, table=self._options, column_map=self._map)
+        table = read_columns(
+            self.source, names, categorical=categorical, table=self._options, column_map=self._map
+        )
         self.columns += table.columns
         self.notes += table.notes
         return table
@@ -56,7 +60,7 @@ class TableReader:
 
     def tables_by(self, column: str, job: Analysis[Any]) -> dict[str, SiteTable]:
         """One table as several sites'. Rows that name no site make one more."""
-        whole, sites = job.load(self), SiteTable(self([column])).categories(column)
+        whole, sites = job.load(self), SiteTable(self([column], [column])).categories(column)
         if job.reads() is None:
             others = {n: c for n, c in whole.columns.items() if name_key(n) != name_key(column)}
             whole = structs.replace(whole, columns=others)

@@ -114,8 +114,11 @@ class Regression(Analysis[R], frozen=True, kw_only=True):
         rows: ModelRows = table.cache["rows"]
         return rows
 
+    def coded(self) -> list[str]:
+        return [*self.categorical, *self.reference]
+
     async def columns_of(self, sites: Consortium) -> dict[str, Variable]:
-        return await catalog.variables(sites, self.reads(), {*self.categorical, *self.reference})
+        return await catalog.variables(sites, self.reads(), self.coded())
 
     async def agree(
         self,

@@ -35,7 +35,7 @@ class SiteTable:
         """It lasts from query to query, but may be lost at any time."""
         self.threads = 1
         """How many a query may keep busy."""
-        self.was_rounded = False
+        self.was_rounded = self.was_unused = False
         self._columns = {name_key(name): column for name, column in table.columns.items()}
 
     def __len__(self) -> int:
@@ -43,7 +43,7 @@ class SiteTable:
 
     def begin(self, *, summed: bool) -> None:
         self.min_cell = 0 if summed and self.limits.masked else self.limits.min_cell
-        self.was_rounded = False
+        self.was_rounded = self.was_unused = False
 
     def is_text(self, name: str) -> bool:
         return isinstance(self._columns.get(name_key(name)), Categories)
@@ -51,9 +51,9 @@ class SiteTable:
     def numbers(self, name: str) -> Floats:
         """NaN is a missing value. Do not change the array."""
         column = self._columns.get(name_key(name))
-        if isinstance(column, Categories):
+        if isinstance(column, Categories) and column.keys:
             raise InvalidInput(f"{name!r} holds text, and numbers are needed.")
-        return np.full(self.rows, np.nan) if column is None else column
+        return column if isinstance(column, np.ndarray) else np.full(self.rows, np.nan)
 
     def categories(self, name: str) -> Categories:
         """Of any column: each number is then a category."""
@@ -74,7 +74,9 @@ class SiteTable:
         return np.array([*(places.get(key, len(keys)) for key in own.keys), -1])[own.codes]
 
     def check_rows(self, used: int) -> None:
-        """Refuse to answer from too few rows, such as after those with gaps are left out."""
+        """Refuse to answer from too few rows, such as after those with gaps are left out. If there
+        are none, the study is told."""
+        self.was_unused = not used
         if 0 < used < (least := self.limits.min_rows):
             raise PolicyRefused("min_rows", f"the site has fewer than {least} complete rows.")
         self.check_counts(used, "the complete rows")

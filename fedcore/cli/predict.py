@@ -1,5 +1,6 @@
 """`fedcore predict`: label new rows with an exported model, or with boosted trees."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +28,14 @@ def main(argv: list[str]) -> int:
     one_of("--json", action="store_true", help="print one JSON list")
     arguments = parser.parse_args(argv)
     path, wanted, options = arguments.rows.expanduser(), arguments.probabilities, None
-    if arguments.export.suffix == ".json" and arguments.model is None:
-        labels, probabilities = _of_trees(arguments.export, path, wanted)
-    else:
-        predictor = Predictor(arguments.export, arguments.model)
-        labels, options = predictor.predict_file(path), predictor.table_options
-        probabilities = predictor.probabilities_file(path) if wanted else []
+    with warnings_on_stderr():
+        if arguments.export.suffix == ".json" and arguments.model is None:
+            labels, probabilities = _of_trees(arguments.export, path, wanted)
+        else:
+            predictor = Predictor(arguments.export, arguments.model)
+            labels, options = predictor.predict_file(path), predictor.table_options
+            with warnings.catch_warnings(action="ignore"):  # The labels have had the same ones.
+                probabilities = predictor.probabilities_file(path) if wanted else []
     records = [dict(each) if isinstance(each, dict) else {"prediction": each} for each in labels]
     for record, shares in zip(records, probabilities, strict=False):
         record |= {f"p({name})": share for name, share in shares.items()}
@@ -54,8 +57,7 @@ def _of_trees(model: Path, rows: Path, wanted: bool) -> Predictions:
     from fedcore.analytics import TreeEnsemble
 
     ensemble = TreeEnsemble.load(model)
-    with warnings_on_stderr():
-        values = ensemble.predict(rows).tolist()
+    values = ensemble.predict(rows).tolist()
     if not (classes := ensemble.label.classes):
         if wanted:
             raise InvalidInput("These trees predict a number, which has no probabilities.")

@@ -118,3 +118,9 @@ def test_no_small_count_follows_from_what_is_shown(counts):
             aims = cells[place].ravel(), -cells[place].ravel()
             least, most = (linprog(a, A_eq=known, b_eq=known @ counts.ravel()).fun for a in aims)
             assert -most - least > 0.5 or min(counts.shape) == 1
+
+
+def test_codes_that_look_like_one_number_stay_apart(tmp_path):
+    (path := tmp_path / "codes.csv").write_text("icd,n\n" + "250.1,1\n250.10,2\n" * 6)
+    found = result(Describe(["icd"], categorical=["icd"]), {"north": path})
+    assert found.columns["icd"].counts == {"250.1": 6, "250.10": 6}

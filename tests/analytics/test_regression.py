@@ -213,3 +213,9 @@ def test_sites_may_spell_and_order_their_columns_differently():
     sites["site2"] = sites["site2"].assign(smoker=lambda t: t.smoker.map({0: "no", 1: "yes"}))
     with pytest.raises(InvalidInput, match="'smoker' holds text at 'site2' and numbers at 'site0'"):
         result(job, sites)
+
+
+def test_a_site_without_a_complete_row_is_not_left_out_in_silence():
+    sites = dealt(TABLE)
+    sites["site0"] = sites["site0"].assign(age=lambda t: t.age.where(t.dose.isna()))
+    assert codes(result(GLM("pressure", ["age", "dose"]), sites)) == ["site-unused"]

@@ -17,6 +17,7 @@ from fedcore.analytics.site_table import SiteTable
 from fedcore.analytics.trees.ensemble import TreeEnsemble, TreeLabel
 from fedcore.clients import ClientData
 from fedcore.data import Preprocessing
+from fedcore.data.features import Category
 from fedcore.data.inputs import Columns
 from fedcore.data.tables.cells import as_text, value_key
 from fedcore.data.targets import Classes
@@ -59,7 +60,8 @@ def digest_of(model: ExportedModel | nn.Module) -> str:
 
 def of_trees(model: TreeEnsemble, read: ColumnReader, label: str | None) -> Scores:
     own = TreeLabel(label or model.label.column, model.label.classes, model.label.numbers)
-    table = SiteTable(read([own.column, *(each.column for each in model.inputs)]))
+    names, coded = model.columns
+    table = SiteTable(read([own.column, *names], [own.column, *coded]))
     return own.read(table), _all_classes(model.predictions(table))
 
 
@@ -69,7 +71,8 @@ def of_export(model: ExportedModel, read: ColumnReader, label: str | None) -> Sc
         raise InvalidInput("This model does not read tables. Pass its .model, and tensors as data.")
     own = TreeLabel(label or inputs.label, list(target.names), target.numbers)
     names = [feature.column for feature in inputs.features]
-    table = SiteTable(read([own.column, *names]))
+    coded = [feature.column for feature in inputs.features if isinstance(feature, Category)]
+    table = SiteTable(read([own.column, *names], [own.column, *coded]))
     cells = zip(*(_cells(table, name) for name in names), strict=True)
     x = model.preprocessing.encode([dict(zip(names, row, strict=True)) for row in cells])
     return own.read(table), _probabilities(model.model, x.split(_BATCH))

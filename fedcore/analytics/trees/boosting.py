@@ -111,6 +111,8 @@ class BoostedTrees(Analysis[TreesFit], frozen=True):
     def __post_init__(self) -> None:
         settings.as_lists(self, "predictors", "categorical", "ignore", "positive")
         settings.check_columns(self.label, *self.predictors or (), *self.ignore)
+        if self.predictors is not None:
+            settings.check_among("A column in categorical", self.categorical, self.reads() or ())
         whole_number("trees", self.trees, at_least=1, below=100_001)
         whole_number("depth", self.depth, at_least=1, below=13)
         whole_number("bins", self.bins, at_least=2, below=4097)
@@ -123,6 +125,9 @@ class BoostedTrees(Analysis[TreesFit], frozen=True):
 
     def reads(self) -> list[str] | None:
         return None if self.predictors is None else [self.label, *self.predictors]
+
+    def coded(self) -> Sequence[str]:
+        return self.categorical
 
     @query
     def label_sums(self, table: SiteTable, *, label: Any, centre: float) -> dict[str, Any]:

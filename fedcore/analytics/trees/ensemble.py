@@ -115,6 +115,12 @@ class TreeEnsemble(Struct, frozen=True, kw_only=True):
         """XGBoost allows no square bracket and no < in them."""
         return [re.sub(r"[\[\]<]", "_", name) for each in self.inputs for name in each.names]
 
+    @property
+    def columns(self) -> tuple[list[str], list[str]]:
+        """Those that it reads, and those of them that hold categories."""
+        coded = [each.column for each in self.inputs if each.categories is not None]
+        return [each.column for each in self.inputs], coded
+
     def features(self, source: Any, *, table: TableOptions | None = None) -> NDArray[np.float32]:
         """The matrix that XGBoost needs for the rows of a file or a DataFrame."""
         return self._features(self._read(source, table)).T
@@ -153,9 +159,8 @@ class TreeEnsemble(Struct, frozen=True, kw_only=True):
         return structs.replace(own, trees=trees)
 
     def _read(self, source: Any, options: TableOptions | None) -> SiteTable:
-        table = SiteTable(
-            read_columns(source, [each.column for each in self.inputs], table=options)
-        )
+        names, coded = self.columns
+        table = SiteTable(read_columns(source, names, categorical=coded, table=options))
         for each in self.inputs:
             keys = list(each.categories or ())
             if keys and (unknown := int((table.codes(each.column, keys) == len(keys)).sum())):
