@@ -9,6 +9,8 @@ from fedcore.executors.protocol import LENGTH, STATUS, RunJob, WorkerInit, Worke
 from fedcore.executors.shared_memory import mapped
 from fedcore.work import messages
 
+_CHUNK = 1 << 16
+
 
 class WorkerProcess:
     def __init__(
@@ -54,9 +56,11 @@ class WorkerProcess:
         try:
             # Bounded, so that a trainer that logs without pause cannot keep the host here.
             for _ in range(64):
-                if not (data := self.socket.recv(1 << 16)):
+                if not (data := self.socket.recv(_CHUNK)):
                     raise ConnectionResetError
                 self._inbox += data
+                if len(data) < _CHUNK:
+                    break
         except BlockingIOError:
             pass
         except OSError:
