@@ -152,6 +152,14 @@ def test_with_its_state_kept_one_client_is_one_long_fit(kind):
     torch.testing.assert_close(result.weights, model.state_dict())
 
 
+def test_a_worker_process_gives_the_same_bytes_and_prints_nothing(capfd, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = {"task": LightningTask(keep_state=True), "model": Classifier(dropout=0.3)}
+    apart = federation(executor=executors.Processes(1), **settings).run()
+    assert apart.weights_sha256 == federation(**settings).run().weights_sha256
+    assert (capfd.readouterr(), [*tmp_path.iterdir()]) == (("", ""), [])
+
+
 def test_a_scheduler_that_never_acts_is_reported():
     result = federation(model=Scheduled(), clients=[loader(7)], strict=False).run()
     assert small.codes(result) == ["schedule-restarts"]

@@ -19,6 +19,7 @@ from sklearn.svm import LinearSVC
 from fedcore import ClientData, Federation, LazyClients, data, errors, executors
 from fedcore_adapters.sklearn import SklearnTask
 from tests import small
+from tests.adapters.http.rig import Rig
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -176,6 +177,23 @@ def test_a_resumed_run_has_the_same_bytes(estimator, tmp_path):
     renamed = [(x, np.char.upper(y)) for x, y in clients]
     with pytest.raises(errors.FedcoreError, match="frozen"):
         federation(estimator, renamed, rounds=5, run_dir=tmp_path).run()
+
+
+def test_real_sites_give_the_simulations_bytes_and_must_agree_on_the_classes():
+    clients = {"east": frame(*without("ash", *labelled(30))), "north": frame(*labelled(75))}
+    task = SklearnTask(classes=CLASSES, features=[*"abcd"])
+    own = {"task": task, "model": MLPClassifier(max_iter=2)}
+    with Rig() as rig:
+        url = rig.serve(coordinator := rig.coordinator())
+        running = rig.start(coordinator, clients, seed=0, strict=True, **own)
+        other = own | {"task": SklearnTask(classes=["ash", "elm", "fir"], features=[*"abcd"])}
+        with pytest.raises(errors.FedcoreError, match="frozen tensors"):
+            rig.join(url, "east", data=clients["east"], **other).result()
+        for name, rows in clients.items():
+            rig.join(url, name, data=rows, **own)
+        result = running.result()
+    assert result.weights_sha256 == federation(own["model"], clients).run().weights_sha256
+    assert result.model.feature_names_in_.tolist() == [*"abcd"]
 
 
 def test_the_returned_mlp_goes_on_learning():
