@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self, cast
 
 import anyio
+import torch
 from msgspec import structs
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from fedcore.context import Context
 from fedcore.errors import InvalidInput, InvalidReturnType
@@ -21,7 +22,7 @@ from fedcore.tasks.optimizers import OptimizerSpec, with_specs
 from fedcore.tasks.plain import PlainSpec, looks_like_accuracy, plain_spec
 from fedcore.tasks.returns import R, result_of, without_model
 from fedcore.tasks.signature import Spec, TesterSpec, TrainerSpec, name_of
-from fedcore.work.examples import RowCounter
+from fedcore.work.examples import RowCounter, is_pair
 from fedcore.work.notices import notice
 
 
@@ -73,7 +74,15 @@ class UserFunction:
         arguments[first] = counter.data
         self._complete(arguments, context)
         positional = [arguments.pop(name, default) for name, default in self._positional]
-        returned = self.function(*positional, **arguments)
+        try:
+            returned = self.function(*positional, **arguments)
+        except Exception as error:
+            if self.spec.wants[first] == "anything" and isinstance(splits[0], Dataset):
+                error.add_note(
+                    f"{first!r} is the client's {type(splits[0]).__name__} itself. If {self.title} "
+                    "expects batches, give the clients loaders, or name the parameter 'loader'."
+                )
+            raise
         if not isinstance(returned, result) and inspect.isawaitable(pending := returned):
             returned = anyio.run(lambda: pending)
         found = self._result(returned, result, model, passed)
@@ -125,6 +134,8 @@ class PlainFunction(UserFunction):
         self._misnames = not trains and looks_like_accuracy(function)
 
     def _as_wanted(self, name: str, rows: Any, batch_size: int, shuffle: bool) -> Any:
+        if self.spec.wants[name] == "loader" and is_pair(rows):
+            rows = TensorDataset(*map(torch.as_tensor, rows))
         if self.spec.targets_param is None or name != self.spec.data_param:
             return super()._as_wanted(name, rows, batch_size, shuffle)
         pair = columns_of(rows) if isinstance(rows, Dataset | DataLoader) else rows

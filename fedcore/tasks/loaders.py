@@ -27,9 +27,7 @@ from fedcore.work.examples import drawn_rows, length_of
 
 
 def as_loader(rows: Any, batch_size: int, *, shuffle: bool) -> Any:
-    """A loader over a data set, or over a tuple of tensors. Anything else holds batches already."""
-    if isinstance(rows, tuple) and rows and all(isinstance(each, Tensor) for each in rows):
-        rows = TensorDataset(*rows)
+    """A loader over a data set. Anything else holds batches already."""
     if isinstance(rows, Dataset) or "Dataset" in lineage(type(rows)):
         return loader_for(rows, batch_size, shuffle=shuffle)
     return rows

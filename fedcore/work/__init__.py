@@ -8,7 +8,7 @@ code either way, which is why the bytes are too.
 from fedcore.work.advice import before_starting
 from fedcore.work.client import Observer
 from fedcore.work.dynamic import state_dict
-from fedcore.work.examples import checked_count, length_of, rows_in
+from fedcore.work.examples import checked_count, is_pair, length_of, rows_in
 from fedcore.work.locks import ProcessLock
 from fedcore.work.logs import LogEntry
 from fedcore.work.notices import notice
@@ -29,6 +29,7 @@ __all__ = [
     "before_starting",
     "borrowed_globals",
     "checked_count",
+    "is_pair",
     "length_of",
     "notice",
     "require_data",

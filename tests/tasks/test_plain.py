@@ -250,6 +250,22 @@ def test_a_parameters_name_asks_for_batches_or_columns():
         assert federation(columns, clients=[rows]).run().metrics["train"]["rows"] == 70
 
 
+def test_a_tuple_of_ready_batches_is_no_pair_of_columns():
+    def autoencoder(model, loader):
+        assert loader is batches
+        model[0].bias.data += 1
+
+    batches = small.rows(8).tensors[0].split(4)
+    federation(autoencoder, clients=[batches]).run()
+
+
+def test_a_failure_on_a_data_set_says_how_to_get_batches():
+    with pytest.raises(errors.AllClientsFailed, match="name the parameter 'loader'"):
+        federation(
+            model=nn.Sequential(nn.Flatten(), nn.Linear(4, 2)), clients=[small.rows(3)]
+        ).run()
+
+
 @pytest.mark.parametrize(
     "form",
     [

@@ -1,20 +1,32 @@
 """A client's data as a `Trainer` takes it."""
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 import torch
 from msgspec import structs
+from torch.utils.data import DataLoader, TensorDataset
 
 from fedcore import seeds
-from fedcore.clients import ClientData
+from fedcore.clients import ClientData, is_loader_or_dataset
 from fedcore.context import Context
 from fedcore.metrics import Split
-from fedcore.work import borrowed_globals, seed_globals
+from fedcore.tasks import as_loader
+from fedcore.work import borrowed_globals, is_pair, seed_globals
 from fedcore_adapters.lightning.library import overrides
 
 _STAGES = {"train": "fit", "val": "fit", "test": "test"}
 """Many data modules make their validation rows for "fit" alone."""
+
+
+def loader_of(rows: Any, batch_size: int, *, shuffle: bool) -> Any:
+    """Lightning would read a list of batches, or `(X, y)`, as several loaders to go through."""
+    if isinstance(rows, tuple | list) and rows and not is_loader_or_dataset(rows[0]):
+        columns = isinstance(rows, tuple) and len(rows) == 2 and hasattr(rows[0], "shape")
+        if not (columns or is_pair(rows)):
+            return DataLoader(cast(Any, rows), batch_size=None)
+        rows = TensorDataset(*map(torch.as_tensor, rows))
+    return as_loader(rows, batch_size, shuffle=shuffle)
 
 
 def with_all_splits(library: Any, data: ClientData) -> ClientData:

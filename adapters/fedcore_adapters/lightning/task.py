@@ -16,11 +16,10 @@ from fedcore.ports.model import Binding
 from fedcore.ports.plan import ENDLESS
 from fedcore.results import TestResult, TrainResult
 from fedcore.settings import did_you_mean
-from fedcore.tasks import as_loader
 from fedcore.work import notice
 from fedcore_adapters.lightning import hyperparameters
 from fedcore_adapters.lightning.callbacks import Continuation, PassTally
-from fedcore_adapters.lightning.data import private_copy, with_all_splits
+from fedcore_adapters.lightning.data import loader_of, private_copy, with_all_splits
 from fedcore_adapters.lightning.library import extended, library_of, overrides
 from fedcore_adapters.lightning.trainers import (
     check_arguments,
@@ -107,9 +106,9 @@ class LightningTask:
         if isinstance(data.train, library.LightningDataModule):
             given = {"datamodule": private_copy(data.train, context)}
         else:
-            given = {"train_dataloaders": as_loader(data.train, data.batch_size, shuffle=True)}
+            given = {"train_dataloaders": loader_of(data.train, data.batch_size, shuffle=True)}
             if data.val is not None and "validation_step" in self._hooks:
-                given["val_dataloaders"] = as_loader(data.val, data.batch_size, shuffle=False)
+                given["val_dataloaders"] = loader_of(data.val, data.batch_size, shuffle=False)
         with _prepared(model, values), trainer_for(model, arguments, context, callbacks) as trainer:
             trainer.fit(model, **given)
             logged = dict(trainer.callback_metrics)
@@ -144,7 +143,7 @@ class LightningTask:
         if isinstance(rows, library.LightningDataModule):
             given = {"datamodule": private_copy(rows, context, split)}
         else:
-            given = {"dataloaders": as_loader(rows, data.batch_size, shuffle=False)}
+            given = {"dataloaders": loader_of(rows, data.batch_size, shuffle=False)}
         with _prepared(model, values), trainer_for(model, arguments, context, [tally]) as trainer:
             (trainer.validate if validates else trainer.test)(model, **given, verbose=False)
             logged = dict(trainer.callback_metrics)

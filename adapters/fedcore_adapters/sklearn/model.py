@@ -1,12 +1,13 @@
 """An estimator as the engine holds it."""
 
 import copy
+import hashlib
 import json
 from typing import Any
 
 import numpy as np
 import torch
-from sklearn.base import is_classifier
+from sklearn.base import BaseEstimator, is_classifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils import check_array
 from torch import nn
@@ -31,8 +32,9 @@ class EstimatorModel(ModelHolder):
                 layer.register_parameter(name, nn.Parameter(torch.from_numpy(array)))
         # Frozen tensors are compared between sites, and between the starts of a run.
         classes = np.asarray(getattr(template, "classes_", ())).tolist()
-        text = json.dumps({"classes": classes, "columns": names}, default=str).encode()
-        self.labels = nn.Parameter(torch.tensor([*text], dtype=torch.uint8), requires_grad=False)
+        meaning = json.dumps([classes, names, _fitted_values(pipeline)], default=str)
+        digest = torch.tensor([*hashlib.sha256(meaning.encode()).digest()], dtype=torch.uint8)
+        self.meaning = nn.Parameter(digest, requires_grad=False)
 
     def estimator(self) -> Any:
         """A copy with this module's numbers. It takes arrays from `inputs`."""
@@ -94,6 +96,24 @@ class EstimatorModel(ModelHolder):
 
     def _owners(self) -> list[nn.Module]:
         return [*self.layers] or [self]
+
+
+def _fitted_values(value: Any) -> Any:
+    """What preprocessing has learnt, without the last digits, which differ between machines."""
+    if isinstance(value, Pipeline):
+        return _fitted_values([step for _, step in value.steps])
+    if isinstance(value, BaseEstimator):
+        learnt = {k: v for k, v in vars(value).items() if k.endswith("_") and k[0] != "_"}
+        return [type(value).__name__, _fitted_values(learnt)]
+    if isinstance(value, dict):
+        return {str(key): _fitted_values(value[key]) for key in sorted(value, key=str)}
+    if isinstance(value, np.ndarray | np.generic):
+        return _fitted_values(value.tolist())
+    if isinstance(value, list | tuple):
+        return [_fitted_values(each) for each in value]
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    return value if isinstance(value, str | int) else None
 
 
 def _arrays_dtype(estimator: Any) -> Any:

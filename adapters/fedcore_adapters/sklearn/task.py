@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from sklearn.metrics import get_scorer, get_scorer_names, log_loss
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 from torch import nn
 
 from fedcore.clients import ClientData

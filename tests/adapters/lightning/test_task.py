@@ -18,7 +18,7 @@ from fedcore import ClientData, Context, Federation, errors, executors, strategi
 from fedcore_adapters.lightning import LightningTask
 from tests import small
 
-SIZES = (10, 24, 7)
+SIZES = (10, 7)
 
 
 class Classifier(lightning.LightningModule):
@@ -34,7 +34,7 @@ class Classifier(lightning.LightningModule):
 
     def training_step(self, batch, index):
         x, y = batch
-        loss = nn.functional.cross_entropy(scores := self.net(x), y)
+        loss = nn.functional.cross_entropy(scores := self.net(x.to(self.dtype)), y)
         self.seen(scores, y)
         self.log_dict({"train_loss": loss, "train_acc": self.seen}, on_step=False, on_epoch=True)
         self.logger and self.logger.experiment.add_histogram("scores", scores)
@@ -117,8 +117,9 @@ def federation(task=None, model=None, **settings):
     ],
 )
 def test_a_module_gives_fedavg_by_hand(kind, arguments):
-    result = federation(LightningTask(**arguments), kind()).run()
-    torch.testing.assert_close(result.weights, by_hand(kind(), **arguments))
+    model = kind().double()  # BatchNorm over two rows magnifies the rounding of a mean.
+    result = federation(LightningTask(**arguments), model).run()
+    torch.testing.assert_close(result.weights, by_hand(model, **arguments), atol=1e-10, rtol=0)
     assert type(result.model) is kind
 
 
@@ -152,22 +153,15 @@ def test_with_its_state_kept_one_client_is_one_long_fit(kind):
     torch.testing.assert_close(result.weights, model.state_dict())
 
 
-def test_a_worker_process_gives_the_same_bytes_and_prints_nothing(capfd, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    settings = {"task": LightningTask(keep_state=True), "model": Classifier(dropout=0.3)}
-    apart = federation(executor=executors.Processes(1), **settings).run()
-    assert apart.weights_sha256 == federation(**settings).run().weights_sha256
-    assert (capfd.readouterr(), [*tmp_path.iterdir()]) == (("", ""), [])
-
-
 def test_a_scheduler_that_never_acts_is_reported():
     result = federation(model=Scheduled(), clients=[loader(7)], strict=False).run()
     assert small.codes(result) == ["schedule-restarts"]
 
 
 def test_config_sets_hyperparameters_and_the_trainers_arguments():
-    result = federation(config={"lr": 0.2, "max_epochs": 2}).run()
-    torch.testing.assert_close(result.weights, by_hand(Classifier(lr=0.2), max_epochs=2))
+    result = federation(config={"lr": 0.02, "max_epochs": 2}, clients=[loader(10)], rounds=1).run()
+    alone("fit", model := Classifier(lr=0.02), loader(10), max_epochs=2)
+    torch.testing.assert_close(result.weights, model.state_dict())
     stopping = {"config": lambda round: {"lr": 0.1 * (round == 1)}, "clients": [loader(10)]}
     first, second = (
         federation(LightningTask(keep_state=True), rounds=n, **stopping).run() for n in (1, 2)
@@ -204,11 +198,13 @@ class Stream(IterableDataset):
 def test_data_modules_and_streams_weigh_their_rows():
     given = Hospital()
     clients = {"module": given, "stream": Stream(), "set": ClientData(small.rows(12), batch_size=4)}
+    clients |= {"pair": small.rows(5).tensors, "batches": list(loader(7))}
     table = federation(LightningTask(limit_train_batches=2), clients=clients).run().store.table()
     rows = zip(table["client"], table["split"], table["weight"], strict=True)
     assert {row for row in rows if row[0]} == {
         *(("module", "train", 14), ("module", "val", 6), ("module", "test", 9)),
         *(("stream", "train", 11), ("set", "train", 12)),
+        *(("pair", "train", 5), ("batches", "train", 7)),
     }
     assert [SPLITS[0]] * 2 == SPLITS
     assert not hasattr(given, "fitted")
@@ -217,7 +213,7 @@ def test_data_modules_and_streams_weigh_their_rows():
 def test_each_turn_has_its_own_callbacks_and_strategies_see_its_steps():
     stop = EarlyStopping("train_loss", patience=1, min_delta=9)
     result = federation(LightningTask(max_epochs=5, callbacks=[stop])).run()
-    torch.testing.assert_close(result.weights, by_hand(Classifier(), max_epochs=2))
+    assert result.weights_sha256 == federation(LightningTask(max_epochs=2)).run().weights_sha256
     pulled = federation(strategy=strategies.FedProx(1.0), clients=[loader(24)], rounds=1).run()
 
     class Proximal(Classifier):

@@ -249,16 +249,19 @@ def test_config_sets_parameters_and_lazy_clients_need_the_shape():
     assert_close(found, federation(linear.LogisticRegression(C=0.01), clients).run().model)
 
 
-def test_a_pipeline_with_fitted_steps_comes_back_whole():
+def test_a_pipeline_with_fitted_steps_comes_back_whole(tmp_path):
     clients, scaler = (
         [frame(*labelled(n)) for n in SIZES],
         StandardScaler().fit(frame(*labelled(9))[0]),
     )
     estimator = linear.LogisticRegression(max_iter=3)
-    found = federation(make_pipeline(scaler, estimator), clients).run().model
+    found = federation(make_pipeline(scaler, estimator), clients, run_dir=tmp_path).run().model
     expected = federation(estimator, [(scaler.transform(x), y) for x, y in clients]).run().model
     x = clients[0][0]
     np.testing.assert_allclose(found.predict_proba(x), expected.predict_proba(scaler.transform(x)))
+    other = make_pipeline(StandardScaler().fit(x), estimator)
+    with pytest.raises(errors.FedcoreError, match="frozen"):
+        federation(other, clients, rounds=4, run_dir=tmp_path).run()
 
 
 def test_data_sets_and_several_targets():
