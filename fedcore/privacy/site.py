@@ -121,8 +121,10 @@ class SitePrivacy:
         if own is not None:
             own.check_task(setup.task, setup.model, {})
             # One DP-SGD serves both. The smaller budget sets the noise, and both are enforced.
-            if theirs is None or (run.epsilon or math.inf) >= (own.epsilon or math.inf):
+            if theirs is None or (run.epsilon or math.inf) >= (own.epsilon or 0):
                 stage = own.at_client(self._rounds(own))
+        if "ExampleDP" in self._required and stage.noise_multiplier == 0:
+            raise PolicyRefused("require", "the run's ExampleDP adds no noise.")
         place = len(stages) if theirs is None else theirs
         stages[place : place + 1] = [stage]
         (data,) = (setup.clients or {}).values()
@@ -153,6 +155,8 @@ class SitePrivacy:
             stage: Any = self._stages[place]
             run = LocalDP(clip=stage.clip, delta=stage.budget.delta, noise_multiplier=1)
             limits.append(("require", None, run.delta))
+            # Clipped first, an update of NaN is not rejected before the run's stage can noise it.
+            self._stages.append(SiteNoise(clip=run.clip, noise_multiplier=0))
         else:
             return
 

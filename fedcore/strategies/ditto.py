@@ -9,7 +9,7 @@ from fedcore.settings.checks import number
 from fedcore.strategies.steps import adding_to_gradients
 from fedcore.strategies.strategy import Strategy
 from fedcore.weights.modules import named_tensors
-from fedcore.work.validation import check_finite
+from fedcore.work.notices import notice
 
 
 @identifier("Ditto")
@@ -47,5 +47,8 @@ class OwnModel(Stage, frozen=True, kw_only=True):
         live = dict(named_tensors(visit.model))
         fitting = (name for name, tensor in start.items() if live[name].shape == tensor.shape)
         own = {name: live[name].detach().to("cpu", copy=True) for name in fitting}
-        check_finite(own)  # It would spoil all of this client's later turns.
-        visit.state[OWN_MODEL] = own
+        if all(tensor.isfinite().all() for tensor in own.values()):
+            visit.state[OWN_MODEL] = own
+        else:  # Failing the turn would cost a sound update, and tell of data that has no noise.
+            fix = "Lower Ditto's lam or the learning rate."
+            notice("own-model-not-finite", f"A client's own model diverged, and is not kept. {fix}")

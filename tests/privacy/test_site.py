@@ -18,6 +18,7 @@ from fedcore import ClientData, FLTask, events, strategies
 from fedcore.errors import InvalidInput, NewerFormat, PolicyRefused
 from fedcore.ports.executor import ProtocolConfig, WorkerConfig
 from fedcore.ports.jobs import Assignment, Broadcast
+from fedcore.ports.plan import Plan
 from fedcore.privacy import LocalDP
 from fedcore.privacy.ledger import FILE
 from fedcore.privacy.site import BudgetSpent, SitePrivacy
@@ -87,8 +88,13 @@ def test_a_coordinator_cannot_name_the_noise_or_loosen_the_sites_budget(tmp_path
     assert site.spent()[0]["epsilon"] == pytest.approx(1, rel=0.01)
     with pytest.raises(BudgetSpent):
         site.charge({}, START)
+    with pytest.raises(PolicyRefused, match="adds no noise"):
+        SitePrivacy(offered(stages=(loose,)), tmp_path, required={"ExampleDP": (None, None)})
+    loose = dp(epsilon=1e9, noise_multiplier=0.5).at_client(1)
+    fixed = SitePrivacy(offered(stages=(loose,)), None, own=dp(noise_multiplier=7))
+    assert [stage.noise_multiplier for stage in fixed.setup.terms.stages] == [7]
     required = SitePrivacy(
-        offered(stages=(loose,)), tmp_path / "b", required={"ExampleDP": (9, 0.1)}
+        offered(stages=(loose,)), tmp_path / "b", required={"ExampleDP": (1, 1e-5)}
     )
     with pytest.raises(BudgetSpent, match="rule require"):
         required.charge({}, START)
@@ -109,6 +115,17 @@ def test_a_sites_own_localdp_clips_and_never_fails_on_what_it_trained(move, norm
     sent = turn(SitePrivacy(offered(FLTask(train)), tmp_path, own=own).setup)
     start = torch.cat([each.ravel() for each in START.weights.values()])
     assert (sent - start).norm().item() == pytest.approx(norm, abs=1e-5)
+
+
+def test_a_required_localdp_is_not_told_of_an_update_of_nan(tmp_path):
+    plan = Plan(rounds=1, population=1, cohort=None, strategy=strategies.FedAvg())
+    stages = LocalDP(noise_multiplier=1, delta=1e-5, clip=1).adapt(plan).stages
+    task = FLTask(lambda model, data: model[0].bias.data.fill_(torch.nan).sum())
+    site = SitePrivacy(offered(task, stages=stages), tmp_path, required={"LocalDP": (None, None)})
+    noise = structs.replace(START, announced={0: {"noise_multiplier": torch.tensor(1.0)}})
+    with borrowed_globals(1, CPU):
+        outcome, update = ClientRunner(site.setup).train(Assignment("a"), noise)
+    assert (outcome.status, update.delta["0.weight"].std() > 0.4) == ("done", True)
 
 
 def test_a_ledger_that_cannot_be_read_releases_nothing(tmp_path):

@@ -3,7 +3,7 @@ from pytest import approx
 
 from fedcore import ClientData, Context, Federation, FLTask, TestResult, executors
 from fedcore.errors import AllClientsFailed
-from fedcore.events import MetricRecorded, UpdateAccepted, UpdateRejected
+from fedcore.events import MetricRecorded, UpdateAccepted
 from fedcore.strategies import Ditto, FedAvg, FedProx
 from tests.strategies.toys import Bowl, Point, final, run, sgd, shift
 
@@ -71,8 +71,8 @@ def test_each_of_the_two_models_has_its_own_trainer_state():
 
 def test_an_own_model_that_diverges_is_not_kept():
     result = personal(Ditto(1e300), sgd(0.1), 1, [Bowl(8, steps=4), Bowl(2, steps=1)])
-    assert [each.client for each in result.store.events(UpdateRejected)] == [0]
-    assert own_weights(result, 1) == approx({0: 0.2, 1: 0.2})
+    assert [each.code for each in result.warnings] == ["own-model-not-finite"]
+    assert own_weights(result, 1) == approx({0: (8 * (1 - 0.9**4) + 0.2) / 2, 1: 0.2})
 
 
 def test_a_trainer_without_an_optimizer_is_refused():

@@ -47,7 +47,7 @@ class PrivateDescent(TorchFunctionMode):
         self._clip = clip
         self._add_noise = add_noise
         self._gradients = RowGradients(visit.model)
-        self._all = list(visit.model.parameters())
+        self._all: list[Tensor] = list(visit.model.parameters())
         self._covered = {parameter for parameter in self._all if parameter.requires_grad}
         self._steps = 0
         self._last_sum: object = None
@@ -100,7 +100,8 @@ class PrivateDescent(TorchFunctionMode):
         losses: Tensor = func(*args, **kwargs | {"reduction": "none"}).reshape(rows, -1)
         counts = (targets != kwargs["ignore_index"]).reshape(rows, -1).sum(1).clamp(min=1)
         usual = 1 if kwargs["weight"] is None else kwargs["weight"].mean()
-        return (losses.sum(1) / counts).mean() / usual
+        mean: Tensor = (losses.sum(1) / counts).mean() / usual
+        return mean
 
     def _step(self, loss: object, backward: Callable[[], None]) -> None:
         if not self._loader.waiting:

@@ -78,7 +78,7 @@ def _rows_of(loader: DataLoader[Any]) -> Any:
         if type(sampler) is SubsetRandomSampler:
             return Subset(rows, sorted(set(map(int, sampler.indices))))
         if type(sampler) in (RandomSampler, SequentialSampler):
-            return Subset(rows, range(len(sampler.data_source)))  # type: ignore[union-attr]
+            return Subset(rows, range(len(sampler.data_source)))  # type: ignore[attr-defined]
     raise InvalidTask(
         "ExampleDP gives each row the same chance to be in a batch, so it cannot follow this "
         "loader's sampler or ready batches. Give the client a plain DataLoader, or its Dataset."
