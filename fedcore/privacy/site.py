@@ -10,7 +10,7 @@ from msgspec import Struct, msgpack, structs
 
 from fedcore.errors import FedcoreWarning, InvalidInput, InvalidUpdate, PolicyRefused
 from fedcore.ports.executor import WorkerConfig
-from fedcore.ports.jobs import Broadcast
+from fedcore.ports.jobs import Broadcast, Notice
 from fedcore.ports.plan import ENDLESS
 from fedcore.ports.stage import Capability, Stage, Workload, capabilities_of
 from fedcore.privacy.account import Account
@@ -71,11 +71,12 @@ class SitePrivacy:
             raise PolicyRefused(rule, str(error)) from None
         self.setup = self._protected() if self._in_force else setup
         if self._in_force and folder is None and own is None and not required:
-            message = (
+            told = Notice(
+                "ledger-in-memory",
                 "This site has no state_dir, so it forgets what ExampleDP has spent when it "
-                "restarts or joins another run. Give it one."
+                "restarts or joins another run. Give it one.",
             )
-            warnings.warn(FedcoreWarning(message, "ledger-in-memory"), stacklevel=1)
+            warnings.warn(FedcoreWarning(told.message, told.code), stacklevel=1)
 
     def charge(self, notes: dict[int, bytes], broadcast: Broadcast) -> dict[int, bytes]:
         """Pay for a training turn, durably, before it runs. Returns the notes to run it with."""

@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 import torch
+from msgspec import msgpack
 from opacus.accountants import PRVAccountant
 from torch.utils.data import TensorDataset
 
@@ -14,6 +15,7 @@ from fedcore import ClientData, Context, Federation, FLTask, events, executors
 from fedcore.clients import LazyClients
 from fedcore.errors import InvalidUpdate
 from fedcore.privacy import ExampleDP, LocalDP
+from fedcore.privacy.example.mechanism import AccountedDPSGD
 from fedcore.training import LocalSGD
 from tests.privacy.federations import KEY, epsilons
 from tests.privacy.test_example import dense, flat, loop, seeded
@@ -163,3 +165,14 @@ def test_a_budget_too_small_for_one_turn_ends_even_an_endless_run():
     result = federation(dp(epsilon=0.1, noise_multiplier=1), rounds=None).run()
     assert (result.rounds, epsilons(result)) == (1, [0])
     assert torch.equal(flat(result.model), flat(dense()))
+
+
+@pytest.mark.parametrize("reply", [b"\xc1", msgpack.encode((float("nan"), 3))])
+def test_an_unreadable_answer_costs_only_that_clients_turn(reply, monkeypatch):
+    def answer(stage, message, workload):
+        return reply if len(workload.data.train) == 20 else usual(stage, message, workload)
+
+    usual = AccountedDPSGD.answer_from
+    monkeypatch.setattr(AccountedDPSGD, "answer_from", answer)
+    store = federation(dp(noise_multiplier=2), rounds=1).run().store
+    assert [each.client for each in store.events(events.UpdateAccepted)] == ["large"]

@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
 from fedcore import ClientData, FLTask, events, strategies
-from fedcore.errors import InvalidInput, NewerFormat, PolicyRefused
+from fedcore.errors import FedcoreWarning, InvalidInput, NewerFormat, PolicyRefused
 from fedcore.ports.executor import ProtocolConfig, WorkerConfig
 from fedcore.ports.jobs import Assignment, Broadcast
 from fedcore.ports.plan import Plan
@@ -91,6 +91,8 @@ def test_a_coordinator_cannot_name_the_noise_or_loosen_the_sites_budget(tmp_path
     with pytest.raises(PolicyRefused, match="adds no noise"):
         SitePrivacy(offered(stages=(loose,)), tmp_path, required={"ExampleDP": (None, None)})
     loose = dp(epsilon=1e9, noise_multiplier=0.5).at_client(1)
+    with pytest.warns(FedcoreWarning, match="no state_dir"):
+        SitePrivacy(offered(stages=(loose,)), None)
     fixed = SitePrivacy(offered(stages=(loose,)), None, own=dp(noise_multiplier=7))
     assert [stage.noise_multiplier for stage in fixed.setup.terms.stages] == [7]
     required = SitePrivacy(

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct, convert, msgpack, structs, to_builtins
+from msgspec import Meta, MsgspecError, Struct, convert, msgpack, structs, to_builtins
 from torch import Tensor, nn
 
 from fedcore.clients import ClientId
@@ -150,7 +150,7 @@ class DPSGD(InteractiveStage, frozen=True, kw_only=True):
                 "length each time it is loaded."
             )
         deviation = note.releases.multiplier * self.clip
-        turn = (note.draw, str(visit.context.client), deviation)
+        turn = (note.draw, str(visit.context.client), deviation, sampling.rate)
 
         def add_noise(summed: Tensor, step: int) -> Tensor:
             key = deriver.key_for({"": summed}, "noise", *turn, step)
@@ -170,6 +170,17 @@ class _ClientAccounts(Struct, frozen=True):
     accounts: dict[str, Account] = {}
     paid: dict[str, Releases] = {}
     """This round's turns."""
+
+
+_Shape = tuple[Annotated[float, Meta(gt=0, le=1)], Annotated[int, Meta(ge=0)]]
+"""A turn's sampling rate and steps."""
+
+
+def _shape(reply: bytes) -> _Shape | None:
+    try:
+        return msgpack.decode(reply, type=_Shape)
+    except MsgspecError:
+        return None
 
 
 @identifier("AccountedDPSGD")
@@ -196,7 +207,7 @@ class AccountedDPSGD(DPSGD, frozen=True, kw_only=True):
 
     def brief(self, cohort: Sequence[ClientId], server: ServerContext) -> Mapping[ClientId, bytes]:
         replies, repeats = server.ask(dict.fromkeys(cohort, b"\x01")), Repeats(self.deriver)
-        shapes = {c: msgpack.decode(r, type=tuple[float, int]) for c, r in replies.items() if r}
+        shapes = {client: shape for client, reply in replies.items() if (shape := _shape(reply))}
         release = repeats.mark_of(server.weights)
         earlier = repeats.of(server, release)
         free = convert(earlier.details, _ClientAccounts).paid if earlier else {}
