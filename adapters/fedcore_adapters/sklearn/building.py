@@ -11,7 +11,6 @@ from sklearn.base import BaseEstimator, is_classifier, is_regressor
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import Pipeline
 from sklearn.svm import LinearSVC, LinearSVR
-from sklearn.utils import check_array
 from sklearn.utils.multiclass import unique_labels
 from sklearn.utils.validation import check_is_fitted
 
@@ -19,7 +18,7 @@ from fedcore.clients import ClientData
 from fedcore.errors import InvalidInput
 from fedcore.settings import whole_number
 from fedcore_adapters.sklearn.model import EstimatorModel
-from fedcore_adapters.sklearn.rows import LabelledRows, column_names, labelled_rows
+from fedcore_adapters.sklearn.rows import LabelledRows, as_numbers, column_names, labelled_rows
 from fedcore_adapters.sklearn.template import (
     ProblemShape,
     is_fitted,
@@ -122,7 +121,7 @@ def _inputs(
         if x is not None:
             inner = column_names(x := pipeline[:-1].transform(x[:1] if names is None else x[names]))
     if features is None:
-        x = check_array(x, accept_sparse=True, dtype=[np.float64, np.float32], input_name="X")
+        x = as_numbers(x, [np.float64, np.float32])
         facts = {"features": x.shape[1], "dtype": x.dtype, "sparse": scipy.sparse.issparse(x)}
     return names, inner, facts
 

@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.pipeline import Pipeline
-from sklearn.utils import check_array
 from torch import nn
 
 from fedcore.errors import InvalidInput
 from fedcore.ports.model import ModelHolder
-from fedcore_adapters.sklearn.rows import in_order
+from fedcore_adapters.sklearn.rows import as_numbers, in_order
 from fedcore_adapters.sklearn.template import Array, is_fitted, is_mlp
 
 
@@ -54,8 +53,7 @@ class EstimatorModel(ModelHolder):
         """A client's rows as the estimator takes them: preprocessed, and in its precision."""
         x = in_order(x, self.names)
         x = x if self.pipeline is None else self.pipeline[:-1].transform(x)
-        dtype = _arrays_dtype(self.template)
-        x = check_array(x, accept_sparse="csr", dtype=dtype, input_name="X")
+        x = as_numbers(x, self._owners()[0].get_parameter("coef").numpy(force=True).dtype)
         if x.shape[1] != (features := self.template.n_features_in_):
             raise InvalidInput(
                 f"The data has {x.shape[1]} features, but the model has {features}. "
@@ -114,10 +112,6 @@ def _fitted_values(value: Any) -> Any:
     if isinstance(value, float):
         return f"{value:.5g}"
     return value if isinstance(value, str | int) else None
-
-
-def _arrays_dtype(estimator: Any) -> Any:
-    return (estimator.coefs_[0] if is_mlp(estimator) else estimator.coef_).dtype
 
 
 def _arrays(estimator: Any) -> list[tuple[Array, Array]]:

@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
+from sklearn.utils import check_array
 from torch import Tensor
 
 from fedcore.clients import is_loader_or_dataset
 from fedcore.errors import InvalidInput
 from fedcore.tasks import columns_of
+from fedcore.work import length_of
 
 
 class LabelledRows(Struct, frozen=True):
@@ -36,9 +38,22 @@ def labelled_rows(data: Any, *, classifies: bool) -> LabelledRows:
     if isinstance(data[0], Tensor) and x.ndim > 2:
         x = x.reshape(len(x), -1)
     y = np.asarray(y)
+    if y.shape[:1] != (count := length_of(x),):
+        raise InvalidInput(f"A client's X has {count} rows, but its y has the shape {y.shape}.")
     if classifies and y.shape[1:] == (1,):
         y = y[:, 0]
     return LabelledRows(x, y, *(np.asarray(each, float) for each in weight))
+
+
+def as_numbers(x: Any, dtype: Any) -> Any:
+    try:
+        return check_array(x, accept_sparse="csr", dtype=dtype, input_name="X")
+    except ValueError as error:
+        why = str(error).splitlines()[0].rstrip(".:")
+        raise InvalidInput(
+            f"A client's X is no table of finite numbers: {why}. "
+            "Encode text and fill gaps first, or in a Pipeline's fitted steps."
+        ) from None
 
 
 def column_names(x: Any) -> list[str] | None:

@@ -286,6 +286,8 @@ def test_data_sets_and_several_targets():
         ),
         ({"clients": ["north", "south"]}, r"SklearnTask\(classes=\[...\], features="),
         ({"clients": [labelled(9)[0]]}, r"Give each client \(X, y\)"),
+        ({"clients": [(labelled(9)[0], CLASSES)]}, "X has 9 rows"),
+        ({"clients": [(np.full((3, 2), np.nan), CLASSES)]}, "contains NaN. Encode"),
         ({"clients": [measured(9)]}, "use a regressor"),
         ({"clients": [labelled(9), (labelled(9)[0], np.arange(9))]}, "labels of one type"),
         ({"clients": [labelled(9), (labelled(9)[0][:, :3], labelled(9)[1])]}, "has 3 features"),
