@@ -12,6 +12,7 @@ import copy
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -243,10 +244,16 @@ def main(zoo):
     given = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    with Processes(1) if given.workers else nullcontext(InProcess()) as executor:
+        found = count_differences(zoo, given, executor)
+    print(f"{len(given.names or zoo)} cases, {found} differences")
+    sys.exit(bool(found))
+
+
+def count_differences(zoo, given, executor):
     found = 0
     for name in given.names or zoo:
         for clients in (3,) if given.fast else (1, 3):
-            executor = Processes(1) if given.workers else InProcess()
             try:
                 case = zoo[name]
                 found_here = (
@@ -262,5 +269,4 @@ def main(zoo):
             for problem in problems:
                 print(f"{name}, {clients} clients: {problem}", flush=True)
             found += len(problems)
-    print(f"{len(given.names or zoo)} cases, {found} differences")
-    sys.exit(bool(found))
+    return found

@@ -1,5 +1,5 @@
-"""Every case runs in process. On workers, which take seconds to start, those run whose model or
-data is hard to send there; `--workers` without names runs them all."""
+"""Every case runs in process. On workers, those run whose model or data is hard to send
+there; `--workers` without names runs them all."""
 
 import subprocess
 import sys
