@@ -13,8 +13,12 @@ from fedcore.executors import launch
 from fedcore.work.locks import ProcessLock
 
 _KEEPING, _COUNTING = ProcessLock(), ProcessLock()
-_UNREAD = ("PYTEST_CURRENT_TEST",)
-"""Variables that change all the time, and that nothing in the server reads as it is imported."""
+_SET_BY_LIBRARIES = (
+    "TORCHINDUCTOR_CACHE_DIR",  # By torch, with the first optimizer.
+    *("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK"),  # By importing scikit-learn.
+    "PYTEST_CURRENT_TEST",
+)
+"""Variables that appear as a program runs. A worker is given them, and needs no new server."""
 _INHERITED = ("Umask", "Uid", "Gid", "Groups", "Cap", "NoNewPrivs", "Seccomp", "Cpus_", "Mems_")
 
 
@@ -164,7 +168,7 @@ def current_place() -> launch.Place:
     return {
         "path": [os.fspath(Path(directory or "", entry)) for entry in sys.path],
         "directory": directory,
-        "variables": {name: os.environ[name] for name in _UNREAD if name in os.environ},
+        "variables": {name: os.environ[name] for name in _SET_BY_LIBRARIES if name in os.environ},
     }
 
 
@@ -175,14 +179,15 @@ def _environment(threads: int) -> dict[str, str]:
         # glibc would give each step's activations back to the system, and fault them in again.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
-        **{name: value for name, value in os.environ.items() if name not in _UNREAD},
+        **os.environ,
         **dict.fromkeys(pools, str(threads)),
     }
 
 
 def _inherited(threads: int) -> list[object]:
     """What a process gets from its parent as it starts, and libraries read only then."""
-    found: list[object] = [os.getpid(), _environment(threads), os.getpriority(os.PRIO_PROCESS, 0)]
+    variables = _environment(threads) | dict.fromkeys(_SET_BY_LIBRARIES)
+    found: list[object] = [os.getpid(), variables, os.getpriority(os.PRIO_PROCESS, 0)]
     for output in (1, 2):
         with suppress(OSError):
             found.append(((file := os.fstat(output)).st_dev, file.st_ino))

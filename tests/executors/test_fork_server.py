@@ -54,6 +54,7 @@ def test_a_pool_forks_all_workers_from_one_process_and_passes_nothing_on(tmp_pat
             monkeypatch.syspath_prepend(folder)
             monkeypatch.chdir(folder)
             answers.append(asking(pool, spoil_and_tell))
+            monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder))  # As an optimizer would.
         server = psutil.Process(int(answers[0]["server"]))
         assert server.children() == []
         assert copy.deepcopy(pool).workers == 1
