@@ -50,8 +50,10 @@ def test_the_asyncio_example(tmp_path):
 
 
 def test_the_manual_lists_every_code_of_a_warning():
-    source = "".join(file.read_text() for file in ROOT.glob("fedcore/**/*.py"))
+    files = [*ROOT.glob("fedcore/**/*.py"), *ROOT.glob("adapters/**/*.py")]
+    source = "".join(file.read_text() for file in files)
     raised = set(re.findall(r'(?:[Nn]otice|\.warn)\(\s*"([a-z-]+)"', source))
+    raised |= set(re.findall(r'FedcoreWarning\(\w+, "([a-z-]+)"', source))
     table = (ROOT / "docs" / "warnings.md").read_text().partition("## Codes")[2]
     firsts = "".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
     assert set(re.findall(r"`([a-z-]+)`", firsts)) == raised

@@ -22,7 +22,7 @@ RUNNERS = {
     "plain-threads": Runner(module="with_plain", usual=("cnn", "big")),
     "fedcore": Runner(module="with_fedcore", usual=("mlp", "own", "text", "noop", "big")),
     "fedcore-fast": Runner(module="with_fedcore", flags=("fast",)),
-    "fedcore-tuned": Runner(module="with_fedcore", flags=("tuned",), usual=("mlp", "noop")),
+    "fedcore-tuned": Runner(module="with_fedcore", flags=("tuned",), usual=("mlp", "noop", "big")),
     "fedcore-durable": Runner(module="with_fedcore", flags=("durable",), usual=("mlp",)),
     "pfl": Runner(module="with_pfl", requirement="pfl==0.6.*"),
     "flower": Runner(

@@ -56,7 +56,7 @@ def main(trial: Trial, flags: list[str]) -> None:
         cohort=trial.workload.cohort,
         sampler=SameCohorts(trial),
         executor=executors.Processes(workers=trial.processes),
-        overlap=tuned or None,
+        overlap=trial.name != "big" if tuned else None,  # It holds one more copy of the weights.
         block_size=math.ceil(trial.workload.cohort / trial.processes) if tuned else None,
         subscribers=[Subscription(lambda event: trial.end(event.time), kinds=(RoundCompleted,))],
         run_dir=Path(trial.outputs, "run") if "durable" in flags else None,
