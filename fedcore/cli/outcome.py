@@ -115,7 +115,7 @@ class RunOutcome(Struct, frozen=True, kw_only=True):
     def lines(self) -> Iterator[str]:
         reason = "" if self.reason == "completed" else f" ({self.reason})"
         took = f"{counted(self.rounds, 'round')} in {duration(self.seconds)}"
-        yield f"Finished {took}{reason}: {metrics_line(self.splits)}"
+        yield f"Finished {took}{reason}: {metrics_line(self.splits) or 'no metrics were reported'}"
         for name, site in list(self.sites.items())[:_MOST_SITES]:
             when = "" if site.round == self.rounds else f", in round {site.round}"
             results = metrics_line({"test": site.metrics})

@@ -47,6 +47,11 @@ def export(
         started = store.last(events.RunStarted)
         if started is None or store.last(events.RoundCompleted) is None:
             raise InvalidInput(f"{run_dir} has no completed round, so there is nothing to export.")
+        if started.strategy.get("stages.0") == "StudyQuestions":
+            raise InvalidInput(
+                f"{run_dir} holds a study, which has no model to export. `fedcore study` and "
+                "`fedcore serve` write its results to results/ in it."
+            )
         number, weights = chosen_round(store, round)
         assets, whole = store.assets(), store.state_dict(weights)
     framework, layout = framework_named(started.framework), started.layout

@@ -20,7 +20,7 @@ from fedcore.harness.sites.offer import ExperimentOffer, digest_of
 from fedcore.harness.sites.rows import SiteRows, own_rows, share_of
 from fedcore.harness.sites.scales import ScaleSums, ScaleTask
 from fedcore.harness.sites.schema_file import column_rules, schema_of
-from fedcore.harness.sites.tables import StudyTable, read_tables, study_table
+from fedcore.harness.sites.tables import ReadableTable, read_tables, study_table
 from fedcore.training import LocalSGD
 from fedcore.training.local_sgd import CONFIG_KEYS
 
@@ -122,7 +122,7 @@ class Site:
             rows=structs.replace(run.rows, rows=own),
         )
 
-    def study(self) -> StudyTable:
+    def study(self) -> ReadableTable:
         pinned = self._preprocessing or (self._schema and self._schema.preprocessing())
         return study_table(self._experiment, pinned or None, self._withheld)
 

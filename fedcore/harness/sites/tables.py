@@ -25,7 +25,7 @@ STUDY_KEYS = ("source", "table", "label", "columns", "ignore")
 """The keys of `[data]` that count in a study."""
 
 
-class StudyTable(Struct, frozen=True):
+class ReadableTable(Struct, frozen=True):
     table: Table
     """Under the names that the site has given its columns, and without those that it holds back."""
     misfits: list[str]
@@ -67,7 +67,7 @@ def matched_tables(
 
 def study_table(
     experiment: Experiment, pinned: Preprocessing | None, withheld: Sequence[str]
-) -> StudyTable:
+) -> ReadableTable:
     """All that a study may read: with the site's own schema or preprocessing, only its columns."""
     check_has_data(experiment)
     written = {key: value for key, value in experiment.data.items() if key in STUDY_KEYS}
@@ -78,13 +78,13 @@ def study_table(
         (matched,) = matched_tables(experiment, pinned, withheld, pinned=True)[1]
         kept = set(map(name_key, columns_needed(pinned.inputs))) - matched.left_out
         columns = {key: each for key, each in matched.table.columns.items() if key in kept}
-        return StudyTable(structs.replace(matched.table, columns=columns), matched.misfits)
+        return ReadableTable(structs.replace(matched.table, columns=columns), matched.misfits)
     with located("data"):
         rules, hidden = rules_of(experiment), (*withheld, *ignored_by(experiment))
     column_map = ColumnMap(rules=rules, withheld=hidden)
     column_map.check_sources(tables[0])
     misfits = list(unmatched_names(tables[0], hidden, _placed(rules), pinned=False))
-    return StudyTable(column_map.apply(tables[0]), misfits)
+    return ReadableTable(column_map.apply(tables[0]), misfits)
 
 
 def unmatched_names(

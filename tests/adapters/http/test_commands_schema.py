@@ -134,6 +134,7 @@ def test_sites_with_other_names_codes_and_units_train_one_model(capsys):
     tested = ["--data", "south-plain.csv", "--evaluate", "model.safetensors"]
     assert together(["--no-plots"], ["study.toml"], "study", west=tested) == [0, 0]
     assert "AUC" in capsys.readouterr().out
+    assert (main(["export", "study"]), "holds a study" in capsys.readouterr().err) == (2, True)
 
     # It goes on with the scales that it began with, and asks no site for them again.
     Path("north.csv").write_text("\n".join(Path("north.csv").read_text().splitlines()[:40]))

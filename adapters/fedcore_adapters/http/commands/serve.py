@@ -92,7 +92,9 @@ def _serve_experiment(
         say(f"Watch at {url}/watch/ with the watch token as password")
         if arguments.sweep:
             return _sweep(experiment, served, coordinator, sites, arguments)
-        coordinator.description = served.offer(experiment).description()
+        coordinator.description = (offer := served.offer(experiment)).description()
+        if "ExampleDP" in offer.privacy:
+            say("Each site keeps its own account of the privacy spent; `fedcore audit` shows it.")
         coordinator.watcher = Dashboard(arguments.run_dir)
         return conduct(
             arguments,
