@@ -26,6 +26,8 @@ class ProtocolConfig(Struct, frozen=True, kw_only=True):
     raw_updates: bool = False
     """Updates are returned one by one as they would be sent, for a site to upload."""
     client_metrics: bool = True
+    claimed_examples: int = 1
+    """Without `client_metrics`, the count that a client gives in place of its own."""
     measure_bytes: bool = False
     max_examples: int = 10**9
     also_federate: tuple[str, ...] = ()

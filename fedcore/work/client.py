@@ -178,7 +178,7 @@ class ClientRunner:
                 result = call.returned(self._run_trainer(call.workload, call.context))
         examples = count_examples(result.examples, data.train, terms.max_examples)
         if not terms.client_metrics:
-            examples = min(examples, 1)
+            examples = min(examples, 1) * terms.claimed_examples
         trained = self._replica.trained()
         more = {
             "dynamic": reporting.dynamic_to_send(trained, terms),

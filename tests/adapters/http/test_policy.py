@@ -107,6 +107,18 @@ def test_a_run_that_fits_every_rule_has_the_simulations_bytes(rig):
     assert [site.result().reason for site in sites] == ["completed"] * 3
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_one_sites_own_noise_goes_into_a_run_that_has_none(masked, rig, tmp_path):
+    own = SitePolicy(privacy=LocalDP(noise_multiplier=1e4, delta=1e-5, clip=0.01), public_rows=24)
+    url = rig.serve(coordinator := rig.coordinator())
+    rig.join(url, "east", policy=own, state_dir=tmp_path)
+    rig.join(url, "north")
+    settings = {"rounds": 1, "privacy": SecureAggregation() if masked else None}
+    result = rig.start(coordinator, NAMES[:2], **settings).result()
+    assert [each.examples for each in result.store.events(events.UpdateAccepted)] == [24, 24]
+    assert result.weights["0.weight"].std() == pytest.approx(100 / 2, rel=0.4)
+
+
 def test_a_site_that_declines_is_not_waited_for_and_its_rule_is_in_the_log(rig):
     coordinator = rig.coordinator(patience=600)
     east, *_ = rig.join_all(rig.serve(coordinator), policy=SitePolicy(min_rows=20))

@@ -42,7 +42,7 @@ class PolicyGuard:
         self._own = own
         self._audit = audit
         self._shown: dict[str, Any] = {}
-        self._weighs_rows = setup.terms.client_metrics
+        weighs_rows = setup.terms.client_metrics
         policy.check_columns(own.columns)
         policy.check_rows(length_of(own.data.train))
         required = {}
@@ -66,11 +66,13 @@ class PolicyGuard:
         self.data = structs.replace(own.data, **small)
         if policy.require:  # No mechanism covers it.
             terms = structs.replace(terms, dynamic_state=False)
-        if self.hides_counts:  # Or whether a turn fails would tell how many rows there are.
-            terms = structs.replace(terms, max_examples=sys.maxsize)
+        if self.hides_counts:
+            claimed = policy.public_rows if weighs_rows else 1
+            # Under a limit, whether a turn fails would tell how many rows there are.
+            terms = structs.replace(terms, claimed_examples=claimed, max_examples=sys.maxsize)
         clients = dict.fromkeys(setup.clients or (), self.data)
         self.setup = structs.replace(setup, clients=clients, terms=terms)
-        if self.hides_counts and self._weighs_rows and policy.public_rows == 1:
+        if self.hides_counts and weighs_rows and policy.public_rows == 1:
             message = (
                 "This site's privacy hides its count of rows, and the run weighs updates by "
                 "theirs, so its update weighs as one row. Set public_rows in its policy."
@@ -130,7 +132,7 @@ class PolicyGuard:
             metrics = {s: named for s, named in outcome.metrics.items() if s in large}
             return structs.replace(outcome, examples=large, metrics=metrics)
         if self.hides_counts:
-            claimed = self.policy.public_rows if self._weighs_rows else 1
+            claimed = self.setup.terms.claimed_examples
             return structs.replace(outcome, examples={"train": claimed}, metrics={})
         if self.setup.terms.client_metrics:  # A task may have used fewer rows than the site has.
             self.policy.check_rows(outcome.examples["train"])
