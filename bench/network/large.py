@@ -16,6 +16,8 @@ from fedcore.weights import weights_sha256
 from fedcore_adapters.http import join
 
 _TENSORS = 20
+_MOST_MODELS = 2.5
+"""The coordinator's peak, with the model that it was given."""
 
 
 @federate.trainer.pytorch
@@ -26,6 +28,7 @@ def train(model: nn.Module, data: Dataset[Any]) -> TrainResult:
 
 
 def measure(gib: float) -> dict[str, Any]:
+    idle = peak_gib()
     model, task = _model(gib), FLTask.from_trainer_and_tester(train)
     _fill(model, seed=1)
     with staged(_site, [[0]], gib) as (coordinator, (site,)):
@@ -38,6 +41,7 @@ def measure(gib: float) -> dict[str, Any]:
     (update,) = result.store.events(events.UpdateAccepted)
     _fill(model, seed=2)
     exact = all(torch.equal(result.weights[name], p) for name, p in model.named_parameters())
+    models = (peak_gib() - idle) / gib
     return {
         "model GiB": round(sum(p.nbytes for p in model.parameters()) / 2**30, 2),
         "exact at the coordinator": exact,
@@ -46,8 +50,9 @@ def measure(gib: float) -> dict[str, Any]:
         "seconds in all": round(seconds, 1),
         "upload GiB": round(update.bytes / 2**30, 2),
         "coordinator's peak GiB": peak_gib(),
+        "of it above idle, in models": round(models, 2),
         "site's peak GiB": site_peak,
-        "target met": exact and site_has_it == result.weights_sha256,
+        "target met": exact and site_has_it == result.weights_sha256 and models <= _MOST_MODELS,
     }
 
 

@@ -31,10 +31,12 @@ from fedcore.ports.executor import (
     FinalState,
     Session,
     SupportsFinish,
+    SupportsSpilling,
 )
 from fedcore.ports.jobs import Notice
 from fedcore.subscribers import Subscription
 from fedcore.weights import Weights, privately_held, size_of, torch_private
+from fedcore.weights.mapped import copy_on_write, is_mapped
 from fedcore.work import dynamic
 
 _CATCH_UP_SECONDS = 0.25
@@ -142,6 +144,7 @@ class Driver:
             )
         layout = run_config.setup.terms.layout
         model = dynamic.with_weights(run_config.setup.model, final.weights, layout)
+        final = structs.replace(final, weights=final.weights | copy_on_write(final.weights))
         return final, model, storage.store.state_dict(final.weights, layout)
 
     def _lead(
@@ -176,6 +179,8 @@ class Driver:
             self.warnings.raise_if_strict()
             with executor.open(run_config.setup, cluster) as session:
                 self._session = session
+                if isinstance(session, SupportsSpilling):
+                    session.spill(loop.weights)
                 controls = Controls(run_config, steering, gate, storage.log, session)
                 if run_config.paused:
                     storage.log.commit(RunPaused(round=round))
@@ -201,8 +206,8 @@ class Driver:
         self._finish(storage, RunFinished(reason, round=loop.completed))
         loop.mirror(wait=reason != "stopped")
         if run_config.folder is None:
-            # The store may hold these very tensors, so the host gets a copy.
-            copies = {name: tensor.clone() for name, tensor in final.weights.items()}
+            # The store may hold these very tensors, so the host gets a copy; of mapped ones, later.
+            copies = {n: t if is_mapped(t) else t.clone() for n, t in final.weights.items()}
             return structs.replace(final, weights=copies)
         return structs.replace(final, weights=privately_held(final.weights))
 

@@ -9,7 +9,13 @@ from dataclasses import dataclass, field
 from fedcore.clients import ClientId
 from fedcore.engine import scheduling
 from fedcore.events import MetricRecorded
-from fedcore.ports.executor import Session, SupportsRetirement, SupportsZeroCopy, overlaps
+from fedcore.ports.executor import (
+    Session,
+    SupportsRetirement,
+    SupportsSpilling,
+    SupportsZeroCopy,
+    overlaps,
+)
 from fedcore.ports.jobs import Assignment, Broadcast, Job, Kind, Outcome, Progress, Result
 from fedcore.stores.log import EventLog
 from fedcore.weights import Weights
@@ -54,6 +60,7 @@ class JobScheduler:
         self._session = session
         self._zero_copy = session if isinstance(session, SupportsZeroCopy) else None
         self._retiring = session if isinstance(session, SupportsRetirement) else None
+        self._spilling = session if isinstance(session, SupportsSpilling) else None
         self._log = log
         self._stop_now = stop_now
         self._room = _WAITING_BYTES // max(model_bytes, 1)
@@ -102,6 +109,7 @@ class JobScheduler:
                 result = session.take(group.first + ready)
                 collector.accept(len(result.total.clients) if result.total else 0)
                 yield result
+                del result  # Or two would be in memory while the next is taken.
                 continue
             began, starting = time.monotonic(), central or session.starting
             self._poll(None if deadline is None else max(expiry - began, 0.05 if starting else 0))
@@ -134,8 +142,11 @@ class JobScheduler:
     def reason_to_end(self, quorum: int) -> str | None:
         return None if self._retiring is None else self._retiring.reason_to_end(quorum)
 
-    def keep_delta(self) -> Weights | None:
+    def keep_delta(self, delta: Weights) -> Weights | None:
         """The summed delta of the last result, if the executor can spare a copy of it."""
+        if self._spilling is not None:
+            self._spilling.spill(delta)
+            return delta
         return None if self._zero_copy is None else self._zero_copy.hand_over()
 
     def _submit(self, group: JobGroup) -> None:

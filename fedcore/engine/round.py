@@ -244,10 +244,12 @@ class Round:
         assert group is not None
         for result in scheduler.results(group, self._deadline):
             if result.total is not None:
-                total.add(result.total, own=scheduler.keep_delta() if total.empty else None)
+                own = scheduler.keep_delta(result.total.delta) if total.empty else None
+                total.add(result.total, own=own)
             updates += result.updates
             for outcome in result.outcomes:
                 self._trained(outcome, self._staleness.get(outcome.client, 0))  # type: ignore[arg-type]
+            del result
         return total.total(), updates
 
     def _trained(self, outcome: Outcome, staleness: int) -> None:

@@ -143,6 +143,14 @@ class SupportsZeroCopy(Protocol):
 
 
 @runtime_checkable
+class SupportsSpilling(Protocol):
+    """A session that keeps large weights on disk. Each of its totals is the caller's to keep."""
+
+    def spill(self, weights: Weights) -> None:
+        """Move these very tensors there, if that is worth it. No other thread may be using them."""
+
+
+@runtime_checkable
 class SupportsNewClients(Protocol):
     """A session that must hear of clients that a host adds. Their data comes in broadcasts."""
 

@@ -10,6 +10,8 @@ import xxhash
 from msgspec import Struct
 from torch import Tensor
 
+from fedcore.weights.mapped import is_mapped
+
 __all__ = [
     "Layout",
     "Role",
@@ -147,8 +149,13 @@ def apart(weights: Weights) -> Weights:
 
 
 def privately_held(weights: Weights) -> Weights:
-    """The weights, with a copy of each tensor that lies in another's memory, such as a mapping."""
-    return {n: t if t.untyped_storage().resizable() else t.clone() for n, t in weights.items()}
+    """The weights, with a copy of each tensor that lies in another's memory, such as a worker's."""
+    return {
+        name: tensor
+        if tensor.untyped_storage().resizable() or is_mapped(tensor)
+        else tensor.clone()
+        for name, tensor in weights.items()
+    }
 
 
 def size_of(tensors: Iterable[Tensor]) -> int:

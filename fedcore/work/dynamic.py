@@ -15,6 +15,7 @@ from fedcore import codec
 from fedcore.codec import states
 from fedcore.errors import InvalidInput
 from fedcore.weights import Layout, TensorSpec, Weights, raw_bytes
+from fedcore.weights.mapped import copy_on_write
 from fedcore.weights.modules import named_layers, named_tensors
 from fedcore.work.attributes import same_values
 from fedcore.work.copying import copy_of
@@ -110,11 +111,16 @@ def load(model: nn.Module, dynamic: Mapping[str, Tensor]) -> None:
 
 def with_weights(model: nn.Module, weights: Mapping[str, Tensor], layout: Layout) -> nn.Module:
     """A whole copy of the model that has a round's stored tensors."""
+    mapped = copy_on_write(weights)
     trained, dynamic = copy_of(model), part_of(weights, layout)
     live = dict(named_tensors(trained))
     with torch.no_grad():
         for name in weights.keys() - dynamic.keys():
-            live[name].copy_(weights[name])
+            own = live[name]
+            if name in mapped and type(own) is nn.Parameter and own.is_cpu and own.is_contiguous():
+                own.data = mapped[name]
+            else:
+                own.copy_(weights[name])
     load(trained, dynamic)
     trained.zero_grad(set_to_none=True)
     return trained

@@ -14,6 +14,7 @@ from fedcore.ports.executor import ProtocolConfig
 from fedcore.ports.jobs import Outcome, Result
 from fedcore.ports.stage import Total, Update, masking_stage
 from fedcore.weights import Weights
+from fedcore.weights.mapped import in_pieces
 from fedcore.work.validation import checked_squares
 
 _PIECE = 1 << 17
@@ -44,7 +45,8 @@ class Sum:
         else:
             for name, tensor in part.delta.items():
                 if name in self._delta:
-                    self._delta[name].add_(tensor, alpha=scale)
+                    for total, piece in in_pieces(self._delta[name], tensor):
+                        total.add_(piece, alpha=scale)
                 else:
                     out = self._into[name] if self._into and tensor.is_cpu else None
                     self._delta[name] = torch.mul(tensor, scale, out=out)

@@ -15,6 +15,7 @@ from fedcore.errors import InvalidUpdate
 from fedcore.ports.executor import ProtocolConfig
 from fedcore.ports.stage import Capability, Update, capabilities_of
 from fedcore.weights import Specs, Weights, size_of
+from fedcore.weights.mapped import in_pieces
 
 __all__ = ["base_for", "from_tensors", "to_tensors"]
 
@@ -31,7 +32,9 @@ def subtract(trained: Weights, start: Mapping[str, Tensor], deltas: Specs) -> We
     delta = {}
     for name, spec in deltas.items():
         tensor, dtype = trained[name], spec.torch_dtype
-        delta[name] = (tensor if tensor.dtype is dtype else tensor.to(dtype)).sub_(start[name])
+        delta[name] = tensor if tensor.dtype is dtype else tensor.to(dtype)
+        for new, old in in_pieces(delta[name], start[name]):
+            new.sub_(old)
     return delta
 
 

@@ -5,11 +5,12 @@ import weakref
 from concurrent.futures import Future
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from anyio import to_thread
 
 from fedcore.executors import Wakeup
+from fedcore.weights.mapped import page_out
 
 T = TypeVar("T")
 
@@ -65,6 +66,21 @@ class Cursor:
         data = self._spool.read_at(self._offset, size)
         self._offset += len(data)
         return data
+
+
+class PagingOut:
+    """A spool or a cursor for the codec, which so keeps few pages of mapped weights in memory."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def read(self, size: int, /) -> bytes:
+        page_out()
+        return bytes(self._file.read(size))
+
+    def write(self, data: memoryview, /) -> int:
+        page_out()
+        return int(self._file.write(data))
 
 
 async def outcome_of(future: Future[T], timeout: float | None = None) -> T:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from fedcore import codec
 from fedcore.weights import Weights
 from fedcore_adapters.http.payloads import name_of
-from fedcore_adapters.http.spool import Spool
+from fedcore_adapters.http.spool import PagingOut, Spool
 
 TensorRole = Literal["weights", "announced"]
 
@@ -80,5 +80,5 @@ class DownloadCache:
             self._encoder.shutdown(wait=False, cancel_futures=True)
 
     def _encode(self, tensors: Weights, base: Weights | None) -> EncodedTensors:
-        codec.write(spool := Spool(self._folder), tensors, base)
+        codec.write(PagingOut(spool := Spool(self._folder)), tensors, base)
         return EncodedTensors(spool, f'"{secrets.token_hex(8)}"')

@@ -1,5 +1,6 @@
 """The session that the engine drives: jobs become assignments, and uploads become sums."""
 
+import logging
 import queue
 import secrets
 import time
@@ -19,6 +20,7 @@ from fedcore.ports.executor import ClusterInfo, FinalState, Session, WorkerConfi
 from fedcore.ports.jobs import Assignment, Broadcast, Finished, Job, Outcome, Progress, Result
 from fedcore.ports.stage import Update
 from fedcore.settings import fill
+from fedcore.weights import Weights, mapped
 from fedcore.work import Block, UpdateValidator, uploads
 from fedcore_adapters.http.coordinator.downloads import DownloadCache
 from fedcore_adapters.http.coordinator.liveness import Liveness, Timing
@@ -28,12 +30,14 @@ from fedcore_adapters.http.coordinator.token_store import TokenStore
 from fedcore_adapters.http.limits import Limits
 from fedcore_adapters.http.payloads import merge_announced
 from fedcore_adapters.http.protocol import RunEnded, SiteAssignment, SiteProtocolConfig
-from fedcore_adapters.http.spool import Spool
+from fedcore_adapters.http.spool import PagingOut, Spool
 from fedcore_adapters.http.stage_specs import describe
 
+_log = logging.getLogger(__name__)
 _SWEEP_SECONDS = 0.1
 _END_NOTICE_SECONDS = 5.0
 _UPLOADS_IN_MEMORY = 64 << 20
+_WEIGHTS_IN_MEMORY = 64 << 20
 
 
 class CoordinatorConfig(Struct, frozen=True, kw_only=True):
@@ -116,10 +120,23 @@ class SiteSession:
         if job not in self._broadcasts:
             assert self._central is not None
             return self._central.take(job)
-        block, broadcast = Block(self.terms), self._broadcasts.pop(job)
+        into: Weights = {}
+        block, broadcast = Block(self.terms, into), self._broadcasts.pop(job)
         for pending in self.queues.take(job):
-            block.add(*self._open(pending, broadcast))
+            self.spill(into)
+            outcome, update = self._open(pending, broadcast)
+            if update and update.weight and self._intake.fusable and not into:
+                into |= update.delta  # The sum goes on in the first update's memory.
+            block.add(outcome, update)
+            del update
         return block.result()
+
+    def spill(self, weights: Weights) -> None:
+        if sum(tensor.nbytes for tensor in weights.values()) >= _WEIGHTS_IN_MEMORY:
+            try:
+                mapped.spill(weights, self.config.spool_dir)
+            except OSError as error:
+                _log.warning("The weights stay in memory, since spool_dir fails: %s", error)
 
     def abandon(self) -> None:
         self.queues.withdraw()
@@ -197,7 +214,7 @@ class SiteSession:
         try:
             try:
                 base = uploads.base_for(self.terms, broadcast.weights)
-                tensors = codec.read(cursor, base, max_bytes=self.update_bytes)
+                tensors = codec.read(PagingOut(cursor), base, max_bytes=self.update_bytes)
             except (CodecError, NewerFormat) as error:
                 raise InvalidUpdate(f"its tensors cannot be decoded: {error!s:.300}") from None
             if cursor.remaining:
