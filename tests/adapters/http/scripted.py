@@ -32,7 +32,7 @@ class Scripted:
     insecure = False
     limits = Limits()
 
-    def __init__(self, *turns, stages=(), model=None, announced=None, **terms):
+    def __init__(self, *turns, stages=(), model=None, announced=None, takes_refusals=True, **terms):
         model = model or net()
         layout = layout_of(model, lambda name: False)
         usual = {"seed": 0, "rounds": 3, "client_metrics": True, "max_examples": 10**9}
@@ -43,6 +43,7 @@ class Scripted:
             threads=1,
             client_timeout=None,
         )
+        self.takes_refusals = takes_refusals
         self.weights = weights_of(model, layout)
         self._tensors = {"w": self.weights, "a": merge_announced(announced or {})}
         self._turns = [self._assignment(place, **turn) for place, turn in enumerate(turns)]
@@ -91,11 +92,13 @@ class Scripted:
                 heartbeat=5,
                 body=1 << 20,
                 takes_notices=True,
-                takes_refusals=True,
+                takes_refusals=self.takes_refusals,
             )
         elif path == "join" and (objection := msgpack.decode(body, type=Join).objection):
             self.objections.append(objection)
-            del self._turns[:1]  # It takes no refusal for an answer, and goes on asking.
+            del self._turns[
+                : self.takes_refusals
+            ]  # It takes no refusal for an answer, and goes on asking.
         elif path == "poll":
             answer = await self._instruction(msgpack.decode(body, type=Poll).working)
         elif request.method == "PUT":

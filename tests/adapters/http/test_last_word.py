@@ -157,6 +157,20 @@ def test_turns_are_capped_over_restarts_whatever_their_numbers(meet):
     assert "max_turns" in part.problem
 
 
+def test_a_coordinator_of_the_first_release_hears_the_rule_as_a_failed_turn(meet):
+    coordinator = Scripted({}, {}, takes_refusals=False)
+    part = meet(coordinator, {"max_turns": 1})
+    assert [report.problem for report in coordinator.reports] == ["", part.problem]
+    assert (part.reason, len(coordinator.updates)) == ("retired", 1)
+
+
+def test_a_budget_that_setup_gives_needs_a_place_for_its_ledger_too(meet):
+    coordinator, own = Scripted({}), {"policy": SitePolicy(privacy=OWN_NOISE)}
+    with pytest.raises(ValueError, match="state_dir"):
+        meet(coordinator, None, setup=lambda offer: own, state_dir=None)
+    assert coordinator.uploads == []
+
+
 def test_tests_are_capped_too_and_leave_the_turns_alone(meet):
     coordinator = Scripted(*[{"kind": "test"}] * 3, {})
     meet(coordinator, {"max_turns": 1})

@@ -52,7 +52,7 @@ class PolicyGuard:
             else:
                 _check_shared_mechanism(each, setup.terms.stages)
         self._privacy = SitePrivacy(setup, state_dir, own=policy.privacy, required=required)
-        setup = self._privacy.setup
+        setup, self._spent = self._privacy.setup, self._privacy.spent()
         terms = setup.terms
         self.noised = Capability.NOISES in capabilities_of(*terms.stages)
         """A local mechanism is in force, be it the site's own or the run's."""
@@ -106,6 +106,7 @@ class PolicyGuard:
             if (most := self.policy.max_turns) is not None and self._audit.turns[kind] >= most:
                 raise SiteRetired("max_turns", f"the site has taken its {most} turns.")
             notes = self._charge(notes, broadcast)
+            self._spent = self._privacy.spent()
         self._audit.begin_turn(kind, self.in_force(broadcast.round, broadcast.config))
         return notes
 
@@ -157,7 +158,7 @@ class PolicyGuard:
         ]
 
     def spent(self) -> list[dict[str, Any]]:
-        return self._privacy.spent()
+        return self._spent
 
     def turns_taken(self) -> int:
         return self._audit.turns["train"]

@@ -17,7 +17,12 @@ from fedcore.settings import number, whole_number
 from fedcore_adapters.http.addresses import is_loopback
 from fedcore_adapters.http.site.audit import AuditLog
 from fedcore_adapters.http.site.client import Participation, SiteClient
-from fedcore_adapters.http.site.offer import RunOffer, setup_for_offers
+from fedcore_adapters.http.site.offer import (
+    RunOffer,
+    checked_policy,
+    refuse_budget,
+    setup_for_offers,
+)
 from fedcore_adapters.http.site.policy import SitePolicy
 from fedcore_adapters.http.site.runner import SiteConfig, SiteRunner
 from fedcore_adapters.http.site.transport import HttpTransport
@@ -81,15 +86,9 @@ async def join(
     address = _address(url, insecure)
     if (token is None) == (bundle is None):
         raise InvalidInput("Pass either token= or bundle=.")
-    if not isinstance(policy, SitePolicy | None):
-        raise InvalidInput(
-            f"policy= is a {type(policy).__name__}. Pass SitePolicy(...), or for a file "
-            "SitePolicy.from_toml(path)."
-        )
-    policy = policy or SitePolicy(share_errors=True)
-    budget = policy.privacy or any(each.epsilon for each in policy.require)
-    if budget and state_dir is None and not dry_run:
-        raise InvalidInput("The policy has a privacy budget. Pass state_dir=, to keep its ledger.")
+    policy = SitePolicy(share_errors=True) if policy is None else checked_policy(policy)
+    if state_dir is None and not dry_run:
+        refuse_budget(policy)
     patience = None if patience is None else number("patience", patience, above=0)
     given = {"task": task, "model": model, "data": data, "policy": policy, "columns": columns}
     site = SiteConfig(

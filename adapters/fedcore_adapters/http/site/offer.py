@@ -43,9 +43,25 @@ class SiteSetup(Struct, frozen=True, kw_only=True):
             raise InvalidInput(f"setup= gave {min(unknown)!r}. It can give {known}.")
         if missing := [key for key in ("task", "model", "data") if given.get(key) is None]:
             raise InvalidInput(f"The site has no {missing[0]}. Pass it, or return it from setup=.")
+        checked_policy(given["policy"])
         bound, data = bind(given["task"], given["model"]), as_client_data("data=", given["data"])
         own = cls(**{**given, "task": bound.task, "model": bound.model, "data": data})
         return structs.replace(own, columns=_columns(own))
+
+
+def checked_policy(policy: object) -> SitePolicy:
+    if not isinstance(policy, SitePolicy):
+        raise InvalidInput(
+            f"policy= is a {type(policy).__name__}. Pass SitePolicy(...), or for a file "
+            "SitePolicy.from_toml(path)."
+        )
+    return policy
+
+
+def refuse_budget(policy: SitePolicy) -> None:
+    """For a site without a `state_dir`, whose budget would begin anew with each run."""
+    if policy.privacy or any(each.epsilon for each in policy.require):
+        raise InvalidInput("The policy has a privacy budget. Pass state_dir=, to keep its ledger.")
 
 
 def _columns(own: SiteSetup) -> tuple[str, ...] | None:

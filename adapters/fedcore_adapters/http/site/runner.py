@@ -36,7 +36,7 @@ from fedcore_adapters.http.protocol import (
 )
 from fedcore_adapters.http.site.audit import AuditLog
 from fedcore_adapters.http.site.guard import PolicyGuard
-from fedcore_adapters.http.site.offer import SiteSetup
+from fedcore_adapters.http.site.offer import SiteSetup, refuse_budget
 from fedcore_adapters.http.site.state_store import SiteStateStore
 from fedcore_adapters.http.site.summary import summary_of
 from fedcore_adapters.http.spool import Cursor, Spool
@@ -128,6 +128,8 @@ class SiteRunner:
         if self._session is not None:
             return
         assert self._info is not None
+        if self._site.state_dir is None:
+            refuse_budget(self._own.policy)
         self._states.begin(f"{self._info.run}/{self._info.client}")
         setup, given = self.guard.setup, self._own.device is not None
         self._advice = list(before_starting(setup, device_given=given))
