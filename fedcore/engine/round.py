@@ -24,6 +24,7 @@ from fedcore.ports.stage import Total, Update
 from fedcore.stores.client_states import ClientStates
 from fedcore.stores.log import EventLog
 from fedcore.weights import Weights
+from fedcore.weights.mapped import release_memory
 from fedcore.work import dynamic
 from fedcore.work.dynamic import DynamicMean
 from fedcore.work.sums import Sum
@@ -250,6 +251,7 @@ class Round:
             for outcome in result.outcomes:
                 self._trained(outcome, self._staleness.get(outcome.client, 0))  # type: ignore[arg-type]
             del result
+        release_memory()
         return total.total(), updates
 
     def _trained(self, outcome: Outcome, staleness: int) -> None:

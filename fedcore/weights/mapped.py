@@ -4,6 +4,7 @@ A mapped tensor is an ordinary tensor, whose pages the system reads in as they a
 that goes through two sets of weights together does so `in_pieces`, which keeps few pages in.
 """
 
+import ctypes
 import mmap
 import tempfile
 import weakref
@@ -16,7 +17,7 @@ from torch import Tensor
 
 __all__ = ["page_out", "spill"]
 
-_PIECE = 1 << 22
+_PIECE = 1 << 20
 _FILES: "set[weakref.ref[_MappedFile]]" = set()
 
 
@@ -59,6 +60,14 @@ def page_out() -> None:
         mapped.madvise(mmap.MADV_DONTNEED)
 
 
+def release_memory() -> None:
+    """`page_out`, and give back the memory of freed tensors too, which glibc would keep."""
+    if _FILES:
+        page_out()
+        if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+            libc.malloc_trim(0)
+
+
 def in_pieces(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
     """Matching parts of tensors of one shape, for work on each number by itself."""
     return _pieces(tensors) if _FILES and any(map(is_mapped, tensors)) else (tensors,)
@@ -70,7 +79,7 @@ def is_mapped(tensor: Tensor) -> bool:
 
 def copy_on_write(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Copies of the mapped tensors, which must change no more. A page takes memory once used."""
-    page_out()
+    release_memory()
     private: dict[int, mmap.mmap] = {}
     copies = {}
     for name, tensor in weights.items():
