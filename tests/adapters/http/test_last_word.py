@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 import torch
 from msgspec import structs
+from torch.utils.data import DataLoader
 
 from fedcore import ClientData, FLTask, TrainResult
 from fedcore.errors import PolicyRefused
@@ -60,7 +61,13 @@ REFUSED = {
         "min_rows",
         {"min_rows": 10},
         lambda: Scripted({"config": {"steps": 1, "batch_size": 1}}),
-        {"task": LocalSGD()},
+        {"task": LocalSGD(drop_last=True)},
+    ),
+    "one step on the site's own small batch": (
+        "min_rows",
+        {"min_rows": 10},
+        lambda: Scripted({"config": {"steps": 1}}),
+        {"task": LocalSGD(), "data": DataLoader(rows(0, 16), batch_size=2)},
     ),
     "a trainer that used few of the rows": (
         "min_rows",

@@ -3,10 +3,12 @@
 import queue
 import threading
 
+import pandas as pd
 import pytest
 
 from fedcore import events, executors
-from fedcore.errors import PolicyRefused
+from fedcore.analytics import Describe, Study
+from fedcore.errors import PolicyRefused, RunFailed
 from fedcore.privacy import SecureAggregation
 from fedcore_adapters.http import SitePolicy, serve
 from fedcore_adapters.http.site.state_store import SiteStateStore
@@ -125,3 +127,11 @@ def test_the_deadline_ends_each_phase_that_a_site_holds_up(kind, rig):
     assert (late.client, "deadline" in repr(late)) == ("south", True)
     (done,) = result.store.events(events.RoundCompleted)
     assert (done.accepted, done.skipped) == (3 if kind == "test" else 2, None)
+
+
+def test_a_table_alone_answers_studies_and_declines_training(rig):
+    url, table = rig.serve(coordinator := rig.coordinator()), pd.DataFrame({"age": range(41)})
+    rig.join(url, "east", task=None, model=None, data=table, standing=True)
+    with pytest.raises(RunFailed, match="only in studies"):
+        rig.start(coordinator, ["east"]).result()
+    assert Study(Describe(), ["east"], executor=coordinator).run().columns["age"].mean == 20

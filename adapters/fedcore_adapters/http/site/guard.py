@@ -1,6 +1,7 @@
 """A policy at work in one run: whether the run fits, whether a turn may run, and what may leave."""
 
 import logging
+import math
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
@@ -13,11 +14,11 @@ from torch.utils.data import DataLoader
 
 from fedcore.errors import FedcoreWarning, InvalidInput, PolicyRefused
 from fedcore.formats import identifier_of
-from fedcore.ports.batching import DeclaresBatching
 from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Broadcast, Kind, Notice, Outcome
 from fedcore.ports.stage import Capability, Stage, capabilities_of
 from fedcore.privacy.site import BudgetSpent, SitePrivacy, invited_threshold
+from fedcore.training import LocalSGD
 from fedcore.work import length_of
 from fedcore_adapters.http.site.audit import AuditLog
 from fedcore_adapters.http.site.offer import SiteSetup
@@ -183,16 +184,14 @@ class PolicyGuard:
 
     def _check_rows_seen(self, config: Mapping[str, Any]) -> None:
         """One step on a small batch gives those rows away, however many the site has."""
-        task, least = self._own.task, self.policy.min_rows
-        own_batches = isinstance(self.data.train, DataLoader)
-        if least and not (self.noised or own_batches) and isinstance(task, DeclaresBatching):
-            batching = task.batching(config)
-            if batching.steps is not None and batching.steps * batching.batch_size < least:
-                raise PolicyRefused(
-                    "min_rows",
-                    f"steps={batching.steps} with batch_size={batching.batch_size} would make an "
-                    f"update from fewer than {least} rows.",
-                )
+        task, rows, least = self._own.task, self.data.train, self.policy.min_rows
+        if self.noised or not isinstance(task, LocalSGD):
+            return
+        steps, size = config.get("steps", task.steps), config.get("batch_size", task.batch_size)
+        size = (rows.batch_size or 1) if isinstance(rows, DataLoader) else size
+        counts = [each for each in (steps, size) if isinstance(each, int | float)]
+        if len(counts) == 2 and math.prod(each // 1 for each in counts) < least:
+            raise PolicyRefused("min_rows", f"steps={steps} may see fewer than {least} rows here.")
 
     def _large_enough(self, rows: Any) -> bool:
         return (length_of(rows) or 0) >= self.policy.min_cell

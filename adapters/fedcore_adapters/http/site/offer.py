@@ -76,10 +76,20 @@ def _columns(own: SiteSetup) -> tuple[str, ...] | None:
     return tuple(dict.fromkeys(str(column) for each in named for column in each))
 
 
+def _study_site(table: Any) -> Callable[[RunOffer], Mapping[str, Any]]:
+    if isinstance(table, ClientData):
+        raise InvalidInput("The site has no task and no model. Pass them, or a table for studies.")
+    from fedcore.analytics import StudySite  # Slow to import, and only studies need it.
+
+    return StudySite(table)
+
+
 def setup_for_offers(
     setup: Callable[[RunOffer], Mapping[str, Any]] | None, given: Mapping[str, Any]
 ) -> Callable[[ClientId, dict[str, Any]], SiteSetup]:
     """`given` are the arguments of `join`, which what `setup` returns overrides."""
+    if setup is None and given["task"] is given["model"] is None and given["data"] is not None:
+        setup = _study_site(given["data"])
     if setup is None:
         fixed = SiteSetup.of(given)
         return lambda client, description: fixed
