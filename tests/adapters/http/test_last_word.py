@@ -1,5 +1,7 @@
 """A coordinator tries to loosen each rule of a site's policy, and gets nothing for it."""
 
+import re
+
 import pandas as pd
 import pytest
 import torch
@@ -263,6 +265,7 @@ def test_a_repeated_turn_gets_the_same_bytes_and_further_turns_end_with_the_budg
     assert first.uploads == restarted.uploads[:1] * 2
     assert (len(restarted.uploads), len(set(restarted.uploads))) == (2, 2)
     assert (part.reason, len(restarted.objections)) == ("retired", 2)
+    assert re.match(r"\w+DP has spent epsilon [23]\.\d+ .* budget of 4", part.summary["privacy"])
 
 
 def test_bytes_made_under_weaker_noise_are_not_sent_again(meet):

@@ -44,7 +44,7 @@ def main(argv: list[str]) -> int:
 def _print(entries: list[AuditEntry]) -> None:
     """Polls are only counted, and a setting is shown when it changes."""
     counts, sizes = Counter[str](), Counter[str]()
-    shown: dict[str, Any] = {}
+    shown: dict[tuple[str, type], Any] = {}
     for entry in entries:
         if entry.bytes:
             counts[entry.what] += 1
@@ -58,9 +58,9 @@ def _print(entries: list[AuditEntry]) -> None:
         print(printable(f"{entry.number:>5}  {entry.time}  {what}{sent}"))
         for key, value in details.items():
             setting = key in ("run", "config", "stages", "privacy")
-            if not setting or value != shown.get(key, type(value)()):
+            if not setting or value != shown.get((key, type(value)), type(value)()):
                 text = value if isinstance(value, str) else json_line(value)
                 print(printable(f"{'':7}{key}: {text}"))
-            shown[key] = value
+            shown[key, type(value)] = value
     for what, count in counts.items():
         print(printable(f"Sent {count:,} of {what}: {sizes[what]:,} bytes"))

@@ -42,7 +42,11 @@ def _reads(own: SiteSetup, guard: PolicyGuard) -> str:
 
 def _runs(own: SiteSetup, guard: PolicyGuard, config: Mapping[str, Any]) -> str:
     terms = guard.setup.terms
-    rounds = "until it is stopped" if terms.rounds == ENDLESS else f"for {terms.rounds:,} rounds"
+    rounds = (
+        "until it is stopped"
+        if terms.rounds == ENDLESS
+        else f"for {_counted(terms.rounds, 'round')}"
+    )
     said = [f"{type(own.task).__name__} on {type(own.model).__name__} {rounds}, seed {terms.seed}"]
     said += [f"with {', '.join(stages)}"] if (stages := guard.stages()) else []
     said += [f"the coordinator sets {_settings(plain_config(config))}"] if config else []
@@ -54,14 +58,15 @@ def _sends(own: SiteSetup, guard: PolicyGuard) -> str:
     sent = terms.layout.having("parameter", "buffer", "counter")
     values = sum(spec.zeros("meta").numel() for spec in sent.values())
     names = ", ".join(list(sent)[:_NAMES_SHOWN]) + ", ..." * (len(sent) > _NAMES_SHOWN)
-    noised = "noised " * guard.noised
-    said = [f"each turn, a {noised}update of {values:,} values in {len(sent)} tensors ({names})"]
+    update = "a noised update" if guard.noised else "an update"
+    size = f"{_counted(values, 'value')} in {_counted(len(sent), 'tensor')}"
+    said = [f"each turn, {update} of {size} ({names})"]
     if isinstance(own.task, DescribesUpdate):
         said[0] += f", which holds {own.task.sends}"
     if terms.also_federate:
         said.append(f"frozen tensors among them that match {', '.join(terms.also_federate)}")
     if terms.dynamic_state:
-        said.append("any extra state of the model")
+        said.append("any extra state or new buffer of the model")
     if terms.client_metrics:
         said.append("its count of rows, its training metrics and its progress")
         if guard.data.val is not None or guard.data.test is not None:
@@ -71,10 +76,20 @@ def _sends(own: SiteSetup, guard: PolicyGuard) -> str:
 
 
 def _privacy(guard: PolicyGuard) -> str:
-    said = [*map(_settings, guard.spent())] or ["no budget is kept here"]
+    said = [*map(_spent, guard.spent())] or ["no budget is kept here"]
     if (most := guard.policy.max_turns) is not None:
         said.append(f"{guard.turns_taken():,} of its {most:,} turns are taken")
     return "; ".join(said)
+
+
+def _spent(account: Mapping[str, Any]) -> str:
+    budget = "no limit" if account["budget"] is None else f"a budget of {account['budget']:g}"
+    spent = f"epsilon {float(account['epsilon']):.3g} at delta {account['delta']:g}"
+    return f"{account['name']} has spent {spent}, with {budget}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _settings(values: Mapping[str, Any]) -> str:

@@ -212,7 +212,7 @@ def _contents(upload: Spool) -> tuple[SiteReport, dict[str, Any]]:
     said = {
         "tensor_bytes": tensors.remaining,
         "examples": report.examples,
-        "metrics": report.metrics,
+        "metrics": {split: named for split, named in report.metrics.items() if named},
         "progress_points": len(report.log.points) if report.log else 0,
         "extra_state_bytes": len(report.dynamic or b""),
         "problem": report.problem,
