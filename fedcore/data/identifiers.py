@@ -41,7 +41,7 @@ def named_as_key(name: str) -> bool:
 
 def named_as_identifier(sites: Sequence[Column], *, numeric: bool) -> bool:
     """By the name, if the values allow: "ward_id" may be a category, and "index" a measure."""
-    name = name_words(sites[0].name)
+    name = "index" if sites[0].nameless else name_words(sites[0].name)
     if not (_PERSONAL.fullmatch(name) or _KEY.fullmatch(name) or _BARE.fullmatch(name)):
         return False
     if numeric and any((site.numbers % 1 > 0).any() for site in sites):

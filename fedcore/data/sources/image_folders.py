@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from fedcore.data.tables.options import TableOptions
 from fedcore.data.tables.table import Table
 from fedcore.data.wording import legible, listed
 from fedcore.errors import InvalidInput
+
+_Place: TypeAlias = tuple[tuple[str, ...], bool]
+"""A folder's names from the top down, without train or test, and whether it is for tests."""
 
 
 def read_image_folders(paths: Sequence[Path], form: ImageForm, notes: list[str]) -> list[Part]:
@@ -27,7 +31,7 @@ def read_image_folders(paths: Sequence[Path], form: ImageForm, notes: list[str])
     # SITE/CLASS repeats its inner names, and CLASS/PATIENT does not.
     nested = {names for names, _ in places.values()}
     by_site = len({names[-1] for names in nested}) < len(nested)
-    spelled = _spellings(nested, -1 if by_site else 0)
+    spelled = _spellings(places.values(), -1 if by_site else 0)
     if not by_site and max(map(len, nested)) > 1:
         notes.append(
             "The top folders are the classes, and the folders in them are the column 'folder'. "
@@ -62,10 +66,7 @@ def read_image_folders(paths: Sequence[Path], form: ImageForm, notes: list[str])
     return parts
 
 
-def _places(
-    folders: Collection[Path], root: Path, notes: list[str]
-) -> dict[Path, tuple[tuple[str, ...], bool]]:
-    """Each folder's names from the top down, without train or test, and whether it is for tests."""
+def _places(folders: Collection[Path], root: Path, notes: list[str]) -> dict[Path, _Place]:
     # Only a folder above the images has a role, since "train" is also a class of vehicle.
     roles = assign_roles(list(dict.fromkeys(folder.parent for folder in folders)), root, notes)
     inside = {f for f in folders if any(map(role_of, f.relative_to(root).parent.parts))}
@@ -86,13 +87,13 @@ def _places(
     return places
 
 
-def _spellings(places: Collection[tuple[str, ...]], at: int) -> dict[tuple[str, ...], str]:
+def _spellings(places: Collection[_Place], at: int) -> dict[tuple[str, ...], str]:
     """Each place's class. Cat at one site is cat at another, but a folder may hold both A and a."""
-    siblings = {(names[:at], names[at]) for names in places}
-    if len({(above, fold(name)) for above, name in siblings}) < len(siblings):
-        return {names: names[at] for names in places}
-    first = {fold(name): name for _, name in sorted(siblings, reverse=True)}
-    return {names: first[fold(names[at])] for names in places}
+    siblings = {(names[at], (names[:at], is_test)) for names, is_test in places}
+    if len({(fold(name), above) for name, above in siblings}) < len(siblings):
+        return {names: names[at] for names, _ in places}
+    first = {fold(name): name for name, _ in sorted(siblings, reverse=True)}
+    return {names: first[fold(names[at])] for names, _ in places}
 
 
 def _number(name: str) -> float:

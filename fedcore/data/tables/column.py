@@ -41,6 +41,8 @@ class Column(msgspec.Struct, frozen=True, dict=True):
     name: str
     cells: Cells
     origin: Origin
+    nameless: bool = False
+    """Whether the header has a gap here, as pandas and R leave above their row numbers."""
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -119,7 +121,7 @@ class Column(msgspec.Struct, frozen=True, dict=True):
 
     def _take(self, rows: NDArray[np.int64]) -> "Column":
         origin = replace(self.origin, lines=self.origin.lines[rows])
-        return Column(self.name, self.cells.take(rows), origin)
+        return replace(self, cells=self.cells.take(rows), origin=origin)
 
     def _keys(self, match: spelling.Match) -> Factor:
         missing = spelling.MISSING | self._declared_missing

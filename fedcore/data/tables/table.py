@@ -38,7 +38,9 @@ class Table(msgspec.Struct, frozen=True):
             name = (spelling.tidy(names[index]) if names else "") or str(index + 1)
             seen[key := spelling.name_key(name)] += 1
             name += f" #{seen[key]}" if seen[key] > 1 else ""
-            by_key[spelling.name_key(name)] = Column(name, cells, origin)
+            by_key[spelling.name_key(name)] = Column(
+                name, cells, origin, bool(names and not names[index])
+            )
         return cls(origin, by_key, names is not None, tuple(notes))
 
     @classmethod
@@ -77,6 +79,7 @@ class Table(msgspec.Struct, frozen=True):
         origin = replace(self.origin, lines=self.origin.lines[rows])
         numbers = np.flatnonzero(rows)
         columns = {
-            k: Column(c.name, c.cells.take(numbers), origin) for k, c in self.columns.items()
+            k: replace(c, cells=c.cells.take(numbers), origin=origin)
+            for k, c in self.columns.items()
         }
         return replace(self, origin=origin, columns=columns)
