@@ -13,6 +13,9 @@ from torch import nn
 from fedcore.errors import InvalidInput
 from fedcore.settings.checks import whole_number
 
+MAX_PARAMETERS = 1_000_000_000
+MAX_LAYERS = 1000
+
 
 def linear(input_shape: Sequence[int], outputs: int) -> nn.Sequential:
     """Logistic or linear regression."""
@@ -52,6 +55,13 @@ def lenet(input_shape: Sequence[int], outputs: int) -> nn.Sequential:
 
 
 def _dense(*widths: int) -> list[nn.Module]:
+    count = sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
+    if count > MAX_PARAMETERS or len(widths) - 1 > MAX_LAYERS:
+        raise InvalidInput(
+            f"The model would have {count:,} parameters in {len(widths) - 1:,} dense layers, and a "
+            f"built-in one may have {MAX_PARAMETERS:,} in {MAX_LAYERS:,}. Make it or its inputs "
+            "smaller."
+        )
     layers: list[nn.Module] = [nn.Flatten()]
     for inputs, outputs in pairwise(widths):
         layers += [nn.Linear(inputs, outputs), nn.ReLU(inplace=True)]

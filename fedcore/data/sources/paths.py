@@ -45,7 +45,9 @@ def read_paths(
         parts = read_idx(chosen)
     else:
         chosen = [path for path in paths if not _NO_DATA.fullmatch(path.name)] or paths[:1]
-        if len({path.resolve() for path in chosen}) < len(chosen) and not is_image(chosen[0]):
+        # An image may be linked into several classes.
+        places = {path.absolute() if is_image(path) else path.resolve() for path in chosen}
+        if len(places) < len(chosen):
             raise InvalidInput(f"A file is listed twice in {listed(chosen)}. List each file once.")
         if all(map(is_image, chosen)):
             parts = read_image_folders(chosen, form, notes)

@@ -9,8 +9,9 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property, partial
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 
 import msgspec
@@ -27,7 +28,7 @@ from fedcore.errors import InvalidInput
 # The rarer a sign is inside values, the sooner it wins a tie: "1,5;2,5" has two cells.
 _SEPARATORS = "\t;|,"
 _EXCEL_HINT = re.compile(rb'"?sep=([^\r\n])"?[;,\t]*[\r\n]', re.IGNORECASE)
-_SAMPLE_LINES = 300
+_SAMPLE_LINES, _SAMPLE_BYTES = 300, 4 << 20
 
 
 class DelimitedText(msgspec.Struct, frozen=True, dict=True):
@@ -147,14 +148,14 @@ def find_separator(data: bytes, source: str) -> str:
     """The separator that gives the most lines one and the same number of cells."""
     if hint := _EXCEL_HINT.match(data):
         return hint[1].decode("latin-1")
-    start = data[: data.rfind(b"\n", 0, limits.MAX_LINE) + 1 or limits.MAX_LINE]
-    start = data if len(data) <= limits.MAX_LINE else start.decode(errors="ignore").encode()
-    lines = list(islice((line for line in io.BytesIO(start) if line.strip()), _SAMPLE_LINES))
+    lines = list(islice((line for line in io.BytesIO(data) if line.strip()), _SAMPLE_LINES))
     lines = [line for line in lines if not line.startswith(b"#")] or lines
-    split = {
-        sign: [cells for _, cells in DelimitedText(b"".join(lines), sign, source, False).rows()]
-        for sign in _SEPARATORS + " "
-    }
+    ends = accumulate(map(len, lines))
+    sample = b"".join(lines[: max(3, sum(end <= _SAMPLE_BYTES for end in ends))])
+    split: dict[str, list[list[str]]] = {sign: [] for sign in _SEPARATORS + " "}
+    for sign in split:
+        with suppress(InvalidInput):  # The wrong sign makes a wide table's row one overlong cell.
+            split[sign] = [cells for _, cells in DelimitedText(sample, sign, source, False).rows()]
     widths = (len(cells) for sign in _SEPARATORS for cells in split[sign])
     limits.check_columns(source, max(widths, default=0))
     best = max(_SEPARATORS, key=lambda sign: _merit(split[sign]))

@@ -91,3 +91,8 @@ def test_a_table_that_is_larger_than_its_sample(tmp_path, monkeypatch):
     with pytest.raises(InvalidInput, match="line 25007, column 'x': 'lost' is not a number"):
         load(path, label="y")
     assert load(path, label="y", table=TableOptions(missing=["lost"])).examples == 30_002
+
+
+def test_a_row_may_be_longer_than_a_cell(tmp_path):
+    rows = [["x", "a", "b", "y"], *([n, "a" * 70_000, "b" * 70_000, n % 2] for n in range(3))]
+    assert load(save(tmp_path / "t.csv", rows), label="y").examples == 3
