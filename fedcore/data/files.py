@@ -47,20 +47,26 @@ def read_bytes(path: Path) -> bytes:
     """The file's content, unpacked if it is gzipped."""
     try:
         limits.check_bytes(path, path.stat().st_size)
-        with path.open("rb") as file:
-            # A device or a pipe has no size, and may have no end.
-            data = file.read(-1 if path.is_file() else limits.MAX_STREAM + 1)
+        data = path.read_bytes() if path.is_file() else _read_stream(path)
     except OSError as error:
         raise InvalidInput(f"{path} cannot be read: {error.strerror}.") from None
-    if not path.is_file() and len(data) > limits.MAX_STREAM:
-        raise InvalidInput(
-            f"{path} gives more than 1 GiB, the limit for a pipe. Save it as a file."
-        )
     try:
         # Browsers unpack a download and keep its name, so the bytes decide, not the suffix.
         return _unpacked(data, path) if data.startswith(b"\x1f\x8b") else data
     except (OSError, EOFError, zlib.error) as error:
         raise InvalidInput(f"{path} is damaged ({error}). Copy it again.") from None
+
+
+def _read_stream(path: Path) -> bytes:
+    """A pipe or a device has no size, and may have no end."""
+    data = io.BytesIO()
+    with path.open("rb") as file:
+        while data.write(file.read(1 << 20)):
+            if data.tell() > limits.MAX_STREAM:
+                raise InvalidInput(
+                    f"{path} is over 1 GiB, the limit for a pipe. Save it as a file."
+                )
+    return data.getvalue()
 
 
 def _unpacked(data: bytes, path: Path) -> bytes:

@@ -31,11 +31,7 @@ from fedcore.data.sources.opening import Source
 from fedcore.data.splitting import deal, default_partition, find_groups, find_sites, hold_out
 from fedcore.data.tables.column import sample_rows
 from fedcore.data.tables.options import TableOptions
-from fedcore.data.targets import (
-    ClassMap,
-    Task,
-    fit_quantities,
-)
+from fedcore.data.targets import ClassMap, Task, fit_quantities
 from fedcore.errors import FedcoreWarning, InvalidInput
 
 

@@ -52,7 +52,8 @@ def find_images(path: Path) -> list[Path]:
     """The image, or those in the folder at any depth, in order and without hidden ones."""
     if not path.is_dir():
         return [path] if is_image(path) else []
-    found, seen, folders = [], set(), [path]
+    found: list[Path] = []
+    seen, folders = set(), [path]
     while folders:
         if (real := (folder := folders.pop()).resolve()) not in seen:  # Links may form a loop.
             seen.add(real)

@@ -86,7 +86,7 @@ class Column(msgspec.Struct, frozen=True, dict=True):
             return np.zeros(len(self), bool)
         distinct, codes = self._distinct
         missing = spelling.NO_NUMBER | self._declared_missing
-        words = np.isnan(self._readings).all(axis=0)
+        words = ~self._readable
         words[words] = [spelling.fold(t) not in missing for t in distinct.filter(words).to_pylist()]
         return words[codes]
 
@@ -95,7 +95,7 @@ class Column(msgspec.Struct, frozen=True, dict=True):
         """Which cells hold a number or a date."""
         if self._plain is not None:
             return ~np.isnan(self._plain)
-        return ~np.isnan(self._readings).all(axis=0)[self._distinct[1]]
+        return self._readable[self._distinct[1]]
 
     @cached_property
     def numbers(self) -> NDArray[np.float64]:
@@ -153,12 +153,16 @@ class Column(msgspec.Struct, frozen=True, dict=True):
     def _readings(self) -> NDArray[np.float64]:
         return conversion.readings(self._distinct[0])
 
+    @property
+    def _readable(self) -> NDArray[np.bool_]:
+        return np.count_nonzero(~np.isnan(self._readings), axis=0) > 0
+
     def _resolved(self) -> NDArray[np.float64]:
         """Settle 1,234 and 01/02/2024 by the cells of the column that can be read one way only."""
         options, found, codes = self.origin.options, self._readings, self._distinct[1]
         readable = ~np.isnan(found)
-        single = readable[:, readable.sum(axis=0) == 1].any(axis=1)
-        proven = {way for way, needed in zip(WAYS, single, strict=True) if needed}
+        single = readable[:, readable.sum(axis=0) == 1]
+        proven = {way for way, cells in zip(WAYS, single, strict=True) if cells.any()}
         marks, orders = proven & {".", ","} or {self.origin.decimal or ""}, proven - {".", ","}
         ways = {
             options.decimal or (marks.pop() if len(marks) == 1 else None),
@@ -169,7 +173,7 @@ class Column(msgspec.Struct, frozen=True, dict=True):
         if (open_rows := (np.isnan(chosen) & (np.fmin.reduce(found) < high))[codes]).any():
             row = int(open_rows.argmax())
             raise self.fault(row, _two_ways(*found[:2, codes[row]]))
-        return np.where(np.isnan(chosen), high, chosen)[codes]
+        return np.where(np.isnan(chosen), high, chosen).take(codes)
 
 
 def sample_rows(count: int) -> NDArray[np.int64]:

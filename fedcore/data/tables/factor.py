@@ -15,7 +15,7 @@ class Factor(msgspec.Struct, frozen=True):
     """For each row an index into `levels`."""
 
     def __getitem__(self, row: int) -> str:
-        return self.levels[self.codes[row]]
+        return self.levels[int(self.codes[row])]
 
     def tolist(self) -> list[str]:
         return list(map(self.levels.__getitem__, self.codes.tolist()))
