@@ -13,6 +13,7 @@ import torch.distributed as dist
 from fedcore.errors import RunFailed
 from fedcore.ports.executor import ClusterInfo
 from fedcore_adapters.distributed.link import Channel, RankLink
+from fedcore_adapters.distributed.nccl import nccl_pair
 
 _c10d: Any = dist  # Its type stubs leave out these public classes.
 _RENDEZVOUS_COUNT = itertools.count()
@@ -39,7 +40,7 @@ class Rendezvous:
             bulk = Channel(gloo, 1, peer)
             if self._nccl_device is not None:
                 group = _c10d.PrefixStore(f"{pair}/nccl", store)
-                nccl = _c10d.ProcessGroupNCCL(group, side, 2, self._timeout)
+                nccl = nccl_pair(group, side, self._timeout)
                 bulk = Channel(nccl, 0, peer, self._nccl_device)
         return RankLink(Channel(gloo, 0, peer), bulk, self._timeout.total_seconds())
 
