@@ -27,6 +27,7 @@ from fedcore.ports.store import EventStore
 from fedcore.samplers import Uniform
 from fedcore.stores.saved_states import Snapshot
 from fedcore.weights import Layout, Weights
+from fedcore.weights.mapped import in_pieces
 from fedcore.weights.modules import weights_of
 from fedcore.work import dynamic
 from fedcore.work.validation import check_specs
@@ -191,8 +192,12 @@ class Algorithm:
         for name, spec in self._layout.averaged().items():
             rate = server_lr if spec.role == "parameter" else 1
             start = self.weights[name].to(delta[name].dtype)
-            out = None if divisor is None else delta[name].div_(divisor)
-            moved[name] = torch.add(start, delta[name], alpha=rate, out=out).to(spec.torch_dtype)
+            if divisor is None:
+                moved[name] = torch.add(start, delta[name], alpha=rate).to(spec.torch_dtype)
+            else:
+                for old, change in in_pieces(start, delta[name]):
+                    torch.add(old, change.div_(divisor), alpha=rate, out=change)
+                moved[name] = delta[name].to(spec.torch_dtype)
             if not _is_finite(moved[name]):
                 raise RoundAborted(f"the step would have made tensor {name!r} non-finite")
         return moved
