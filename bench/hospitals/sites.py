@@ -10,7 +10,6 @@ import socket
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
@@ -73,7 +72,7 @@ def trial(files: Sequence[Path], folder: Path, rounds: int, seed: int) -> SitesT
             ]
             for name in names
         ]
-        outcome = _run_together([serve, *joins], folder)[0]
+        outcome = _run_together([serve, *joins], folder)
     if outcome["examples"] or list(outcome["sites"]) != names:
         sys.exit(f"The coordinator held rows, or a site did not test: {outcome}")
     total = unaccounted = 0
@@ -96,23 +95,13 @@ def _hold_out(file: Path, folder: Path, seed: int) -> str:
     return name
 
 
-def _run_together(commands: Sequence[Sequence[object]], folder: Path) -> list[dict[str, Any]]:
-    """Each command's JSON."""
-    with ExitStack() as running:
-        processes = []
-        for number, words in enumerate(commands):
-            log = running.enter_context((folder / f"{number}.log").open("w"))
-            command = [sys.executable, "-m", "fedcore", *map(str, words), "--json"]
-            process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log)
-            processes.append(running.enter_context(process))
-            running.callback(process.kill)
-        results = []
-        for number, process in enumerate(processes):
-            printed = process.communicate()[0]
-            if process.returncode:
-                sys.exit((folder / f"{number}.log").read_text())
-            results.append(json.loads(printed))
-        return results
+def _run_together(commands: Sequence[Sequence[object]], folder: Path) -> dict[str, Any]:
+    """The first command's JSON."""
+    words = json.dumps([[*map(str, each), "--json"] for each in commands])
+    launch = [sys.executable, "-m", "bench.hospitals.commands", str(folder), words]
+    subprocess.run(launch, cwd=_HERE.parents[1], check=True)
+    outcome: dict[str, Any] = json.loads((folder / "0.out").read_text())
+    return outcome
 
 
 def _simulate(folder: Path, rounds: int, seed: int) -> float:
