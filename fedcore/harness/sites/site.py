@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from msgspec import Struct, structs
 from torch import nn
+from torch.utils.data import TensorDataset
 
+from fedcore.clients import ClientData
 from fedcore.data import Preprocessing
 from fedcore.data.schema.definition import Schema
 from fedcore.data.wording import counted
@@ -33,6 +35,8 @@ class SiteRun(Struct, frozen=True, kw_only=True):
     model: nn.Module
     model_spec: PartSpec
     rows: SiteRows
+    data: ClientData
+    """As much of `rows` as the task gets."""
     own_config: dict[str, Any]
     """What the task uses for each key that the run's `config` leaves alone."""
     training: str
@@ -107,6 +111,7 @@ class Site:
             f"update of up to {values:,} values",
             model_spec=spec,
             rows=rows,
+            data=rows.rows,
             own_config={key: getattr(task, key) for key in keys},
         )
 
@@ -114,12 +119,13 @@ class Site:
         """The answer to an offer that asks for scales. A `private` site's is all zeros."""
         assert offer.schema is not None
         run = self.training(offer)  # A site that could not train sends no scales either.
-        own = structs.replace(run.rows.rows, test=None)
+        if private:  # With no row in reach, no stage of the coordinator's can tell of one either.
+            task, train = ScaleTask(), TensorDataset(torch.zeros(1))
+        else:
+            train = run.data.train
+            task = ScaleTask.of(offer.schema, train, min_cell)
         return structs.replace(
-            run,
-            task=ScaleTask() if private else ScaleTask.of(offer.schema, own.train, min_cell),
-            model=ScaleSums(offer.schema),
-            rows=structs.replace(run.rows, rows=own),
+            run, task=task, model=ScaleSums(offer.schema), data=ClientData(train=train)
         )
 
     def study(self) -> ReadableTable:

@@ -174,7 +174,7 @@ def test_the_coordinators_rate_reaches_the_sites_within_their_bounds(capsys):
 def test_a_dry_run_shows_the_figures_that_would_leave_and_sends_none(capsys):
     assert together(["--wait", "0", "--patience", "3"], north=[*NORTH, "--dry-run"]) == [1, 0]
     shown = capsys.readouterr().out
-    assert "64 train rows, in the columns age, creatinine, sex, hiv, y" in shown
+    assert "64 train rows, 16 test rows, in the columns age, creatinine, sex, hiv, y" in shown
     assert re.search(r"sends: .*age \(64, \d\d\.\d, \d\d\.?\d?\)", shown)
     assert "LocalSGD trains linear" in shown
     assert set(sent("north")) == {"poll"}
@@ -331,6 +331,11 @@ def test_no_scale_gives_a_count_below_the_smallest_cell():
         [(*r[:3], 0.5 if n == 0 else r[3], r[4]) for n, r in enumerate(patients(80, 0))],
     )
     assert counts(5) == [80, 80, 0]
+
+
+def test_a_private_site_brings_no_row_to_the_run_that_pools_the_scales():
+    run = north().scales(offer(), min_cell=0, private=True)
+    assert (run.task.moments, run.data.train[:][0].tolist(), run.data.test) == ([], [0], None)
 
 
 def test_a_coordinator_cannot_rename_its_way_to_a_withheld_column():

@@ -171,6 +171,7 @@ def _report_dry_run(
 ) -> None:
     summary = dict(part.summary)
     if _pooled_scales(part) and setup is not None and setup.run is not None:
+        summary["reads"] = str(setup.run.rows)
         summary["then"] = f"{_training(setup)}. That run is checked when it is offered"
     if arguments.json:
         print(json_line({"client": part.client, "reason": part.reason, **summary}))

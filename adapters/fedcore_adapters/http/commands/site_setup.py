@@ -111,7 +111,7 @@ class ExperimentSetup:
         return {
             "task": run.task,
             "model": run.model,
-            "data": run.rows.rows,
+            "data": run.data,
             "columns": run.rows.columns,
             "own_config": run.own_config,
             "policy": policy,
@@ -180,13 +180,12 @@ def _with_privacy(
     A `LocalDP` that the run has too is only required, or its noise would be added twice.
     """
     settings = structs.asdict(policy)
+    applied = (ExampleDP,) if "LocalDP" in of_run else (ExampleDP, LocalDP)
     for each in mechanisms:
         if not isinstance(each, _BUILT_IN):
             if type(each).__name__ not in of_run:  # The coordinator's word is all that there is.
                 raise PolicyRefused("privacy", f"the run has no {type(each).__name__}.")
-        elif not (
-            isinstance(each, ExampleDP) or (isinstance(each, LocalDP) and "LocalDP" not in of_run)
-        ):
+        elif not isinstance(each, applied):
             if (required := _requirement(each)) not in settings["require"]:
                 settings["require"] = (*settings["require"], required)
         elif settings["privacy"] in (None, each):
