@@ -24,11 +24,6 @@ from fedcore.codec.workspace import Workspace
 BUCKET_BYTES = 32 * 2**20
 
 
-def has_streams(device: torch.device) -> bool:
-    """Whether the pipeline serves this device. Others are copied a chunk at a time."""
-    return device.type != "cpu" and hasattr(getattr(torch, device.type, None), "Stream")
-
-
 class _Bucket(NamedTuple):
     """Neighbouring chunks that are coded alike, as one long chunk."""
 

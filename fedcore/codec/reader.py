@@ -16,6 +16,7 @@ from fedcore.codec.targets import Targets
 from fedcore.codec.words import HostWords, counterpart, flat_words
 from fedcore.codec.workspace import Workspace
 from fedcore.errors import CodecError
+from fedcore.weights import devices
 
 MAX_BYTES = 4 * 2**30
 
@@ -90,7 +91,7 @@ class _Reader:
         self, records: Iterable[ChunkRecord], device: torch.device, threads: int | None
     ) -> dict[str, Tensor]:
         threads = parallel.thread_count(threads, self._nbytes)
-        bases, streamed = self._bases(), pipeline.has_streams(device)
+        bases, streamed = self._bases(), devices.has_streams(device)
         targets = Targets(self._header.entries, self._wanted, device if streamed else _CPU)
         if streamed:
             pipeline.upload(records, targets.words, bases, device, threads)

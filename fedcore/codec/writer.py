@@ -15,6 +15,7 @@ from fedcore.codec.streams import Writable, write_all
 from fedcore.codec.words import HostWords, counterpart, require_mapping, require_plain
 from fedcore.codec.workspace import Workspace
 from fedcore.errors import CodecError
+from fedcore.weights import devices
 
 
 def encode(
@@ -89,7 +90,7 @@ class _Writer:
         if step := emit([memoryview(self._start)]):
             step()
         places = (tensor.device for tensor in self._stored.values())
-        if place := next(filter(device.has_streams, places), None):
+        if place := next(filter(devices.has_streams, places), None):
             device.download(self._chunks, self._stored, self._bases, place, pack, self._threads)
         else:
             words, base_words = HostWords(self._stored, "pooled"), HostWords(self._bases, "base")

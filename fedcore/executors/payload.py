@@ -22,6 +22,7 @@ from fedcore.executors.shared_memory import Region, nameless_file, rounded_up
 from fedcore.executors.torch_settings import TorchSettings
 from fedcore.ports.executor import WorkerConfig
 from fedcore.weights import ALIGNMENT, raw_bytes, torch_private
+from fedcore.weights.devices import is_spread, make_current, require_device
 from fedcore.weights.modules import named_tensors
 from fedcore.work import logs
 from fedcore.work.client import Observer
@@ -30,6 +31,8 @@ from fedcore.work.runner import Runner
 
 _PRIVATE_BYTES = 1 << 12
 """A storage up to this size is copied, since a mapped one cannot grow as a buffer may."""
+_LARGEST_WRITE = 1 << 30
+"""macOS refuses a write of 2 GiB or more."""
 
 
 class PickleLocation(Struct, frozen=True):
@@ -49,7 +52,8 @@ class Payload(Struct, frozen=True):
 
     @classmethod
     def write(cls, setup: WorkerConfig, file: int) -> "Payload":
-        writer, live = PayloadWriter(file), dict(named_tensors(setup.model))
+        spread = is_spread(setup.model, torch.device(setup.device))
+        writer, live = PayloadWriter(file, keeps_cards=spread), dict(named_tensors(setup.model))
         model = writer.pack("The model", setup.model, [live[n] for n in setup.terms.layout.tensors])
         rest = writer.pack("The task or the data", structs.replace(setup, model=None))
         return cls(model, rest, TorchSettings.current(setup.device), logs.levels())
@@ -71,8 +75,8 @@ class Payload(Struct, frozen=True):
             with os.fdopen(file := nameless_file(), "wb", closefd=False) as copy:
                 copy.write(cast(memoryview, data))
         place = torch.device(device)
-        if place.type != "cpu" and place.index is not None:
-            torch.get_device_module(place).set_device(place)
+        require_device(place)
+        make_current(place)
         setup: WorkerConfig = structs.replace(unpack(file, self.rest, place), device=device)
         torch.set_num_threads(setup.threads)
         if setup.client_timeout is not None:
@@ -82,8 +86,9 @@ class Payload(Struct, frozen=True):
 
 
 class PayloadWriter:
-    def __init__(self, file: int) -> None:
+    def __init__(self, file: int, *, keeps_cards: bool = False) -> None:
         self._file = file
+        self._keeps_cards = keeps_cards
         self._end = 0
         self._storages: dict[int, tuple[UntypedStorage, Region]] = {}
 
@@ -105,25 +110,29 @@ class PayloadWriter:
             return None
         dtype = value.dtype if isinstance(value, TypedStorage) else None
         key = torch_private.storage_id(storage := torch_private.untyped(value))
+        stays = self._keeps_cards or storage.device.type == "cpu"
+        place = str(storage.device) if stays else None
         if key in blank:
-            return -key, storage.nbytes(), dtype, storage.device.type
+            return -key, storage.nbytes(), dtype, place
         if key not in self._storages:  # Holding it keeps its address from being reused.
             data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
             self._storages[key] = storage, self._put(raw_bytes(data))
         region = self._storages[key][1]
-        return region.offset, region.size, dtype, storage.device.type
+        return region.offset, region.size, dtype, place
 
     def _put(self, data: memoryview) -> Region:
         region = Region(self._end, data.nbytes)
         written = 0
         while written < region.size:
-            written += os.pwrite(self._file, data[written:], region.offset + written)
+            piece = data[written : written + _LARGEST_WRITE]
+            written += os.pwrite(self._file, piece, region.offset + written)
         self._end = rounded_up(region.offset + region.size + 1, ALIGNMENT)
         return region
 
 
 def unpack(file: int, location: PickleLocation, device: torch.device) -> Any:
-    """A fresh copy of the value. What was on an accelerator goes to this worker's `device`."""
+    """A fresh copy of the value. What was on an accelerator goes to this worker's `device`,
+    unless the writer kept its card."""
     memory = mmap.mmap(file, 0, access=mmap.ACCESS_COPY)
     storages: dict[int, UntypedStorage] = {}
 
@@ -132,14 +141,14 @@ def unpack(file: int, location: PickleLocation, device: torch.device) -> Any:
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, pid: Any) -> Any:
-            offset, size, dtype, kind = pid
+            offset, size, dtype, place = pid
             if offset not in storages:
                 if offset < 0 or not size:
                     data = torch.empty(size, dtype=torch.uint8)
                 else:
                     data = torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=offset)
                     data = data.clone() if size <= _PRIVATE_BYTES else data
-                storages[offset] = (data if kind == "cpu" else data.to(device)).untyped_storage()
+                storages[offset] = data.to(place or device).untyped_storage()
             if dtype is None:
                 return storages[offset]
             return torch_private.typed(storages[offset], dtype)

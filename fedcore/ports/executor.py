@@ -118,6 +118,14 @@ class Executor(Protocol):
         """
 
 
+@runtime_checkable
+class ChecksDevice(Protocol):
+    """An executor whose workers may have devices that this machine lacks."""
+
+    def check_device(self, device: str) -> None:
+        """Raise `InvalidInput` if no worker could train there. It replaces the local check."""
+
+
 class FinalState(Struct, frozen=True):
     weights: Weights
     rounds: int

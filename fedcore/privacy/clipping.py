@@ -28,6 +28,7 @@ from fedcore.ports.stage import (
 from fedcore.privacy.gaussian import ClippingStage
 from fedcore.settings.checks import number
 from fedcore.weights import Layout, Specs, TensorSpec, Weights, as_real
+from fedcore.weights.devices import in_float64
 
 VOTE = "privacy/unclipped"
 REACH = "privacy/reach"
@@ -66,7 +67,7 @@ def clip_to(delta: Weights, bound: float) -> float:
 def norm_of(tensors: Weights) -> float:
     # In float64, since a float32 sum over millions of values can be short by a part in a thousand.
     parts = (part for t in tensors.values() for part in as_real(t).reshape(-1).split(1 << 18))
-    return math.hypot(*(float(torch.linalg.vector_norm(p, dtype=torch.float64)) for p in parts))
+    return math.hypot(*(float(torch.linalg.vector_norm(p)) for p in in_float64(parts)))
 
 
 @identifier("Clip")

@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fedcore.errors import InvalidInput, InvalidTask
 from fedcore.training.columns import columns_of
+from fedcore.weights import is_plain
+from fedcore.weights.devices import has_streams
 from fedcore.work.examples import TARGET_KEYS, length_of, rows_in
 
 Collate = Callable[[list[Any]], Any]
@@ -168,9 +170,13 @@ def _prefetched(source: Iterable[Any], device: torch.device) -> Iterator[Any]:
 
 def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, Tensor):
-        if device.type == "cuda" and value.is_cpu and not value.is_sparse:
-            value = value.pin_memory()  # A copy from pageable memory would make the host wait.
-        return value.to(device, non_blocking=device.type == "cuda")
+        if not (has_streams(device) and value.is_cpu and is_plain(value)):
+            return value.to(device)
+        # A copy from pageable memory would make the host wait. `pin_memory()` keeps the strides,
+        # and so fails where rows overlap, as after `expand`.
+        if not value.is_pinned():
+            value = torch.empty_like(value, pin_memory=True).copy_(value)
+        return value.to(device, non_blocking=True)
     if isinstance(value, Mapping):
         return {key: _moved(item, device) for key, item in value.items()}
     if hasattr(value, "to"):  # Such as a `PackedSequence`, which is a tuple too.

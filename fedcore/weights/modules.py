@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fedcore.errors import InvalidInput
 from fedcore.settings.checks import did_you_mean
 from fedcore.weights import Layout, Role, Specs, TensorSpec, Weights, is_plain, raw_bytes
-from fedcore.weights.torch_private import children, has_state_dict_hooks, own_tensors
+from fedcore.weights.torch_private import address_of, children, has_state_dict_hooks, own_tensors
 
 __all__ = ["layout_of", "named_tensors", "unwrap", "without_parallelism"]
 
@@ -131,7 +131,7 @@ def _renamed(model: nn.Module, live: list[tuple[str, Tensor]]) -> dict[str, str]
 def _identity(tensor: Tensor) -> Any:
     if not is_plain(tensor) or not tensor.numel():
         return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return tensor.device, address_of(tensor), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _matching(live: list[tuple[str, Tensor]], pattern: str) -> list[Tensor]:

@@ -37,6 +37,7 @@ _OPTIMIZER_HOOKS = [
 READS_MODULES = _has(_MODULE, "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 TRACKS_TENSORS = _has(_TENSOR, "_version", *_TENSOR_HOOKS)
 SHARES_STORAGES = _has(_TENSOR.untyped_storage(), "_cdata") and _has(torch.TypedStorage, "untyped")
+COPIES_ON_WRITE = _has(_TENSOR, "_lazy_clone", "const_data_ptr")
 SKIPS_OPTIMIZERS = None not in _OPTIMIZER_HOOKS and _has(torch, "_foreach_add", "_foreach_add_")
 SKIPS_AUTOGRAD = (
     TRACKS_TENSORS
@@ -82,6 +83,20 @@ def own_tensors(module: nn.Module) -> Iterable[tuple[str, Tensor | None]]:
     buffers = [*module.named_buffers(recurse=False, remove_duplicate=False)]
     parameters = module.named_parameters(recurse=False, remove_duplicate=False)
     return [*parameters, *(each for each in buffers if each[0] in saved)]
+
+
+def lazy_clone(tensor: Tensor) -> Tensor:
+    """A copy that shares the tensor's memory until either is written, where torch can do that."""
+    if COPIES_ON_WRITE:
+        with suppress(RuntimeError):  # Another library owns the memory.
+            return tensor._lazy_clone()
+    return tensor.clone()
+
+
+def address_of(tensor: Tensor) -> int:
+    """`data_ptr`, which counts as a write to a `lazy_clone`."""
+    reading: Any = tensor
+    return int(reading.const_data_ptr()) if COPIES_ON_WRITE else tensor.data_ptr()
 
 
 def version_of(tensor: Tensor) -> int:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
+import torch
 from msgspec import Struct
 from torch import nn
 
@@ -12,6 +13,7 @@ from fedcore.ports.groups import BlockPart, GroupTrainer
 from fedcore.ports.task import BlockTask, Task, together_of
 from fedcore.results import TrainResult
 from fedcore.weights import Weights
+from fedcore.weights.devices import in_float64
 from fedcore.weights.modules import named_tensors
 
 
@@ -61,7 +63,8 @@ class _OneClient(Struct, frozen=True):
     start: Weights
 
     def norms(self) -> list[float]:
-        changes = (t.double() - self.start[name].double() for name, t in self.weights.items())
+        before = (self.start[name] for name in self.weights)
+        changes = map(torch.sub, in_float64(self.weights.values()), in_float64(before))
         return [math.hypot(*(float(change.norm()) for change in changes))]
 
     def total(self, into: Weights) -> Weights:

@@ -6,9 +6,12 @@ from contextlib import suppress
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from fedcore.weights import is_plain, torch_private
+from fedcore.weights.devices import has_streams
 from fedcore.work import gradient_hooks
 
 Copies = dict[int, Any]
@@ -21,6 +24,8 @@ def copy_of(model: nn.Module) -> nn.Module:
     # A pruned or parametrized layer may keep a computed tensor, which `deepcopy` refuses.
     computed = (value for value in held if isinstance(value, Tensor) and not value.is_leaf)
     copies: Copies = {id(tensor): tensor.detach().clone() for tensor in computed}
+    for base in filter(_may_share, model.parameters()):
+        copies[id(base)] = nn.Parameter(torch_private.lazy_clone(base.data), requires_grad=False)
     copied = copy.deepcopy(model, copies)
     for layer in filter(parametrize.is_parametrized, copied.modules()):
         # It shares a class with the original, which removing a parametrization would change.
@@ -32,6 +37,23 @@ def copy_of(model: nn.Module) -> nn.Module:
             moved = [(kind, _for_copy(hook, copies)) for kind, hook in hooks]
             gradient_hooks.register(copies[id(parameter)], moved)
     return copied
+
+
+def _may_share(parameter: nn.Parameter) -> bool:
+    """Whether it is part of a frozen base on a GPU, which may not have room for two.
+
+    Only where there is one card: at a write, torch puts the copy on the thread's current card,
+    whichever the tensor is on.
+    """
+    return (
+        type(parameter) is nn.Parameter
+        and not parameter.requires_grad
+        and has_streams(parameter.device)
+        and torch.get_device_module(parameter.device).device_count() == 1
+        and is_plain(parameter)
+        and parameter.is_contiguous()
+        and parameter.nbytes == parameter.untyped_storage().nbytes()
+    )
 
 
 def _functions(layer: nn.Module) -> Iterator[tuple[Any, Any]]:

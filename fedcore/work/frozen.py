@@ -19,12 +19,12 @@ class FrozenTensors:
     def __init__(self, tensors: Iterable[Tensor], travelling: Iterable[Tensor]) -> None:
         spans: dict[int, list[range]] = defaultdict(list)
         for tensor in (travelling := list(travelling)):
-            spans[tensor.untyped_storage().data_ptr()].append(_span(tensor))
+            spans[_storage_address(tensor)].append(_span(tensor))
 
         def follows(tensor: Tensor) -> bool:
             """A view of a federated tensor changes with it."""
-            others = spans.get(tensor.untyped_storage().data_ptr(), ()) if is_plain(tensor) else ()
-            return any(tensor.data_ptr() in span for span in others)
+            others = spans.get(_storage_address(tensor), ()) if is_plain(tensor) else ()
+            return any(torch_private.address_of(tensor) in span for span in others)
 
         ids, room = set(map(id, travelling)), _COPIED_BYTES
         staying = (tensor for tensor in tensors if id(tensor) not in ids and not follows(tensor))
@@ -58,8 +58,12 @@ class FrozenTensors:
         return not any(id(tensor) in changed for tensor, _, _ in self._watched)
 
 
+def _storage_address(tensor: Tensor) -> int:
+    return torch_private.address_of(tensor) - int(tensor.storage_offset()) * tensor.itemsize
+
+
 def _span(tensor: Tensor) -> range:
-    return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+    return range(start := torch_private.address_of(tensor), start + tensor.nbytes)
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fedcore.errors import InvalidUpdate
 from fedcore.weights import Layout, Weights, torch_private
+from fedcore.weights.devices import is_spread
 from fedcore.weights.modules import named_tensors
 from fedcore.work import dynamic
 from fedcore.work.attributes import Attributes, same_values
@@ -81,7 +82,7 @@ class Replica:
             if (tensor := live.pop(name, None)) is None:
                 continue
             if _is_home(tensor, data):
-                tensors[name] = data
+                tensors[name] = data if data.is_cpu else data.to(self._device)  # If it is spread.
             elif name in self._buffers and (tensor.shape, tensor.dtype) != (data.shape, data.dtype):
                 tensors[name], state[name] = self._weights[name].clone(), tensor.detach().clone()
             else:  # A tensor that the trainer swapped in may be one that it goes on using.
@@ -138,7 +139,9 @@ class Replica:
         return paths
 
     def _rebuild(self) -> None:
-        self.model = self._build().to(self._device)
+        self.model = self._build()
+        if not is_spread(self.model, self._device):
+            self.model.to(self._device)
         if not self.model.training:  # Otherwise keep the modes as set, such as a frozen BatchNorm.
             self.model.train()
         self._named = dict(named_tensors(self.model))

@@ -10,6 +10,7 @@ from fedcore.errors import InvalidInput, InvalidUpdate
 from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Broadcast, Job, Outcome, Result
 from fedcore.weights import Weights
+from fedcore.weights.devices import make_current, place_for
 from fedcore.work.block_tasks import grouping_of
 from fedcore.work.client import ClientRunner, Observer, Prepared
 from fedcore.work.failures import failure
@@ -28,6 +29,7 @@ class Runner:
     ) -> None:
         self.terms = setup.terms
         self._device = torch.device(setup.device)
+        make_current(self._device)
         self._observer = observer or Observer()
         self._validator = UpdateValidator(setup.terms)
         compares = not self._validator.fusable
@@ -40,6 +42,7 @@ class Runner:
 
     def perform(self, job: Job, into: Weights | None = None) -> Result:
         """Run the job's clients in order. `into` is memory for their summed delta."""
+        make_current(self._device)  # This may be another thread than the one that built it.
         job = structs.replace(job, broadcast=on_device(job.broadcast, self._device))
         self._loaded = {}
         if self._groups is not None and job.kind == "train":
@@ -85,7 +88,7 @@ def on_device(broadcast: Broadcast, device: torch.device) -> Broadcast:
         return broadcast
 
     def moved(tensors: Weights) -> Weights:
-        return {name: tensor.to(device) for name, tensor in tensors.items()}
+        return {name: t.to(place_for(t.dtype, device)) for name, t in tensors.items()}
 
     announced = {place: moved(tensors) for place, tensors in broadcast.announced.items()}
     return structs.replace(broadcast, weights=moved(broadcast.weights), announced=announced)

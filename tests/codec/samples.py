@@ -27,10 +27,10 @@ def weights(*shape, dtype=torch.float32, seed=0):
 
 
 def bits(tensor):
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
-    return tensor.view(_INTEGERS[tensor.itemsize]).numpy().tobytes()
+    return tensor.view(_INTEGERS[tensor.itemsize]).cpu().numpy().tobytes()
 
 
 def assert_same(found, expected):

@@ -5,6 +5,7 @@ import torch
 
 from fedcore.codec import decode, device, device_planes, encode, records
 from fedcore.errors import CodecError
+from fedcore.weights import devices
 from tests.codec.samples import DTYPES, assert_same, model, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf")
@@ -26,7 +27,7 @@ def enter_pipeline(monkeypatch):
         def logged(name, function):
             return lambda *args: log.append(name) or function(*args)
 
-        monkeypatch.setattr(device, "has_streams", lambda _: True)
+        monkeypatch.setattr(devices, "has_streams", lambda _: True)
         monkeypatch.setattr(device, "BUCKET_BYTES", 4 * 2**20)
         for name in ("split", "merge"):
             monkeypatch.setattr(device_planes, name, logged(name, getattr(device_planes, name)))

@@ -97,8 +97,13 @@ class GroupCalls(TorchFunctionMode):
             masks = torch.zeros_like(level.whole(x))
             for mask, place, count in zip(masks.unbind(), step.places, step.counts, strict=True):
                 own = mask if count == step.size else mask[: len(mask) * count // step.size]
-                own.bernoulli_(1 - p, generator=self._generators[place].on_device)
-            masks.div_(1 - p)
+                if own.is_cpu:
+                    own.bernoulli_(1 - p, generator=self._generators[place].cpu)
+                else:  # A GPU's dropout is one kernel, which draws other masks than `bernoulli_`.
+                    with self._generators[place].as_default():
+                        own.copy_(functional.dropout(torch.ones_like(own), p, True, inplace))
+            if masks.is_cpu:
+                masks.div_(1 - p)
         return x.mul_(level.batched(masks)) if inplace else x * level.batched(masks)
 
     def _for_each(self, function: Any, arguments: Any, options: Any) -> Any:

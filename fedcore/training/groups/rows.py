@@ -121,9 +121,7 @@ class ClientGenerators:
         return torch.Generator().manual_seed(self._seed)
 
     @cached_property
-    def on_device(self) -> torch.Generator:
-        if self._device.type == "cpu":
-            return self.cpu
+    def _on_device(self) -> torch.Generator:
         return torch.Generator(self._device).manual_seed(self._seed)
 
     @contextmanager
@@ -132,8 +130,8 @@ class ClientGenerators:
         module: Any = None if device.type == "cpu" else torch.get_device_module(device)
         torch.default_generator.set_state(self.cpu.get_state())
         if module:
-            module.set_rng_state(self.on_device.get_state(), device)
+            module.set_rng_state(self._on_device.get_state(), device)
         yield
         self.cpu.set_state(torch.default_generator.get_state())
         if module:
-            self.on_device.set_state(module.get_rng_state(device))
+            self._on_device.set_state(module.get_rng_state(device))
