@@ -15,13 +15,13 @@ from fedcore.work import ProcessLock
 Method = Callable[..., Any]
 
 _lock = ProcessLock()
-_patches: dict[tuple[type, str], "_Patch"] = {}
+_patches: dict[tuple[object, str], "_Patch"] = {}
 
 
 class _Patch:
     """Stands in for a method as long as any thread has a replacement for it."""
 
-    def __init__(self, owner: type, name: str) -> None:
+    def __init__(self, owner: object, name: str) -> None:
         self.original = vars(owner)[name]
         plain: Method = getattr(owner, name)  # The original may be a descriptor, as tqdm's is.
         self.replacements: dict[int, list[Method]] = {}
@@ -37,7 +37,7 @@ class _Patch:
 
 
 @contextmanager
-def patched(owner: type, name: str, replacement: Method) -> Iterator[None]:
+def patched(owner: object, name: str, replacement: Method) -> Iterator[None]:
     """This thread's calls of the method become `replacement(original, self, ...)`."""
     thread = threading.get_ident()
     with _lock:

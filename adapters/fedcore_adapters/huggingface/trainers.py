@@ -7,7 +7,7 @@ import copy
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from transformers.trainer_utils import SaveStrategy
 from fedcore import seeds
 from fedcore.context import Context
 from fedcore.errors import InvalidTask
-from fedcore.work import slow_matmuls
+from fedcore.work import notice, slow_matmuls
 from fedcore_adapters.huggingface import transformers_private
 from fedcore_adapters.huggingface.patching import Method, patched
 
@@ -48,8 +48,9 @@ class _Call:
 
     def build_arguments(self, original: Method, arguments: TrainingArguments) -> None:
         # The constructor refuses bf16, which is TRL's default, unless it is told of the CPU.
-        arguments.use_cpu = self._context.device.type == "cpu"
-        original(arguments)
+        self._choose_device(arguments)
+        with self._staying_on_card():
+            original(arguments)
         self._adapt(arguments)
 
     def build_trainer(
@@ -70,7 +71,7 @@ class _Call:
             if not Path(args.output_dir or "").is_relative_to(self._folder):
                 # Made outside this call, these belong to the host and to every other client.
                 args = copy.copy(args)
-                args.use_cpu = self._context.device.type == "cpu"
+                self._choose_device(args)
                 args.dataloader_pin_memory &= not args.use_cpu
                 transformers_private.forget_device(args)
             self._adapt(args)
@@ -91,11 +92,29 @@ class _Call:
         arguments.seed = self._own(arguments.seed)
         if arguments.data_seed is not None:
             arguments.data_seed = self._own(arguments.data_seed)
-        if arguments.device.type != "cpu":
+        with self._staying_on_card():
+            arguments.device  # noqa: B018  The first reading sets Accelerate up.
+        if (device := self._context.device).type != "cpu":
             # Left alone, every worker would spread its model over all the accelerators.
-            device = self._context.device
             transformers_private.use_only(arguments, device)
             PartialState().device = device
+
+    def _choose_device(self, arguments: TrainingArguments) -> None:
+        device = self._context.device
+        if arguments.use_cpu and device.type != "cpu":
+            notice(
+                "device-overridden",
+                f"TrainingArguments has use_cpu=True, but this client trains on {device}. "
+                'Give the federation device="cpu", or leave use_cpu out.',
+            )
+        arguments.use_cpu = device.type == "cpu"
+
+    def _staying_on_card(self) -> AbstractContextManager[None]:
+        """Setting up, transformers makes the first card current, which also takes memory there."""
+        module = torch.get_device_module(self._context.device)
+        if not hasattr(module, "set_device"):
+            return nullcontext()
+        return patched(module, "set_device", lambda *_: None)
 
     def _own(self, seed: int) -> int:
         """A script's fixed seed would repeat the same batches and dropout in every round."""
