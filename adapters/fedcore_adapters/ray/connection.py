@@ -10,6 +10,9 @@ import ray
 
 from fedcore.errors import RunFailed
 
+_UNITS = 10_000
+"""Ray counts each resource in these parts of one."""
+
 
 class Connection:
     def __init__(self) -> None:
@@ -37,9 +40,23 @@ class Connection:
 def room_for(demand: dict[str, Any], *, at_most: int) -> int:
     """How many such actors fit in the cluster now. At least one, since a cluster may grow."""
     needs = {"CPU": demand["num_cpus"], "GPU": demand["num_gpus"], **demand["resources"]}
-    free = ray.available_resources()
-    fits = [int(free.get(name, 0) / amount) for name, amount in needs.items() if amount]
-    return max(1, min([at_most, *fits]))
+    needs = {name: amount for name, amount in needs.items() if amount}
+    # Ray tells what is free only for the whole cluster, but an actor must fit on one node.
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    when_idle = sum(_fitting(needs, resources, at_most) for resources in nodes)
+    return max(1, min(when_idle, _fitting(needs, ray.available_resources(), at_most)))
+
+
+def _fitting(needs: dict[str, float], resources: dict[str, float], at_most: int) -> int:
+    counts = [at_most]
+    for name, amount in needs.items():
+        held, each = round(resources.get(name, 0) * _UNITS), max(1, round(amount * _UNITS))
+        if name == "GPU" and each < _UNITS:  # What is left of two cards makes no further share.
+            cards, rest = divmod(held, _UNITS)
+            counts.append(cards * (_UNITS // each) + rest // each)
+        else:
+            counts.append(held // each)
+    return min(counts)
 
 
 def _connect(address: str | None) -> ThreadPoolExecutor:

@@ -41,6 +41,11 @@ class RayExecutor(Struct, frozen=True, kw_only=True):
             if amount is not None and number(name, amount, at_least=0) > 1 and amount % 1:
                 raise InvalidInput(f"Ray takes {name} above 1 only in whole numbers, not {amount}.")
 
+    def check_device(self, device: str) -> None:
+        """The driver needs no GPU. Each worker checks its own when it starts."""
+        if torch.device(device).type == "cuda" and self.gpus == 0:
+            raise InvalidInput(f"device={device!r} needs a GPU for each worker. Leave gpus=0 out.")
+
     @contextmanager
     def open(self, setup: WorkerConfig, venue: ClusterInfo) -> Iterator[Session]:
         from fedcore_adapters.ray.connection import CONNECTION, room_for

@@ -17,7 +17,7 @@ from msgspec import structs
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from fedcore.errors import RunFailed
+from fedcore.errors import InvalidInput, RunFailed
 from fedcore.executors import BroadcastCache, Payload, PendingJob, Supervisor, WorkerSlot
 from fedcore.ports.executor import WorkerConfig
 from fedcore.ports.jobs import Broadcast, Progress, Result
@@ -168,6 +168,8 @@ class RaySession(Supervisor):
                 self.stop_worker(worker, f"its worker died: {error}")
             elif worker.ready:
                 raise RunFailed(f"A Ray worker failed outside any client's turn.\n{error}")
+            elif isinstance(cause := getattr(error, "cause", None), InvalidInput):
+                raise RunFailed(f"A Ray worker cannot start: {cause}")
             else:
                 raise RunFailed(
                     "A Ray worker cannot load the task, the model or the data. Every node needs "
