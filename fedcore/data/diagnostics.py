@@ -22,7 +22,7 @@ def leaks(
     features: Sequence[Feature], x: NDArray[Any], y: NDArray[Any], *, classification: bool
 ) -> str | None:
     """A sentence on the columns that give the label away, judged by a sample of encoded rows."""
-    if len(y) < 2 * _ENOUGH:
+    if len(y) < 2 * _ENOUGH or len(features) == 1:  # The only input is meant to tell the label.
         return None
     # In a file that is sorted by its label, neighbours would agree whatever the column.
     shuffled = numpy_generator(0, "leaks").permutation(len(y))
@@ -117,7 +117,8 @@ def _comparable(sites: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
 
 def split_groups(groups: NDArray[Any], is_test: NDArray[np.bool_], column: object) -> str | None:
     """A sentence on groups that the source's own test set shares with its training set."""
-    if not (shared := len(np.intersect1d(groups[is_test], groups[~is_test]))):
+    tested, trained = (np.bincount(groups, side) > 0 for side in (is_test, ~is_test))
+    if not (shared := np.count_nonzero(tested & trained)):
         return None
     return (
         f"The test set and the training set share {counted(shared, 'value')} of {column!r}, so "

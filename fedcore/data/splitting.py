@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from fedcore.data.codes import match_of
 from fedcore.data.examples import Examples
 from fedcore.data.partition import IID, ByColumn, ByFile, Partitioner, Rows, rows_by_owner
-from fedcore.data.tables.cells import Match
 from fedcore.data.tables.column import Column
 from fedcore.data.targets import spellings
 from fedcore.data.wording import counted
@@ -47,28 +46,35 @@ def find_sites(examples: Examples, partition: Partitioner, notes: list[str]) -> 
     if not isinstance(partition, ByColumn):
         names = {name: n for n, name in enumerate(dict.fromkeys(p.name for p in examples.parts))}
         return Sites(list(names), examples.by_row([names[part.name] for part in examples.parts]))
-    columns, match = _filled(examples, partition.column, "partition", "client")
-    spelled = spellings(columns, match, notes)
+    (key,) = examples.keys(partition.column, "partition")
+    _check_filled(columns := examples.column(key, "partition"), "client")
+    spelled = spellings(columns, match := match_of(columns), notes)
     numbers = {value: number for number, value in enumerate(spelled)}
     owners = np.concatenate([column.keys_by(match).numbered(numbers) for column in columns])
     return Sites(list(spelled.values()), owners)
 
 
 def find_groups(examples: Examples, name: str | int) -> Rows:
-    """For each row the number of its group. One value is one group, in whichever files it is."""
-    columns, match = _filled(examples, name, "group", "group")
-    keys = [column.keys_by(match) for column in columns]
+    """For each row the number of its group.
+
+    One value is one group, in whichever file and spelling: joining two patients does no harm.
+    """
+    (key,) = examples.keys(name, "group")
+    columns = examples.column(key, "group")
+    if not any(column.sample.wordy.any() or column.wordy.any() for column in columns):
+        values = np.concatenate([column.numbers for column in columns])
+        if (np.abs(values) < 2**53).all():  # Neither missing nor too long for a float.
+            return np.unique(values, return_inverse=True)[1]
+    _check_filled(columns, "group")
+    keys = [column.keys for column in columns]
     numbers = {key: n for n, key in enumerate(sorted({key for k in keys for key in k.levels}))}
     return np.concatenate([each.numbered(numbers) for each in keys])
 
 
-def _filled(examples: Examples, name: str | int, role: str, of: str) -> tuple[list[Column], Match]:
-    (key,) = examples.keys(name, role)
-    columns = examples.column(key, role)
+def _check_filled(columns: Sequence[Column], of: str) -> None:
     for column in columns:
         if not (filled := column.keys.filled).all():
             raise column.fault(int(filled.argmin()), f"names no {of}. Fill it in")
-    return columns, match_of(columns)
 
 
 def hold_out(

@@ -1,6 +1,7 @@
 """What becomes of codes, identifiers, several labels and groups, and what is said of them."""
 
 import json
+import math
 import random
 import uuid
 import warnings
@@ -8,12 +9,14 @@ import warnings
 import pytest
 import torch
 
+from fedcore.cli.dispatch import main
 from fedcore.data import Dirichlet, Preprocessing, load
 from fedcore.data.schema.adapting import adapted
 from fedcore.data.schema.definition import Schema, SchemaColumn
 from fedcore.data.schema.mapping import ColumnRule
 from fedcore.data.typed import read_columns, read_text
 from fedcore.errors import InvalidInput
+from fedcore.harness import Predictor, export
 from tests.data.samples import assert_same, every_set, joined, noted, save
 
 ROWS = 120
@@ -267,7 +270,7 @@ def test_a_column_that_gives_the_label_away(label, column, leaks, tmp_path):
     path = table(tmp_path / "t.csv", c=column, **label)
     assert codes_of(path) == ["label-leak"] * leaks
     assert noted(load(path, label="y"), "'c' gives the label away") == leaks
-    assert codes_of(path, ignore=["c"]) == []
+    assert codes_of(path, ignore=["c"]) == codes_of(path, ignore=["noise"]) == []
 
 
 @pytest.mark.parametrize(
@@ -286,3 +289,13 @@ def test_sites_whose_labels_barely_overlap(north, south, apart, tmp_path):
     table(tmp_path / "south.csv", y=south)
     assert codes_of(tmp_path) == codes_of(tmp_path, clients=5) == ["label-overlap"] * apart
     assert codes_of(tmp_path / "north.csv", partition=Dirichlet(0.01), clients=2) == []
+
+
+def test_the_command_line_trains_on_several_labels(tmp_path, capsys):
+    path = table(tmp_path / "t.csv", who=lambda n, r: n // 4, a=[0, 1], b=[0, 0, 1])
+    flags = f"--labels a b --group who --rounds 1 --workers 0 --run-dir {tmp_path / 'run'} --json"
+    assert main(["run", "--data", str(path), *flags.split()]) == 0
+    test = json.loads(capsys.readouterr().out)["metrics"]["test"]
+    assert test["loss"] == pytest.approx(math.log(2), abs=0.05)  # A coin's cross-entropy.
+    predictor = Predictor(export(tmp_path / "run").path)
+    assert [set(row) for row in predictor.predict([{"noise": 0.5, "y": "a"}])] == [{"a", "b"}]

@@ -117,7 +117,11 @@ class DelimitedText(msgspec.Struct, frozen=True, dict=True):
             yield line.replace("\t", " ").strip() + "\n" if self.separator == " " else line
 
     def _has_indented_quote(self) -> bool:
-        return b' "' in self.data and self._matches(rf'(?:^|[\n{self._sign}]) +"')
+        return (
+            b'"' in self.data
+            and b' "' in self.data
+            and self._matches(rf'(?:^|[\n{self._sign}]) +"')
+        )
 
     @cached_property
     def _quotes_pair_up(self) -> bool:
