@@ -158,7 +158,7 @@ def _import_torch(host: int, *, optimizers: bool) -> bool:
     if (child := os.fork()) == 0:
         os._exit(0)
     os.waitpid(child, 0)
-    return _thread_count() == 1 and not torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return _thread_count() == 1 and not torch.cuda.is_initialized()
 
 
 def _thread_count() -> int:

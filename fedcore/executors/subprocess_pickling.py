@@ -15,7 +15,7 @@ from fedcore.work import pickling
 
 def install() -> None:
     """Only for a process that fedcore started, and those that it starts in turn."""
-    ForkingPickler.reducer_override = _by_value  # type: ignore[method-assign, assignment]
+    ForkingPickler.reducer_override = _by_value  # type: ignore[method-assign]
 
 
 def _by_value(pickler: pickle.Pickler, value: Any) -> Any:

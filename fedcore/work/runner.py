@@ -36,6 +36,8 @@ class Runner:
         self._client = ClientRunner(setup, self._observer, build, compares=compares)
         self._worker = worker
         self._loaded: Weights = {}
+        """The model's tensors that hold the last job's weights again."""
+        self._start: Broadcast | None = None
         self._groups = None
         if not self.terms.raw_updates and (trainer := grouping_of(setup.task)) is not None:
             self._groups = GroupRunner(trainer, setup, self._client, self._observer, worker)
@@ -44,7 +46,9 @@ class Runner:
         """Run the job's clients in order. `into` is memory for their summed delta."""
         make_current(self._device)  # This may be another thread than the one that built it.
         job = structs.replace(job, broadcast=on_device(job.broadcast, self._device))
-        self._loaded = {}
+        last, self._start = self._start, job.broadcast
+        if job.kind != "train" or self._groups or not _same_weights(last, job.broadcast):
+            self._loaded = {}
         if self._groups is not None and job.kind == "train":
             return self._groups.perform(job, into, self._turn)
         block = Block(self.terms, into)
@@ -81,6 +85,13 @@ class Runner:
             outcome = structs.replace(failure(outcome.client, error), worker=self._worker)
             block.add(outcome)
         return outcome
+
+
+def _same_weights(last: Broadcast | None, now: Broadcast) -> bool:
+    """Shared memory is used again in later rounds, so the same tensors are not enough."""
+    if last is None or last.weights is not now.weights:
+        return False
+    return (last.round, last.staleness) == (now.round, now.staleness)
 
 
 def on_device(broadcast: Broadcast, device: torch.device) -> Broadcast:

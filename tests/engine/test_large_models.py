@@ -7,7 +7,17 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from fedcore import ClientData, Context, TrainResult, errors, events, federate
+from fedcore import (
+    ClientData,
+    Context,
+    Federation,
+    FLTask,
+    TrainResult,
+    errors,
+    events,
+    executors,
+    federate,
+)
 from fedcore.work import sums, validation
 from tests import small
 
@@ -71,6 +81,23 @@ def test_the_bytes_and_the_verdicts_are_the_same(monkeypatch, threads):
 def test_the_first_update_of_a_block_is_checked_as_it_is_summed(monkeypatch):
     faults = {0: math.inf, 1: 1e30, 2: 1e19, 5: math.nan}
     assert both(monkeypatch, faults) == ({0, 1, 5}, {2, 3, 4, 6, 7, 8, 9})
+
+
+def test_a_model_is_loaded_anew_for_other_weights_and_after_a_tester(monkeypatch):
+    def spoil(model, data):
+        model.weight.data.zero_()
+        return 0.0
+
+    def shift(model, data):
+        model.weight.data += model.weight.data.mean() + torch.rand(())
+
+    model, clients = nn.Linear(2001, 1051), {i: ClientData([0], test=[0]) for i in range(4)}
+    settings = {"executor": executors.Processes(1), "overlap": True}
+    tasks = FLTask(shift), FLTask(shift, spoil)
+    short = {Federation(t, model, clients, 5, **settings).run().weights_sha256 for t in tasks}
+    monkeypatch.setattr(validation, "_LARGE", math.inf)
+    usual = Federation(FLTask(shift), model, clients, 5, executor=executors.InProcess())
+    assert short == {usual.run().weights_sha256}
 
 
 def test_pieces_that_are_too_large_only_together_are_refused():
