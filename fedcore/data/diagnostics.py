@@ -118,7 +118,7 @@ def _comparable(sites: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
 def split_groups(groups: NDArray[Any], is_test: NDArray[np.bool_], column: object) -> str | None:
     """A sentence on groups that the source's own test set shares with its training set."""
     tested, trained = (np.bincount(groups, side) > 0 for side in (is_test, ~is_test))
-    if not (shared := np.count_nonzero(tested & trained)):
+    if not (shared := int((tested & trained).sum())):
         return None
     return (
         f"The test set and the training set share {counted(shared, 'value')} of {column!r}, so "

@@ -9,6 +9,7 @@ import warnings
 import pytest
 import torch
 
+from fedcore import events, open_run
 from fedcore.cli.dispatch import main
 from fedcore.data import Dirichlet, Preprocessing, load
 from fedcore.data.schema.adapting import adapted
@@ -291,11 +292,12 @@ def test_sites_whose_labels_barely_overlap(north, south, apart, tmp_path):
     assert codes_of(tmp_path / "north.csv", partition=Dirichlet(0.01), clients=2) == []
 
 
-def test_the_command_line_trains_on_several_labels(tmp_path, capsys):
+def test_the_command_line_trains_on_several_labels(tmp_path):
     path = table(tmp_path / "t.csv", who=lambda n, r: n // 4, a=[0, 1], b=[0, 0, 1])
-    flags = f"--labels a b --group who --rounds 1 --workers 0 --run-dir {tmp_path / 'run'} --json"
+    flags = f"--labels a b --group who --rounds 1 --workers 0 --run-dir {tmp_path / 'run'}"
     assert main(["run", "--data", str(path), *flags.split()]) == 0
-    test = json.loads(capsys.readouterr().out)["metrics"]["test"]
+    with open_run(tmp_path / "run") as store:
+        test = store.last(events.RoundCompleted).metrics["test"]
     assert test["loss"] == pytest.approx(math.log(2), abs=0.05)  # A coin's cross-entropy.
     predictor = Predictor(export(tmp_path / "run").path)
     assert [set(row) for row in predictor.predict([{"noise": 0.5, "y": "a"}])] == [{"a", "b"}]

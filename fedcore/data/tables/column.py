@@ -155,7 +155,7 @@ class Column(msgspec.Struct, frozen=True, dict=True):
 
     @property
     def _readable(self) -> NDArray[np.bool_]:
-        return np.count_nonzero(~np.isnan(self._readings), axis=0) > 0
+        return np.asarray(~np.isnan(self._readings).all(axis=0))
 
     def _resolved(self) -> NDArray[np.float64]:
         """Settle 1,234 and 01/02/2024 by the cells of the column that can be read one way only."""
@@ -173,7 +173,7 @@ class Column(msgspec.Struct, frozen=True, dict=True):
         if (open_rows := (np.isnan(chosen) & (np.fmin.reduce(found) < high))[codes]).any():
             row = int(open_rows.argmax())
             raise self.fault(row, _two_ways(*found[:2, codes[row]]))
-        return np.where(np.isnan(chosen), high, chosen).take(codes)
+        return np.asarray(np.where(np.isnan(chosen), high, chosen), np.float64)[codes]
 
 
 def sample_rows(count: int) -> NDArray[np.int64]:
