@@ -31,21 +31,32 @@ class Placed(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, path: Path, root: Path) -> "Placed":
-        """The last such word below `root` counts."""
-        names = list(path.relative_to(root).parts)
-        for at in reversed(range(len(names))):
-            if words := list(_WORD.finditer(names[at])):
-                word = words[-1]
-                rest = (names[at][: word.start()] + names[at][word.end() :]).lstrip("_. -")
-                role: Role = "train" if word["train"] else "test" if word["test"] else "validation"
-                return cls(path, role, root.joinpath(*names[:at], rest, *names[at + 1 :]), not rest)
-        return cls(path, None, path)
+        """Below `root`, a name that is such a word alone decides, or else the last such word."""
+        names = path.relative_to(root).parts
+        if role := next(filter(None, map(role_of, reversed(names))), None):
+            # It may be repeated at the end, as in train/north_train.
+            kept = (_without(name, role, at_end=True) for name in names)
+            return cls(path, role, root.joinpath(*kept), alone=True)
+        if not (words := [word for name in names for word in _WORD.finditer(name)]):
+            return cls(path, None, path)
+        role = _role(words[-1])
+        return cls(path, role, root.joinpath(*(_without(name, role) for name in names)))
 
 
 def role_of(name: str) -> Role | None:
-    """That of a folder which is named for nothing else."""
-    placed = Placed.of(Path(name), Path())
-    return placed.role if placed.alone else None
+    """That of a file or a folder which is named for nothing else."""
+    return _role(word) if (word := _WORD.fullmatch(name)) else None
+
+
+def _role(word: re.Match[str]) -> Role:
+    return "train" if word["train"] else "test" if word["test"] else "validation"
+
+
+def _without(name: str, role: Role, *, at_end: bool = False) -> str:
+    for word in reversed(list(_WORD.finditer(name))):
+        if _role(word) == role and (word.end() == len(name) or not at_end):
+            return (name[: word.start()] + name[word.end() :]).lstrip("_. -")
+    return name
 
 
 def common_folder(paths: Sequence[Path]) -> Path:

@@ -30,6 +30,7 @@ def table(rows):
     [
         "{split}/{site}.csv",
         "{site}/{split}.csv",
+        "{split}/{site}_{split}.csv",
         "{site}_{split}.csv",
         "{split}-{site}.tsv.gz",
         "{site}/{split}/rows.csv",
@@ -68,6 +69,14 @@ def test_which_files_test(files, training, tests, note, tmp_path):
     data = load(tmp_path, label="y", test_fraction=0)
     assert (data.examples - len(data.test or ()), len(data.test or ())) == (training, tests)
     assert noted(data, note)
+
+
+@pytest.mark.parametrize("pattern", ["{split}/{site}.csv", "{site}_{split}.csv"])
+def test_a_sites_name_may_hold_such_a_word(pattern, tmp_path):
+    for site in ("test_lab", "val-d-oise"):
+        for split, rows in (("train", 6), ("test", 2)):
+            save(tmp_path / pattern.format(site=site, split=split), table(rows))
+    assert sizes(load(tmp_path, label="y")) == ({"test_lab": (6, 2), "val-d-oise": (6, 2)}, 4)
 
 
 def test_a_competitions_test_file_has_no_label(tmp_path):
