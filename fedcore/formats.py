@@ -59,7 +59,7 @@ def csv_text(records: Sequence[Mapping[str, Any]]) -> str:
     Text that a spreadsheet would run as a formula gets an apostrophe before it, and characters
     that steer a terminal are escaped.
     """
-    rows = [records[0].keys(), *(record.values() for record in records)] if records else []
+    rows = [[*records[0]], *([*record.values()] for record in records)] if records else []
     csv.writer(out := io.StringIO(), lineterminator="\n").writerows(map(_cell, r) for r in rows)
     return out.getvalue()
 

@@ -153,7 +153,6 @@ class Cox(Regression[CoxFit], frozen=True):
             arguments = {"design": design, "starts": starts[0], "shift": shift}
             return (await sites.sum(self.event_time_counts, **arguments))["counts"]
 
-        times: Floats
         ((times, complete),) = await value_search.search(count, 1, np.float64, _MOST_TIMES)
         if not complete:
             raise InvalidInput(
@@ -165,7 +164,7 @@ class Cox(Regression[CoxFit], frozen=True):
             "With stratified=False the sites sent sums for each event time. Where a time has one "
             "event, those are that patient's values, with or without secure aggregation.",
         )
-        return times
+        return times.astype(np.float64)
 
     def _unstratified_rows(self, table: SiteTable, design: Any) -> ModelRows:
         if self.stratified or table.limits.min_cell > 1:

@@ -5,7 +5,6 @@ is sent as 0 with a flag, and a pooled figure that would lack it is suppressed.
 """
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -21,7 +20,7 @@ from fedcore.analytics.newton import NotEstimable
 from fedcore.analytics.quantiles import QuantileSearch
 from fedcore.analytics.results import MISSING, OTHER
 from fedcore.analytics.site_table import SiteTable
-from fedcore.analytics.table_one import ColumnSummary, Description, Stratum
+from fedcore.analytics.table_one import Description, summaries
 from fedcore.data.tables.cells import name_key
 from fedcore.data.wording import listed
 from fedcore.formats import identifier
@@ -93,7 +92,7 @@ class Describe(Analysis[Description], frozen=True):
             counts = np.array(
                 [np.bincount(codes[r], minlength=len(keys) + 2) for r in strata.members]
             )
-            held = _hidden_counts(counts[:, 1:], strata.held[1:], strata.least)
+            held = suppression.hidden_counts(counts[:, 1:], strata.held[1:], strata.least)
             found[f"count/{name}"] = counts[:, 1:].sum(1) * ~strata.held
             found[f"counts/{name}"], found[f"held/{name}"] = counts[:, 1:] * ~held, held
         for name, centre in centres.items():
@@ -123,7 +122,7 @@ class Describe(Analysis[Description], frozen=True):
             count = np.array([len(values)])
             at = np.append(values, np.nan)[quantiles.ranks(count, self._shares)]
             own = quantiles.between(quantiles.rounded_down(at, power), count, self._shares)
-            shown = _has_enough(count, self._shares, table.min_cell)
+            shown = suppression.shown_quantiles(count, self._shares, table.min_cell)
             found[name] = np.append(unusual[0], np.where(shown, own, np.nan))
         return found
 
@@ -148,17 +147,16 @@ class Describe(Analysis[Description], frozen=True):
                 "need none held back if the sites require SecureAggregation, and by_site is off.",
             )
         names = [*labels.values(), OTHER, MISSING] if by else [""]
-        groups = np.arange(1, len(names) + 1)
-        overall, *grouped = self._summaries(figures, columns, groups, sites.min_cell)
+        groups, terms = np.arange(1, len(names) + 1), (self._shares, sites.min_cell)
+        overall, *grouped = summaries(figures, columns, groups, *terms)
         places = np.arange(len(names) + 1, len(figures["rows"]))
-        at_sites = self._summaries(figures, columns, places, sites.min_cell)[1:] if by_site else []
+        at_sites = summaries(figures, columns, places, *terms)[1:] if by_site else []
         occupied = figures["rows"][groups] + figures["held"][groups] > 0
+        named = dict(itertools.compress(zip(names, grouped, strict=True), occupied))
         return Description(
             columns=overall.columns,
             by=self.by,
-            groups=dict(itertools.compress(zip(names, grouped, strict=True), occupied))
-            if by
-            else {},
+            groups=named if by else {},
             by_site=dict(zip(sites.names, at_sites, strict=False)),
             min_cell=sites.min_cell,
             rows=sites.rows,
@@ -229,76 +227,7 @@ class Describe(Analysis[Description], frozen=True):
             figures[f"unusual/{name}"], figures[f"quantiles/{name}"] = rows[:, 0], rows[:, 1:]
         return figures
 
-    def _summaries(
-        self, figures: Sums, columns: Sequence[Variable], strata: Integers, least: int
-    ) -> list[Stratum]:
-        """Of all rows, and then of these strata, which share them out."""
-        own = {key: array[np.append(0, strata)] for key, array in figures.items()}
-        hidden = np.append(False, suppression.hidden_in_line(own["rows"][1:], least))
-        hidden |= own["held"] > 0
-        found = [
-            Stratum(None if hide else int(n), {})
-            for n, hide in zip(own["rows"], hidden, strict=True)
-        ]
-        for column in columns:
-            name = column.name
-            counts, held = own[f"count/{name}"], own[f"held/{name}"] > 0
-            if f"counts/{name}" in own:
-                details = _category_details(column, own[f"counts/{name}"], held, hidden, least)
-            else:
-                held |= suppression.hidden_means(counts, own[f"unusual/{name}"], hidden[1:], least)
-                details = self._number_details(name, own, held, least)
-            for stratum, count, more in zip(found, counts.tolist(), details, strict=True):
-                known = (None, None) if stratum.rows is None else (count, stratum.rows - count)
-                stratum.columns[name] = ColumnSummary(count=known[0], missing=known[1], **more)
-        return found
-
-    def _number_details(self, name: str, own: Sums, hidden: Flags, least: int) -> list[Any]:
-        counts, values = own[f"count/{name}"], own[f"quantiles/{name}"]
-        shown = _has_enough(counts, self._shares, least) & ~np.isnan(values) & ~hidden[:, None]
-        details = []
-        for place, count in enumerate(counts):
-            blank = None if count or hidden[place] else math.nan
-            moments = {
-                k: None if hidden[place] else float(own[f"{k}/{name}"][place])
-                for k in ("mean", "std")
-            }
-            each = zip(self._shares, values[place].tolist(), shown[place], strict=True)
-            details.append(moments | {"quantiles": {q: v if s else blank for q, v, s in each}})
-        return details
-
 
 def _difference(one: Floats, other: Any) -> Floats:
     """Zero where it is only rounding, as for a site whose values are all the same."""
     return np.where(np.abs(one - other) <= 1e-13 * np.abs(one), 0.0, one - other)
-
-
-def _has_enough(counts: Integers, shares: Sequence[float], least: int) -> Flags:
-    """Whether half of `least` rows lie beyond each quantile, which so is nobody's extreme value."""
-    beyond = counts[:, None] * np.minimum(shares, 1 - np.array(shares))
-    return (counts[:, None] > 0) & ((least <= 1) | (2 * beyond >= least))
-
-
-def _hidden_counts(counts: Integers, hidden_strata: Flags, least: int) -> Flags:
-    overall = suppression.hidden_in_line(counts[0], least)
-    strata = suppression.hidden_in_table(counts[1:], hidden_strata, least)
-    hidden: Flags = np.vstack([overall, strata | overall])
-    return hidden
-
-
-def _category_details(
-    column: Variable, counts: Integers, held: Flags, hidden_strata: Flags, least: int
-) -> list[Any]:
-    if column.categories is None:
-        return [{}] * len(counts)
-    labels = [*column.categories.values(), *[OTHER] * bool(counts[0, -1] or held[0, -1])]
-    counts, held = counts[:, : len(labels)], held[:, : len(labels)]
-    hidden = held | _hidden_counts(counts, hidden_strata[1:], least)
-    return [
-        {
-            "counts": {
-                label: None if hide else n for label, n, hide in zip(labels, *row, strict=True)
-            }
-        }
-        for row in zip(counts.tolist(), hidden, strict=True)
-    ]

@@ -37,7 +37,7 @@ from fedcore.settings.checks import whole_number
 
 R = TypeVar("R")
 
-_PASSING = ("client-failed", "update-rejected", "round-skipped", "client-absent")
+_PASSING = ("client-failed", "update-rejected", "round-skipped")
 """A question that a site missed was asked again, so these say nothing of a finished study."""
 
 

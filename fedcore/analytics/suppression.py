@@ -4,6 +4,8 @@ A count is small if it is above 0 and below `least`. Further cells are hidden wi
 table fits all that is shown. Sites apply this to what they send, and a study to what it shows.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -51,3 +53,18 @@ def hidden_means(counts: Integers, unusual: Integers, hidden_strata: Flags, leas
     telling = is_small(counts, least) | (is_small(unusual, least) & (2 * unusual <= counts))
     strata = completed(unusual[1:], telling[1:] | (hidden_strata & (counts[1:] > 0)), least)
     return np.append(telling[0], strata | hidden_strata | telling[0])
+
+
+def shown_quantiles(counts: Integers, shares: Sequence[float], least: int) -> Flags:
+    """Whether half of `least` rows lie beyond each quantile, which so is nobody's extreme value."""
+    beyond = counts[:, None] * np.minimum(shares, 1 - np.array(shares))
+    shown: Flags = (counts[:, None] > 0) & ((least <= 1) | (2 * beyond >= least))
+    return shown
+
+
+def hidden_counts(counts: Integers, hidden_strata: Flags, least: int) -> Flags:
+    """For counts by category in all rows, and then in each stratum."""
+    overall = hidden_in_line(counts[0], least)
+    strata = hidden_in_table(counts[1:], hidden_strata, least)
+    hidden: Flags = np.vstack([overall, strata | overall])
+    return hidden

@@ -1,10 +1,16 @@
-"""The result of `Describe`, and its layout as a paper's first table."""
+"""The result of `Describe`: which of its figures are shown, and their layout for a paper."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from msgspec import Struct
 
-from fedcore.analytics.results import HIDDEN, OVERALL, StudyResult, figure
+from fedcore.analytics import suppression
+from fedcore.analytics.arrays import Flags, Integers, Sums
+from fedcore.analytics.catalog import Variable
+from fedcore.analytics.results import HIDDEN, OTHER, OVERALL, StudyResult, figure
 from fedcore.clients import ClientId
 
 _INDENT = "\u2003"
@@ -93,6 +99,70 @@ class Description(StudyResult, frozen=True, kw_only=True):
             *((f"{self.by}={label}", each) for label, each in self.groups.items()),
             *((f"Site {name}", each) for name, each in self.by_site.items()),
         ]
+
+
+def summaries(
+    figures: Sums,
+    columns: Sequence[Variable],
+    strata: Integers,
+    shares: Sequence[float],
+    least: int,
+) -> list[Stratum]:
+    """Of all rows, and then of these strata, which share them out; with small cells suppressed."""
+    own = {key: array[np.append(0, strata)] for key, array in figures.items()}
+    hidden = np.append(False, suppression.hidden_in_line(own["rows"][1:], least))
+    hidden |= own["held"] > 0
+    found = [
+        Stratum(None if hide else int(n), {}) for n, hide in zip(own["rows"], hidden, strict=True)
+    ]
+    for column in columns:
+        name = column.name
+        counts, held = own[f"count/{name}"], own[f"held/{name}"] > 0
+        if f"counts/{name}" in own:
+            details = _category_details(column, own[f"counts/{name}"], held, hidden, least)
+        else:
+            held |= suppression.hidden_means(counts, own[f"unusual/{name}"], hidden[1:], least)
+            details = _number_details(name, own, held, shares, least)
+        for stratum, count, more in zip(found, counts.tolist(), details, strict=True):
+            known = (None, None) if stratum.rows is None else (count, stratum.rows - count)
+            stratum.columns[name] = ColumnSummary(count=known[0], missing=known[1], **more)
+    return found
+
+
+def _number_details(
+    name: str, own: Sums, hidden: Flags, shares: Sequence[float], least: int
+) -> list[Any]:
+    counts, values = own[f"count/{name}"], own[f"quantiles/{name}"]
+    shown = (
+        suppression.shown_quantiles(counts, shares, least) & ~np.isnan(values) & ~hidden[:, None]
+    )
+    details = []
+    for place, count in enumerate(counts):
+        blank = None if count or hidden[place] else math.nan
+        moments = {
+            k: None if hidden[place] else float(own[f"{k}/{name}"][place]) for k in ("mean", "std")
+        }
+        each = zip(shares, values[place].tolist(), shown[place], strict=True)
+        details.append(moments | {"quantiles": {q: v if s else blank for q, v, s in each}})
+    return details
+
+
+def _category_details(
+    column: Variable, counts: Integers, held: Flags, hidden_strata: Flags, least: int
+) -> list[Any]:
+    if column.categories is None:
+        return [{}] * len(counts)
+    labels = [*column.categories.values(), *[OTHER] * bool(counts[0, -1] or held[0, -1])]
+    counts, held = counts[:, : len(labels)], held[:, : len(labels)]
+    hidden = held | suppression.hidden_counts(counts, hidden_strata[1:], least)
+    return [
+        {
+            "counts": {
+                label: None if hide else n for label, n, hide in zip(labels, *row, strict=True)
+            }
+        }
+        for row in zip(counts.tolist(), hidden, strict=True)
+    ]
 
 
 def _mean(own: ColumnSummary) -> str:
