@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 import time
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,6 +33,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--workers", type=int, default=0, help="0 is a study's default")
     parser.add_argument("--secure", action="store_true", help="with secure aggregation")
     options = parser.parse_args(argv)
+    warnings.filterwarnings("ignore", ".* has no value at")  # As is known of these hospitals.
     runs = {
         f"hospitals, split {seed}": _compare(*_hospitals(seed), {})
         for seed in range(options.splits)

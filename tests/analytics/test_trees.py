@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedcore import ClientData, FedcoreWarning
-from fedcore.analytics import BoostedTrees, Evaluate, NotEstimable, TreeEnsemble
+from fedcore.analytics import BoostedTrees, Evaluate, NotEstimable, Study, TreeEnsemble
+from fedcore.analytics.trees import histograms
 from fedcore.errors import InvalidInput
 from fedcore.executors import Processes
 from fedcore.harness import Experiment, Predictor, export, federation
@@ -68,6 +69,15 @@ def test_masks_and_workers_that_take_turns_at_a_site_change_no_bit(trees):
     job = BoostedTrees("ill", ["age", "ward", "dose", "smoker"], trees=8, depth=3)
     masked = result(job, TABLE, privacy=SecureAggregation(), executor=Processes(2))
     assert masked.model == trees.model
+
+
+def test_blocks_of_rows_on_several_threads_change_no_bit(trees, monkeypatch):
+    monkeypatch.setattr(histograms, "_BLOCK_ROWS", 50)
+    monkeypatch.setattr(histograms, "_CACHED_CELLS", 100)
+    job = BoostedTrees("ill", ["age", "ward", "dose", "smoker"], trees=3, depth=3)
+    study = Study(job, dealt(TABLE, 2), threads=2)
+    for _ in range(2):  # The second run finds the first one's margins at the sites.
+        assert study.run().model.trees == trees.model.trees[:3]
 
 
 def test_the_hospitals_auc_is_xgboosts(data_dir):
