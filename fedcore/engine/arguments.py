@@ -14,7 +14,7 @@ from fedcore.clients import ClientData, ClientId, Roster, as_client_data, is_loa
 from fedcore.compression import TopK
 from fedcore.compression.lossy import Lossy
 from fedcore.errors import InvalidInput, UnsoundMix
-from fedcore.ports.executor import WorkerConfig
+from fedcore.ports.executor import ChecksDevice, WorkerConfig
 from fedcore.ports.plan import ArrivalScheduler, Mechanism, Plan
 from fedcore.ports.platform import Mirror
 from fedcore.ports.stage import Capability, capabilities_of
@@ -24,6 +24,7 @@ from fedcore.stores.event_codec import by_name
 from fedcore.subscribers import Subscription
 from fedcore.tasks import FLTask
 from fedcore.tasks.optimizers import with_specs
+from fedcore.weights.devices import is_spread, require_device
 from fedcore.work.examples import is_pair, length_of
 
 T = TypeVar("T")
@@ -168,21 +169,21 @@ def test_timeout(client_timeout: float | None, clients: Any, test_data: Any) -> 
     return client_timeout * max(5, (rows or 1000) / usual)
 
 
-def checked_device(device: str | torch.device | None, model: nn.Module) -> str:
+def checked_device(device: str | torch.device | None, model: nn.Module, executor: object) -> str:
+    places = [tensor.device for tensor in model.parameters()]
     if device is None:
-        own = next((tensor.device for tensor in model.parameters()), torch.device("cpu"))
-        return str(own)
+        return str(places[0]) if places else "cpu"
     try:
         chosen = torch.device(device)
-        count = torch.get_device_module(chosen).device_count()
+        torch.get_device_module(chosen)
     except (RuntimeError, TypeError) as error:
         raise InvalidInput(
             f'device={device!r} is unknown. Use "cpu" or "cuda". ({error})'
         ) from None
-    if (chosen.index or 0) >= count:
-        raise InvalidInput(
-            f'device={device!r} is not available: torch sees {count} of that kind. Use "cpu".'
-        )
+    if chosen.index is None and is_spread(model, chosen):  # One worker, not one for each card.
+        chosen = next(place for place in places if place.type == chosen.type)
+    check = executor.check_device if isinstance(executor, ChecksDevice) else require_device
+    check(str(chosen))
     return str(chosen)
 
 

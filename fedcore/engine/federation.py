@@ -215,7 +215,7 @@ def _checked(given: Federation) -> RunConfig:
         test_data=given.test_data,
         test_timeout=settings.test_timeout
         or arguments.test_timeout(settings.client_timeout, data, given.test_data),
-        device=arguments.checked_device(given.device, model),
+        device=arguments.checked_device(given.device, model, given.executor),
     )
     keeping = several("checkpointing", given.checkpointing, "checkpointing", "KeepLastN(1)")
     tested = arguments.clients_to_test(given.test_clients, setup, roster, test_only)

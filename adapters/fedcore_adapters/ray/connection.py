@@ -42,8 +42,8 @@ def room_for(demand: dict[str, Any], *, at_most: int) -> int:
     needs = {"CPU": demand["num_cpus"], "GPU": demand["num_gpus"], **demand["resources"]}
     needs = {name: amount for name, amount in needs.items() if amount}
     # Ray tells what is free only for the whole cluster, but an actor must fit on one node.
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    when_idle = sum(_fitting(needs, resources, at_most) for resources in nodes)
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    when_idle = sum(_fitting(needs, node["Resources"], at_most) for node in nodes if node["Alive"])
     return max(1, min(when_idle, _fitting(needs, ray.available_resources(), at_most)))
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import pytest
 import ray
+import torch
 from ray.cluster_utils import Cluster
 
 from fedcore import FedcoreError, events, testing
@@ -49,6 +50,13 @@ def test_a_run_with_no_room_says_so_and_leaves_no_connection(cluster):
         seeded.federation(executor=executor).run()
     assert not ray.is_initialized()
     assert signal.getsignal(signal.SIGTERM) is handler
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the node's GPU is to be make-believe")
+def test_a_gpu_is_checked_by_the_worker_and_not_by_the_driver(connected):
+    federation = seeded.federation(executor=RayExecutor(workers=1), device="cuda")
+    with pytest.raises(FedcoreError, match="worker cannot start: device='cuda' is not available"):
+        federation.run()
 
 
 def test_conformance(connected):

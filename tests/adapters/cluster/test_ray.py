@@ -13,7 +13,7 @@ from tests.adapters.cluster import seeded
 def test_on_a_real_cluster(sandbox):
     inner = Path(__file__).with_name("on_ray.py")
     output = sandbox.run(sys.executable, "-m", "pytest", "-p", "no:cacheprovider", inner)
-    assert "3 passed" in output
+    assert "4 passed" in output or "3 passed, 1 skipped" in output
 
 
 def test_worker_processes_give_the_bytes_that_clusters_must():
