@@ -45,7 +45,7 @@ class _AddedTerm(OptimizerStepHook):
                 if not parameter.requires_grad:
                     continue
                 value, gradient = parameter.detach(), parameter.grad
-                added = self._term(name, value).to(value)
+                added = self._term(name, value.to(self.visit.context.device)).to(value)
                 parameter.grad = (
                     torch.zeros_like(value) if gradient is None else gradient.to_dense()
                 )

@@ -5,7 +5,7 @@ trainer then does with it (any optimizer, more clipping, FedProx) is free. What 
 the noise is refused: other batches, other steps, and weights that change in any other way.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -139,7 +139,7 @@ class PrivateDescent(TorchFunctionMode):
         if self._steps == 1 and true:
             whole = {p: gradient.to_dense() for p, gradient in true.items()}
             lost = [g - by_row[p].mean(0) if p in by_row else g for p, g in whole.items()]
-            if sum(g.norm() ** 2 for g in lost) > 1e-3 * sum(g.norm() ** 2 for g in whole.values()):
+            if _squares(lost) > 1e-3 * _squares(whole.values()):
                 notice(
                     "gradient-dropped",
                     "ExampleDP keeps only the gradient that reaches a parameter through a call of "
@@ -155,6 +155,10 @@ class PrivateDescent(TorchFunctionMode):
         )
 
 
+def _squares(gradients: Iterable[Tensor]) -> float:
+    return sum(float(gradient.detach().norm()) ** 2 for gradient in gradients)
+
+
 def _clipped_sum(parameters: list[Tensor], by_row: dict[Tensor, Tensor], clip: float) -> Tensor:
     """Flat, on the CPU. A row whose gradient is not finite counts as zero: rejecting the update
     would show that the row is there."""
@@ -162,16 +166,17 @@ def _clipped_sum(parameters: list[Tensor], by_row: dict[Tensor, Tensor], clip: f
     rows = {p: by_row[p].reshape(-1, p.numel()).to(dtype) for p in parameters if p in by_row}
     sums = {}
     if rows:
-        norms = torch.stack([each.norm(dim=1) for each in rows.values()]).norm(dim=0)
+        first = parameters[0].device  # A model may be spread over several cards.
+        norms = torch.stack([each.norm(dim=1).to(first) for each in rows.values()]).norm(dim=0)
         if not (finite := norms.isfinite()).all():
             notice(
                 "row-not-finite",
                 "ExampleDP left out rows whose gradient was NaN or infinite. Check the data for "
                 "NaN, and lower the learning rate.",
             )
-            norms, rows = norms[finite], {p: each[finite] for p, each in rows.items()}
+            norms, rows = norms[finite], {p: each[finite.cpu()] for p, each in rows.items()}
         factors = (clip / (norms * (1 + 1e-5))).clamp(max=1)  # The margin is for rounding.
-        sums = {p: (factors @ each).cpu() for p, each in rows.items()}
+        sums = {p: (factors.to(each.device) @ each).cpu() for p, each in rows.items()}
     zeros = {p: torch.zeros(p.numel(), dtype=dtype) for p in parameters if p not in sums}
     return torch.cat([sums[p] if p in sums else zeros[p] for p in parameters])
 
