@@ -22,7 +22,7 @@ from fedcore.harness.arguments import as_list, call, located
 from fedcore.harness.dataset import load_data
 from fedcore.harness.experiment import Experiment
 from fedcore.harness.history import SERVED, Measure, has_started
-from fedcore.harness.provenance import CheckedStorage, Provenance, with_fast
+from fedcore.harness.provenance import CheckedStorage, Provenance, data_as_begun, with_fast
 from fedcore.harness.registry import PartSpec, build, is_reference, resolve
 from fedcore.ports.executor import Executor
 from fedcore.ports.platform import Platform
@@ -55,6 +55,7 @@ def federation(
     """
     experiment = with_fast(experiment, None if run_dir is None else Path(run_dir), if_new=False)
     data = load_data(experiment) if data is None else data
+    data = data if run_dir is None else data_as_begun(experiment, data, Path(run_dir))
     if experiment.schema is not None and not isinstance(data.preprocessing.inputs, MappedColumns):
         raise InvalidInput(
             "With a schema the rows are at real sites, so it is for `fedcore serve`. To run "

@@ -1,7 +1,9 @@
 """What a run folder remembers of the experiment that made it."""
 
 import hashlib
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,11 @@ import msgspec
 from msgspec import Struct, structs
 
 from fedcore import open_run
-from fedcore.data import FederatedData
+from fedcore.data import FederatedData, Preprocessing
 from fedcore.engine.arguments import mirror
-from fedcore.errors import RunDamaged, RunMismatch
+from fedcore.errors import FedcoreWarning, InvalidInput, RunDamaged, RunMismatch
 from fedcore.formats import decode_versioned
-from fedcore.harness.dataset import fingerprint
+from fedcore.harness.dataset import fingerprint, load_data
 from fedcore.harness.experiment import HIDDEN, Experiment, flattened
 from fedcore.harness.history import has_started
 from fedcore.harness.registry import names_code
@@ -144,3 +146,31 @@ def with_fast(experiment: Experiment, run_dir: Path | None, *, if_new: bool) -> 
     else:
         fast = if_new
     return structs.replace(experiment, task={**task, "fast": True}) if fast else experiment
+
+
+def data_as_begun(experiment: Experiment, data: FederatedData, run_dir: Path) -> FederatedData:
+    """Where this release would fit other preprocessing to the same files, a run keeps its own."""
+    earlier, now = Provenance.of_run(run_dir), Provenance.of(experiment, data)
+    if earlier is None or earlier.data == now.data or not data.clients:
+        return data
+    if _how_read(earlier) != _how_read(now):
+        return data
+    with open_run(run_dir) as store:
+        stored = Preprocessing.from_json(store.assets()[PREPROCESSING].decode())
+    with suppress(InvalidInput):
+        again = load_data(
+            structs.replace(experiment, data=experiment.data | {"preprocessing": stored})
+        )
+        if fingerprint(again) == earlier.data:
+            message = (
+                f"{run_dir} goes on with the preprocessing that it began with. A new run would "
+                "read this data otherwise, such as without its identifiers."
+            )
+            warnings.warn(FedcoreWarning(message, "preprocessing-kept"), stacklevel=1)
+            return again
+    return data
+
+
+def _how_read(provenance: Provenance) -> dict[str, Any]:
+    table = provenance.experiment.get("data", {})
+    return {key: value for key, value in table.items() if key not in ("source", "test")}

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from fedcore import events
+from fedcore.errors import FedcoreWarning, RunMismatch
+from fedcore.harness import Experiment, federation
 from tests.compatibility import deployment, programs
 
 ROOT = Path(__file__).parents[2]
@@ -68,3 +71,21 @@ def test_these_sites_complete_a_run_of_the_released_coordinator(name, old_coordi
     url = old_coordinator.stdout.readline().strip()
     assert deployment.join_all(url, programs.SERVED[name]()) == {expected}
     assert old_coordinator.stdout.readline().strip() == expected
+
+
+def test_a_run_goes_on_with_the_identifiers_and_codes_that_it_began_with(release, tmp_path):
+    rows = (f"{7000 + n},{n * 37 % 50},250.{'1' + '0' * (n % 2)},{n % 3 % 2}" for n in range(120))
+    (tmp_path / "rows.csv").write_text("\n".join(["patient_id,age,icd9,ill", *rows]))
+    table = {"data": {"source": "rows.csv", "label": "ill"}, "workers": 0, "folder": str(tmp_path)}
+    program = (
+        "from fedcore.harness import Experiment, federation\n"
+        f"federation(Experiment.of({table | {'rounds': 1}}), run_dir='run').run()"
+    )
+    variables = os.environ | {"PYTHONPATH": f"{release}{os.pathsep}{release / 'adapters'}"}
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=variables, check=True)
+    with pytest.warns(FedcoreWarning, match="preprocessing that it began with"):
+        result = federation(Experiment.of(table | {"rounds": 2}), run_dir=tmp_path / "run").run()
+    assert [start.round for start in result.store.events(events.RunStarted)] == [0, 1]
+    other = table | {"rounds": 3, "data": table["data"] | {"ignore": ["age"]}}
+    with pytest.raises(RunMismatch, match="other data"):
+        federation(Experiment.of(other), run_dir=tmp_path / "run")
