@@ -175,7 +175,8 @@ class Cox(Regression[CoxFit], frozen=True):
 
 
 def _risks(rows: ModelRows, point: Floats) -> Floats:
-    return np.exp((rows.x @ point).clip(-_LARGEST_LOG_RISK, _LARGEST_LOG_RISK))
+    risks: Floats = np.exp((rows.x @ point).clip(-_LARGEST_LOG_RISK, _LARGEST_LOG_RISK))
+    return risks
 
 
 def _time_sums(rows: ModelRows, point: Floats, times: Floats) -> Sums:
