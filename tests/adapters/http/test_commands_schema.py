@@ -399,6 +399,6 @@ def test_the_four_hospitals_match_their_simulation_and_account_for_every_byte(da
     files = sorted((data_dir / "heart-disease").glob("processed.*.data"))
     (folder / "trial").mkdir()
     found = trial(files, folder / "trial", rounds=10, seed=0)
-    # One patient is 0.54 points here; the benchmark takes the mean of ten seeds.
+    # One patient is 0.54 points; the benchmark takes the mean of ten seeds.
     assert found.served == pytest.approx(found.simulated, abs=1.7)
     assert (found.received > 10_000, found.unaccounted) == (True, 0)
