@@ -95,7 +95,7 @@ def assert_close(found, expected, tolerance=1e-7):
         (linear.GammaRegressor(max_iter=2), measured),
         (linear.HuberRegressor(max_iter=3), measured),
     ],
-    ids=repr,
+    ids=lambda each: type(each).__name__,
 )
 def test_a_linear_model_gives_fedavg_by_hand(estimator, rows):
     clients = [rows(size) for size in SIZES]
