@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from inspect import isclass, isroutine, signature
+from inspect import isclass, isroutine
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from fedcore.events import RunStarted
 from fedcore.formats import identifier_of
 from fedcore.ports.plan import ENDLESS, Plan
 from fedcore.ports.stage import Stage
+from fedcore.settings.signatures import signature_of
 from fedcore.weights import weights_sha256
 from fedcore.weights.modules import layout_of
 
@@ -120,7 +121,7 @@ def _fields(value: Any, defaults: bool) -> Mapping[str, Any]:
 
 
 def _is_default(kind: type, name: str, value: Any) -> bool:
-    parameter = signature(kind).parameters.get(name)
+    parameter = signature_of(kind).parameters.get(name)
     if parameter is None or parameter.default is parameter.empty:
         return False
     if repr(parameter.default) == "<factory>":  # How msgspec shows an empty list, dict or set.

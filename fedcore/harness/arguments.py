@@ -1,6 +1,5 @@
 """Calling a constructor with a table from an experiment file, checked against its signature."""
 
-import inspect
 import re
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,6 +12,7 @@ import msgspec
 
 from fedcore.errors import InvalidInput
 from fedcore.settings.checks import did_you_mean
+from fedcore.settings.signatures import signature_of
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ def call(
     `spelled` gives the keys of parameters that cannot go by their own names.
     """
     try:
-        signature = inspect.signature(function)
+        signature = signature_of(function)
     except ValueError:  # Not written in Python, so it must speak for itself.
         return function(**table)
     everything = signature.parameters.values()

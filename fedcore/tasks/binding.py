@@ -11,6 +11,7 @@ from torch import nn
 from fedcore.clients import ClientData
 from fedcore.errors import InvalidInput
 from fedcore.ports.model import Binding, BindsModel
+from fedcore.settings.signatures import signature_of
 from fedcore.tasks.signature import name_of
 from fedcore.tasks.task import FLTask
 from fedcore.weights.modules import without_parallelism
@@ -49,7 +50,7 @@ def _built(build: Callable[[], Any], seed: int) -> Any:
     """The same for the same seed, and without a trace in the host's generators."""
     title = f"{name_of(build)}()"
     try:
-        inspect.signature(build).bind()
+        signature_of(build).bind()
     except TypeError as error:
         raise InvalidInput(
             f"model= cannot call {title}: {error}. Pass the model itself, or a function without "

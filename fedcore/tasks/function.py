@@ -17,6 +17,7 @@ from fedcore.context import Context
 from fedcore.errors import InvalidInput, InvalidReturnType
 from fedcore.ports.model import as_given
 from fedcore.results import TrainResult
+from fedcore.settings.signatures import signature_of
 from fedcore.tasks.loaders import as_loader, columns_of, rows_of
 from fedcore.tasks.optimizers import OptimizerSpec, with_specs
 from fedcore.tasks.plain import PlainSpec, looks_like_accuracy, plain_spec
@@ -34,7 +35,7 @@ class UserFunction:
         self.spec = spec
         self.title = f"{name_of(function)}()"
         self._data = data
-        parameters = inspect.signature(function).parameters.values()
+        parameters = signature_of(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.filled = {spec.net_parameter, spec.context_parameter, *data} - {None}
         self.extras = {p.name: p.default is p.empty for p in named if p.name not in self.filled}
@@ -129,7 +130,7 @@ class PlainFunction(UserFunction):
             del self.extras[spec.targets_param]
         if "device" in self.extras:
             self.extras["device"] = False
-            device = inspect.signature(function).parameters["device"]
+            device = signature_of(function).parameters["device"]
             self._device_by_name = device.annotation in (str, "str") or type(device.default) is str
         self._misnames = not trains and looks_like_accuracy(function)
 

@@ -1,6 +1,5 @@
 """An optimizer that the user made over their own model, for a trainer that gets a copy of it."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fedcore.errors import InvalidTask
+from fedcore.settings.signatures import signature_of
 from fedcore.weights.modules import named_tensors
 
 
@@ -49,7 +49,7 @@ def _portable(key: str, value: Any, model: nn.Module) -> Any:
             f"{key!r} also optimizes parameters outside the model, which would not be federated. "
             "Put all of them in one module, such as an nn.ModuleDict."
         )
-    accepted = inspect.signature(type(optimizer)).parameters
+    accepted = signature_of(type(optimizer)).parameters
     return OptimizerSpec(
         type(optimizer),
         {name: default for name, default in optimizer.defaults.items() if name in accepted},

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedcore.errors import InvalidTask, MissingDataParam, MissingNetParam
+from fedcore.settings.signatures import signature_of
 from fedcore.tasks.annotations import lineage
 from fedcore.tasks.signature import (
     Spec,
@@ -44,7 +45,7 @@ def plain_spec(function: Callable[..., Any], *, trains: bool) -> PlainSpec:
     if inspect.isgeneratorfunction(function):
         raise InvalidTask(f"{title} yields, so a call would run none of it. Return its result.")
     advice = f"Its parameters are: {', '.join(free) or 'none'}."
-    parameters = inspect.signature(function).parameters
+    parameters = signature_of(function).parameters
     named = (n for n in ("context", "ctx") if n in free and not free[n])
     context = context_among(free) or next(named, None)
     # What has a default is a setting, unless nothing else could be meant.

@@ -11,6 +11,7 @@ from torch import nn
 from fedcore.context import Context
 from fedcore.errors import InvalidReturnType, InvalidTask, MissingDataParam, MissingNetParam
 from fedcore.results import TestResult, TrainResult
+from fedcore.settings.signatures import signature_of
 from fedcore.tasks.annotations import Leaf, leaves, lineage, scope_of
 
 Wants = Literal["loader", "dataset", "either", "anything"]
@@ -83,7 +84,7 @@ def context_among(free: Mapping[str, list[Leaf]]) -> str | None:
 def _named(function: Callable[..., Any]) -> list[inspect.Parameter]:
     return [
         parameter
-        for place, parameter in enumerate(inspect.signature(function).parameters.values())
+        for place, parameter in enumerate(signature_of(function).parameters.values())
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         and not (place == 0 and parameter.name in ("self", "cls"))
     ]
@@ -95,7 +96,7 @@ def _read(
     if not callable(function):
         raise InvalidTask(f"Only a function can be federated, not a {type(function).__name__}.")
     signature, scope, title = (
-        inspect.signature(function),
+        signature_of(function),
         scope_of(function, caller),
         name_of(function),
     )

@@ -1,6 +1,5 @@
 """Steps of gradient descent, with or without a `torch.optim` optimizer."""
 
-import inspect
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from fedcore.context import Context
 from fedcore.errors import InvalidInput, InvalidTask
 from fedcore.ports.plan import ENDLESS
 from fedcore.settings.checks import did_you_mean
+from fedcore.settings.signatures import signature_of
 from fedcore.weights.torch_private import foreach_add, foreach_add_, optimizers_are_watched
 
 DECAYS: dict[str, Callable[[float], float]] = {
@@ -105,7 +105,7 @@ class Optimization:
                 f"optimizer gave a {type(self._optimizer).__name__}. Pass a class of torch.optim, "
                 "or a function from the parameters to an optimizer."
             )
-        closure = inspect.signature(self._optimizer.step).parameters.get("closure")
+        closure = signature_of(self._optimizer.step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is closure.empty
         self._decay = DECAYS[schedule] if isinstance(schedule, str) else None
         self._scheduler = _scheduler(schedule, self._optimizer) if callable(schedule) else None

@@ -16,6 +16,7 @@ from torch.nn.utils import parametrize
 
 from fedcore.errors import InvalidInput
 from fedcore.ports.jobs import Broadcast
+from fedcore.settings.signatures import signature_of
 from fedcore.weights import torch_private
 from fedcore.work import gradient_hooks
 from fedcore.work.locks import ProcessLock
@@ -53,7 +54,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return object.__new__, (kind,), state, None, None, torch_private.parametrize_again
         if isinstance(obj, nn.Parameter) and (hooks := gradient_hooks.travelling(obj)):
             return *obj.__reduce_ex__(5)[:2], hooks, None, None, gradient_hooks.register
-        return super().reducer_override(obj)
+        try:
+            return super().reducer_override(obj)
+        except NameError:  # Python 3.14 evaluates annotations when cloudpickle reads them.
+            if not isinstance(obj, FunctionType):
+                raise
+            return super().reducer_override(_with_annotations_as_text(obj))
 
     def send(self, what: str, value: Any) -> None:
         with _REGISTRY_LOCK:
@@ -68,6 +74,18 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             finally:
                 while self._by_value:
                     cloudpickle.unregister_pickle_by_value(self._by_value.pop())
+
+
+def _with_annotations_as_text(function: FunctionType) -> FunctionType:
+    code, defaults = function.__code__, function.__defaults__
+    twin = FunctionType(code, function.__globals__, None, defaults, function.__closure__)
+    for name in ("__name__", "__qualname__", "__module__", "__doc__", "__kwdefaults__", "__dict__"):
+        setattr(twin, name, getattr(function, name))
+    signature = signature_of(function)
+    found = {name: each.annotation for name, each in signature.parameters.items()}
+    found["return"] = signature.return_annotation
+    twin.__annotations__ = {k: text for k, text in found.items() if text is not signature.empty}
+    return twin
 
 
 def dumps(what: str, value: Any) -> bytes:
