@@ -59,7 +59,7 @@ def open_storage(
     path, run_id = run_config.folder, ""
     with ExitStack() as stack:
         if path is not None:
-            stack.enter_context(folder.locked(path))
+            lease = stack.enter_context(folder.locked(path))
             if run_config.mirror is not None:
                 run_config.mirror.restore(path)
             run_id = folder.claim(path)
@@ -72,7 +72,9 @@ def open_storage(
         log = EventLog(database, announce)
         stack.callback(log.close)
         checkpoints = path and guarded.checkpoint_folder(path, run_id)
-        watch = stack.enter_context(closing(FolderWatch(path, run_id, database))) if path else None
+        watch = None
+        if path is not None:
+            watch = stack.enter_context(closing(FolderWatch(path, run_id, database, lease)))
         committer = RoundCommitter(database, files, log, checkpoints)
         yield RunStorage(store, files, log, committer, run_id, watch)
 

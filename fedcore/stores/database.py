@@ -1,10 +1,9 @@
 """The SQLite database behind the log: its tables, and one connection that threads share."""
 
-import os
 import sqlite3
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import xxhash
 
 from fedcore.errors import RunDamaged
+from fedcore.stores import side_files
 
 # `events` is only ever appended to. The other tables say what follows from it, and change in the
 # same transactions.
@@ -45,13 +45,19 @@ class Database:
     def __init__(self, path: Path | None, *, writable: bool = False) -> None:
         """Without a path it is in memory. A reader connects on its first query."""
         self.lock = threading.RLock()
+        self.before_write: Callable[[], None] = lambda: None
+        """It may raise, to refuse a transaction."""
         self._path = path
+        self._sealed: side_files.Stamp | None = None
         self._connection: sqlite3.Connection | None = None
         if writable:
+            if path is not None:
+                side_files.remove_foreign(path)
             with self._damage_named():
                 connection = self._connect(str(path or ":memory:"))
                 connection.execute("PRAGMA journal_mode = WAL")
                 connection.execute("PRAGMA synchronous = FULL")
+                connection.execute("PRAGMA fullfsync = ON")  # For macOS: see `disk.sync`.
                 # A small write-ahead log, since on a full disk it cannot be folded in to make room.
                 connection.execute("PRAGMA wal_autocheckpoint = 256")
                 connection.execute("PRAGMA journal_size_limit = 2097152")
@@ -59,7 +65,16 @@ class Database:
 
     def rows(self, query: str, *arguments: Any) -> list[Any]:
         with self.lock, self._damage_named():
-            return (self._connection or self._connect_reader()).execute(query, arguments).fetchall()
+            while True:
+                try:
+                    connection = self._connection or self._connect_reader()
+                    found = connection.execute(query, arguments).fetchall()
+                    if not self._was_unsealed():
+                        return found
+                except sqlite3.DatabaseError:
+                    if not self._was_unsealed():
+                        raise
+                self.close()
 
     def value(self, query: str, *arguments: Any) -> Any:
         rows = self.rows(query, *arguments)
@@ -70,6 +85,7 @@ class Database:
         """All of it is durable on leaving, or none of it happened."""
         with self.lock, self._damage_named():
             assert self._connection is not None
+            self.before_write()
             self._connection.execute("BEGIN IMMEDIATE")
             with self._connection:
                 yield self._connection
@@ -84,17 +100,21 @@ class Database:
         with self.lock:
             if self._path is not None and self._connection is not None:
                 self._close()
-                self._connection = None
+                self._connection = self._sealed = None
+
+    def _was_unsealed(self) -> bool:
+        """A sealed log is read without locks, so what was read is void if a writer has come."""
+        if self._sealed is None or self._path is None or not self._path.exists():
+            return False
+        return side_files.stamp_if_sealed(self._path) != self._sealed
 
     def _connect_reader(self) -> sqlite3.Connection:
         assert self._path is not None
-        # Where SQLite cannot make its side files, it can still read a log that was closed.
-        sealed = (
-            not os.access(self._path.parent, os.W_OK) and not Path(f"{self._path}-wal").exists()
-        )
         if not self._path.exists():
             return self._connect_empty()
-        connection = self._connect(self._path.as_uri() + ("?immutable=1" if sealed else "?mode=ro"))
+        self._sealed = side_files.stamp_if_sealed(self._path)
+        mode = "immutable=1" if self._sealed else "mode=ro"
+        connection = self._connect(f"{self._path.as_uri()}?{mode}")
         if connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'events'").fetchone():
             return connection
         self.close()

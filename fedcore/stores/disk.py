@@ -1,8 +1,10 @@
 """Files that survive a power cut. Every write of a run folder but the log's goes through here."""
 
+import errno
 import hashlib
 import os
 import shutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -32,7 +34,7 @@ def write(path: Path, fill: Callable[[BinaryIO], object]) -> Written:
         with path.open("wb") as file:
             fill(cast(BinaryIO, digesting := _Digesting(file)))
             file.flush()
-            os.fsync(file.fileno())
+            sync(file.fileno())
             return Written(file.tell(), digesting.hash.hexdigest())
     except OSError:
         path.unlink(missing_ok=True)  # On a full disk, the log needs this room to say so.
@@ -64,11 +66,25 @@ def make_folder(path: Path) -> None:
         sync_folder(path.parent)
 
 
+def sync(descriptor: int) -> None:
+    """Return once all that was written to the open file would survive a power cut."""
+    if sys.platform == "darwin":  # Its fsync leaves the data in the drive's cache.
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:  # Network shares and some other file systems lack the call.
+            if error.errno not in (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL):
+                raise
+    os.fsync(descriptor)
+
+
 def sync_folder(path: Path) -> None:
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync(descriptor)
         finally:
             os.close(descriptor)
 

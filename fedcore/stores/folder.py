@@ -1,9 +1,10 @@
 """The run folder: telling one from any other folder, and keeping it to one writer."""
 
-import os
+import errno
+import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import filelock
@@ -12,6 +13,7 @@ from msgspec import MsgspecError, Struct, json
 from fedcore.errors import InvalidInput, NewerFormat, RunDamaged, RunLocked
 from fedcore.formats import decode_versioned
 from fedcore.stores import disk
+from fedcore.stores.lease import LEASE, Lease, is_held
 
 FORMAT = 1
 MARKER = "fedcore-run.json"
@@ -20,7 +22,7 @@ LOG = "log.sqlite"
 
 # What an empty folder may hold: the remains of a first start that was cut short, and what file
 # systems and file managers put there.
-_HARMLESS = {LOCK, MARKER + ".partial", "lost+found", ".DS_Store", "Thumbs.db"}
+_HARMLESS = {LOCK, LEASE, MARKER + ".partial", "lost+found", ".DS_Store", "Thumbs.db"}
 
 
 class _Marker(Struct, frozen=True):
@@ -44,7 +46,7 @@ def run_id(folder: Path) -> str | None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[Lease]:
     """Hold the folder as its only writer. It is made if need be, but never taken from others."""
     if folder.exists() and not folder.is_dir():
         raise InvalidInput(f"run_dir {folder} is a file. Name a new or empty folder.")
@@ -55,21 +57,36 @@ def locked(folder: Path) -> Iterator[None]:
                 f"{folder} is not a run folder, and is not empty: it holds {strangers[0]!r}. "
                 "Name a new or empty folder."
             )
+    with ExitStack() as stack:
+        try:
+            disk.make_folder(folder)
+            lease = Lease(folder, locked=_lock(folder, stack))
+        except (PermissionError, FileExistsError, NotADirectoryError) as error:
+            raise InvalidInput(
+                f"run_dir {folder} cannot be written: {error}. Name another."
+            ) from None
+        stack.callback(lease.close)
+        yield lease
+
+
+def _lock(folder: Path, stack: ExitStack) -> bool:
+    """False on a file system that has no locks."""
     lock = filelock.FileLock(folder / LOCK, thread_local=False)
     try:
-        disk.make_folder(folder)
         lock.acquire(timeout=0.3)  # Long enough to outwait `has_writer`.
     except filelock.Timeout:
         raise RunLocked(
             f"Another run is writing to {folder}, and holds its lock. "
             "Wait for it or stop it, or name another run_dir."
         ) from None
-    except (PermissionError, FileExistsError, NotADirectoryError) as error:
-        raise InvalidInput(f"run_dir {folder} cannot be written: {error}. Name another.") from None
-    try:
-        yield
-    finally:
-        lock.release()
+    except NotImplementedError:
+        return False
+    except OSError as error:
+        if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            return False
+        raise
+    stack.callback(lock.release)
+    return True
 
 
 def claim(folder: Path, id: str | None = None) -> str:
@@ -82,10 +99,25 @@ def claim(folder: Path, id: str | None = None) -> str:
 
 
 def has_writer(folder: Path) -> bool:
-    if not (folder / LOCK).exists() or not os.access(folder, os.W_OK):
-        return False
     try:
-        with filelock.FileLock(folder / LOCK, timeout=0):
-            return False
-    except filelock.Timeout:
-        return True
+        return _is_locked(folder / LOCK) or is_held(folder, locks_work=True)
+    except FileNotFoundError:
+        return is_held(folder, locks_work=True)
+    except OSError:
+        return is_held(folder, locks_work=False)
+
+
+def _is_locked(path: Path) -> bool:
+    """The file is only read, so that any user can ask, and none leaves a file of their own."""
+    with path.open("rb") as file:
+        try:
+            if sys.platform == "win32":
+                filelock.FileLock(path).acquire(timeout=0).lock.release()
+            else:
+                import fcntl
+
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_UN)  # A fork meanwhile would keep it past the close.
+        except (BlockingIOError, filelock.Timeout):
+            return True
+    return False

@@ -1,4 +1,4 @@
-"""Noticing that a run's folder was moved or deleted under it, before anything is written there."""
+"""Noticing that a run's folder was moved, deleted or taken over, before writing there."""
 
 import os
 import shutil
@@ -11,12 +11,13 @@ from typing import BinaryIO
 from fedcore.errors import RunFailed
 from fedcore.stores import disk, folder
 from fedcore.stores.database import Database
+from fedcore.stores.lease import Lease
 
 
 class FolderWatch:
     """It keeps the last completed round's files open, so that they outlast a deletion."""
 
-    def __init__(self, root: Path, run_id: str, database: Database) -> None:
+    def __init__(self, root: Path, run_id: str, database: Database, lease: Lease) -> None:
         self._root = root
         self._run_id = run_id
         self._database = database
@@ -25,6 +26,8 @@ class FolderWatch:
         self._held: dict[str, BinaryIO] = {}
         self._open = ExitStack()
         self._problem = ""
+        self._lease = lease
+        database.before_write = self._check_lease
 
     def hold(self, round: int) -> None:
         query = "SELECT path FROM files WHERE role IN ('weights', 'server') AND round = ?"
@@ -43,6 +46,10 @@ class FolderWatch:
     def close(self) -> None:
         self._open.close()
         self._marker.close()
+
+    def _check_lease(self) -> None:
+        if self._is_there(folder.LOG, self._log):  # Otherwise the lease there is another folder's.
+            self._lease.check()
 
     def _is_there(self, name: str, original: os.stat_result) -> bool:
         with suppress(OSError):
