@@ -52,6 +52,7 @@ class Ledger:
 
     def _locked(self, database: sqlite3.Connection) -> dict[str, Account]:
         database.execute("PRAGMA synchronous = EXTRA")
+        database.execute("PRAGMA fullfsync = ON")  # On macOS, fsync stops at the drive's cache.
         database.execute("BEGIN IMMEDIATE")
         ((version,),) = database.execute("PRAGMA user_version")
         if version > _FORMAT:

@@ -15,6 +15,8 @@ from fedcore_adapters.http.tls import SITE_URI
 
 _AUTHORITY_DAYS = 3650
 _CLOCK_SKEW = timedelta(days=1)
+_APPLE_DAYS = 825
+"""Apple's systems refuse a server's certificate that is valid for longer, from first to last."""
 
 
 class Authority:
@@ -71,7 +73,9 @@ class Authority:
 def _draft(
     subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, days: int, signs: bool
 ) -> x509.CertificateBuilder:
-    now = datetime.now(UTC)
+    start, span = datetime.now(UTC) - _CLOCK_SKEW, timedelta(days=days) + _CLOCK_SKEW
+    if days <= _APPLE_DAYS:  # Both ends count, hence the second.
+        span = min(span, timedelta(days=_APPLE_DAYS, seconds=-1))
     usage = x509.KeyUsage(
         digital_signature=True,
         key_cert_sign=signs,
@@ -89,8 +93,8 @@ def _draft(
         .issuer_name(issuer)
         .public_key(key.public_key())
         .serial_number(x509.random_serial_number())
-        .not_valid_before(now - _CLOCK_SKEW)
-        .not_valid_after(now + timedelta(days=days))
+        .not_valid_before(start)
+        .not_valid_after(start + span)
         .add_extension(x509.BasicConstraints(signs, 0 if signs else None), critical=True)
         .add_extension(usage, critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)

@@ -22,6 +22,7 @@ from msgspec import json, structs
 
 from fedcore.errors import InvalidInput
 from fedcore.settings import whole_number
+from fedcore.stores import sync_file
 from fedcore_adapters.http.authority import Authority
 from fedcore_adapters.http.tls import Bundle, read_text
 from fedcore_adapters.http.tokens import TokenFile, digest_of
@@ -107,7 +108,7 @@ class Credentials:
             with os.fdopen(descriptor, "wb") as file:
                 file.write(text.encode())
                 file.flush()
-                os.fsync(descriptor)
+                sync_file(descriptor)
             Path(partial).replace(path)
         return list(files)
 

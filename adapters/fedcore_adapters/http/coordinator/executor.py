@@ -14,7 +14,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fedcore.clients import ClientId
 from fedcore.errors import InvalidInput
-from fedcore.executors import Processes
 from fedcore.ports.executor import ClusterInfo, Executor, WorkerConfig
 from fedcore.settings import number
 from fedcore_adapters.http.coordinator.auth import CALLER, AuthMiddleware
@@ -24,6 +23,7 @@ from fedcore_adapters.http.coordinator.routes import SiteRoutes
 from fedcore_adapters.http.coordinator.session import CoordinatorConfig, SiteSession
 from fedcore_adapters.http.coordinator.token_store import TokenStore
 from fedcore_adapters.http.limits import Limits
+from fedcore_adapters.http.local import one_worker
 from fedcore_adapters.http.protocol import RequestRejected, RunEnded, Status
 
 _FAILURE_NOTICE_SECONDS = 0.8
@@ -40,7 +40,7 @@ class Coordinator:
     wait: seconds to stand still once all sites are gone before the run fails; None is for ever.
     heartbeat: the most seconds that a site's connection is idle.
     insecure: allow plain HTTP on an address that is not loopback.
-    executor: runs the central test; the default is one worker process.
+    executor: runs the central test; the default is one worker process, or on Windows this one.
     spool_dir: where large transfers wait; the default is the system's temporary folder.
     """
 
@@ -134,7 +134,7 @@ class Coordinator:
             central = None
             if setup.test_data is not None:
                 alone = structs.replace(setup, clients={}), structs.replace(venue, cohort=1)
-                central = stack.enter_context((self._executor or Processes(1)).open(*alone))
+                central = stack.enter_context((self._executor or one_worker()).open(*alone))
             session = SiteSession(self._config, setup, venue, central, description)
             stack.callback(session.close)
             stack.callback(self._registry.close, session)

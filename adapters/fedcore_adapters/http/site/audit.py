@@ -5,7 +5,6 @@ that key. A small file beside the log holds the last entry's number, so that a l
 """
 
 import hashlib
-import os
 import re
 import threading
 from collections import Counter
@@ -19,7 +18,7 @@ from msgspec import MsgspecError, Struct, json
 
 from fedcore.errors import InvalidInput, RunDamaged, RunFailed
 from fedcore.formats import decode_versioned
-from fedcore.stores import replace_file
+from fedcore.stores import replace_file, sync_file
 
 LOG = "audit.jsonl"
 _COUNT = "audit.count"
@@ -130,7 +129,7 @@ class AuditLog:
                     file.truncate(file.seek(reader.offset))
                     file.write(b'{"hash":"%s",%s\n' % (_digest(body).encode(), body[1:]))
                     file.flush()
-                    os.fsync(file.fileno())
+                    sync_file(file.fileno())
                 self._catch_up(reader)
                 reader.path.with_name(_COUNT).write_text(str(reader.count), encoding="ascii")
         except OSError as error:

@@ -10,11 +10,11 @@ import httpx
 from anyio import to_thread
 
 from fedcore.errors import InvalidInput
-from fedcore.executors import Processes
 from fedcore.ports.executor import Executor
 from fedcore.ports.stage import Stage
 from fedcore.settings import number, whole_number
 from fedcore_adapters.http.addresses import is_loopback
+from fedcore_adapters.http.local import one_worker
 from fedcore_adapters.http.site.audit import AuditLog
 from fedcore_adapters.http.site.client import Participation, SiteClient
 from fedcore_adapters.http.site.offer import (
@@ -77,7 +77,7 @@ async def join(
     state_dir: keeps the audit log, the privacy ledger and the client's state across restarts.
     stages: classes of your own that the run's strategy uses.
     approve: sees the stages that would run here, with their settings, and may decline.
-    executor: runs the trainer; the default is one worker process.
+    executor: runs the trainer; the default is one worker process, or on Windows this one.
     patience: seconds without an answer after which to give up; None is never. With
         `standing=True` the site gives up that run alone.
     proxy: the default follows HTTPS_PROXY and NO_PROXY.
@@ -94,7 +94,7 @@ async def join(
     site = SiteConfig(
         setup=setup_for_offers(setup, {**given, "stages": tuple(stages), "device": device}),
         threads=None if threads is None else whole_number("threads", threads, at_least=1),
-        executor=executor or Processes(1),
+        executor=executor or one_worker(),
         approve=approve,
         state_dir=None if state_dir is None else Path(state_dir),
         spool_dir=None if spool_dir is None else Path(spool_dir),
