@@ -50,7 +50,7 @@ class Sandbox:
             **_SETTINGS,
             "HOME": str(home),
             "RAY_TMPDIR": str(home),
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": f"{ROOT}:{ROOT / 'adapters'}",
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:{_SYSTEM_PATH}",
         }
         spaces = {"net": "net", "mount": "mnt", "uts": "uts", "pid": "pid_for_children"}

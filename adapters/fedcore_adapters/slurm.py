@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from itertools import product
+from pathlib import Path
 from typing import ClassVar
 
 from fedcore.errors import InvalidInput
@@ -45,8 +46,7 @@ class SlurmPlatform(ClusterPlatform):
         """The addresses are in Slurm's usual block order. Ranks meet at the first."""
         # SLURM_NTASKS will not do: it is also set where only one process runs.
         step = count("SLURM_STEP_ID", _FIRST_SPECIAL_STEP, at_most=2**32)
-        in_terminal = "SLURM_PTY_PORT" in os.environ
-        if step >= _FIRST_SPECIAL_STEP or in_terminal or count("SLURM_STEP_NUM_TASKS", 1) < 2:
+        if step >= _FIRST_SPECIAL_STEP or count("SLURM_STEP_NUM_TASKS", 1) < 2 or _in_pty_step():
             return 0, []
         nodes = expand_nodes(variable("SLURM_STEP_NODELIST"))
         tasks = _expand_counts(variable("SLURM_STEP_TASKS_PER_NODE"))
@@ -60,6 +60,20 @@ class SlurmPlatform(ClusterPlatform):
         # Jobs and steps that share a node need different ports, below those that Linux hands out.
         port = 15000 + (count("SLURM_JOB_ID", at_most=2**64) * 101 + step) % 15000
         return count("SLURM_PROCID"), [address(host, port) for host in hosts]
+
+
+def _in_pty_step() -> bool:
+    """Whether this step is an `srun --pty`, whose other tasks are not running this script.
+
+    A step that is started from such a shell inherits its variables. But its tasks get pipes or
+    files, where those of `--pty` get the terminal or /dev/null.
+    """
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    task = Path("/proc", os.environ.get("SLURM_TASK_PID", "self"), "fd")
+    if not os.access(task, os.R_OK):  # As in a container with process ids of its own.
+        task = Path("/dev/fd")
+    return all((task / stream).is_char_device() for stream in ("0", "2"))
 
 
 def expand_nodes(nodelist: str) -> list[str]:

@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -27,15 +29,14 @@ class Rendezvous:
         self._address = venue.addresses[0]
         self._nccl_device = nccl_device
         self._timeout = timedelta(seconds=timeout)
-        # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._prefix = f"fedcore/{attempt}/{next(_RENDEZVOUS_COUNT)}"
+        self._prefix = f"fedcore/{next(_RENDEZVOUS_COUNT)}"
 
     def link(self, peer: int) -> RankLink:
         """Wait for the rank `peer`. Of the two, one is the leader."""
-        side, pair = int(self._rank > 0), f"{self._prefix}/{max(self._rank, peer)}"
+        side, key = int(self._rank > 0), f"{self._prefix}/{max(self._rank, peer)}"
         with self._explained(peer):
             store = _store(self._address, self._rank == 0, self._timeout)
+            pair = _ask(store, key) if side else _answer(store, key, self._timeout)
             gloo = dist.ProcessGroupGloo(_c10d.PrefixStore(pair, store), side, 2, self._timeout)
             bulk = Channel(gloo, 1, peer)
             if self._nccl_device is not None:
@@ -55,6 +56,29 @@ class Rendezvous:
                 "the same script, and that MASTER_PORT is free and GLOO_SOCKET_IFNAME names a "
                 "network that all nodes share."
             ) from error
+
+
+def _ask(store: Any, key: str) -> str:
+    """A follower's part in agreeing on a prefix that is new.
+
+    torchrun's store outlives a restart, and still holds the dead ranks' addresses. Its count of
+    restarts cannot tell them from the living, since each node counts only its own failures.
+    """
+    store.set(key, request := f"{key}/{uuid.uuid4().hex}")
+    prefix: str = store.get(request).decode()
+    store.set(prefix, "agreed")
+    return prefix
+
+
+def _answer(store: Any, key: str, timeout: timedelta) -> str:
+    """The leader's part. The request that it finds may be a dead rank's, which never agrees."""
+    prefix, deadline = f"{key}/{uuid.uuid4().hex}", time.monotonic() + timeout.total_seconds()
+    while not store.check([prefix]):
+        if time.monotonic() > deadline:
+            raise RuntimeError("It did not come.")
+        store.set(store.get(key).decode(), prefix)
+        time.sleep(0.005)
+    return prefix
 
 
 @cache

@@ -15,7 +15,8 @@
 #SBATCH --open-mode=append
 
 # A requeued job keeps its id, and so its run folder. Every node must be able to see the folder.
-srun --kill-on-bad-exit=0 --wait=60 fedcore run "$@" --run-dir "runs/slurm-$SLURM_JOB_ID"
+# Rank 0 still saves and uploads after the others have left, so their exit must not end the step.
+srun --kill-on-bad-exit=0 --wait=0 fedcore run "$@" --run-dir "runs/slurm-$SLURM_JOB_ID"
 status=$?
 
 if [ "$status" -eq 130 ]; then

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from bench.sandbox import finish
 from fedcore import events, open_run, testing
 from fedcore.errors import InvalidInput
 from fedcore.executors import InProcess
@@ -35,6 +36,16 @@ def test_two_torchrun_ranks():
         assert not (box.home / "run-1").exists()
         with open_run(box.home / "run-0") as store:
             check_log(store)
+
+
+def test_ranks_meet_again_when_their_nodes_count_restarts_differently(sandbox):
+    launch = ["--nnodes=2", "--max-restarts=1", "--rdzv-backend=c10d", "--rdzv-endpoint=node01"]
+    for agent in [sandbox.start("torchrun", *launch, HERE / "on_nodes.py") for _ in range(2)]:
+        finish(agent)
+    assert sorted(path.name for path in sandbox.home.glob("met-*")) == [
+        "met-after-0",
+        "met-after-1",
+    ]
 
 
 def check_log(store):

@@ -35,7 +35,6 @@ def termination_log(monkeypatch, tmp_path):
     [
         (BATCH, SlurmPlatform, 0, None),
         ({**STEP, "SLURM_STEP_ID": 0xFFFFFFFA}, SlurmPlatform, 0, None),
-        ({**STEP, "SLURM_PTY_PORT": 9}, SlurmPlatform, 0, None),
         (
             {**STEP, "MASTER_PORT": 9},
             SlurmPlatform,

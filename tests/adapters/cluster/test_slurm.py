@@ -1,7 +1,9 @@
 """Against a real Slurm on one node."""
 
 import json
+import shlex
 import shutil
+import sys
 import time
 from pathlib import Path
 
@@ -30,6 +32,13 @@ class Dawdle:
         if round >= 2 and "SLURM_JOB_ID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ:
             open("under-way", "w").close()
             time.sleep(2)
+"""
+PLACE = """
+import sys
+from fedcore_adapters.slurm import SlurmPlatform
+
+rank, addresses = SlurmPlatform().get_distributed_addresses()
+print(sys.argv[1], rank, len(addresses or "1"), file=open("places", "a"))
 """
 
 
@@ -77,6 +86,33 @@ def test_the_sbatch_script_stops_at_the_warning_and_resumes_exactly(slurm, capsy
     assert 2 <= again.round < 60
     facts = {"slurm_job": job, "slurm_restarts": "1", "host": "node01", "ranks": 2}
     assert facts.items() <= again.context.items()
+
+
+def test_a_terminals_shell_runs_alone_and_a_step_started_from_it_has_ranks(slurm):
+    (slurm.home / "place.py").write_text(PLACE)
+    place = f"{shlex.quote(sys.executable)} place.py"
+    (slurm.home / "typed").write_text(
+        f'test "$SLURM_PROCID" = 0 || exec {place} beside\n'
+        f"{place} shell </dev/null 2>&1 | cat\n"
+        f"srun --wait=0 --overlap --unbuffered --ntasks=2 {place} step\n"
+    )
+    in_terminal = "import pty, sys; pty.spawn(sys.argv[1:])"
+    shell = ["srun", "--ntasks=2", "--wait=0", "--pty", "sh", "typed"]
+    output = slurm.run(sys.executable, "-c", in_terminal, *shell)
+    places = sorted((slurm.home / "places").read_text().splitlines())
+    assert places == ["beside 0 1", "shell 0 1", "step 0 2", "step 1 2"], output
+
+
+def test_the_sbatch_script_lets_rank_0_finish_after_the_others(slurm):
+    """Even where the cluster's own default is to end a step soon after its first task."""
+    (slurm.home / "slow").mkdir()
+    (command := slurm.home / "slow/fedcore").write_text(
+        '#!/bin/sh\ntest "$SLURM_PROCID" = 0 && sleep "$2" && touch uploaded\nexit 0\n'
+    )
+    command.chmod(0o755)
+    script, path = ROOT / "docs/examples/cluster/fedcore.sbatch", slurm.env["PATH"]
+    slurm.run("sbatch", "--wait", script, 4, PATH=f"{command.parent}:{path}")
+    assert (slurm.home / "uploaded").exists()
 
 
 def test_node_lists_expand_as_slurm_expands_them(slurm):
