@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Protocol
 from urllib.parse import urlsplit
@@ -10,8 +11,14 @@ import fsspec
 
 from fedcore.errors import InvalidInput, MissingExtra
 
+_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oss"}
+"""They have no folders, and fsspec's way to make one there is to create the bucket."""
+_DELETES_AT_ONCE = 32
+
 
 class BlobStore(Protocol):
+    def lacks_bucket(self) -> bool: ...
+
     def put(self, folder: str, blobs: Mapping[str, bytes]) -> None: ...
 
     def get(self, folder: str, name: str) -> bytes | None: ...
@@ -43,9 +50,27 @@ class _Files:
         self._files, root = fsspec.core.url_to_fs(url, **{"use_listings_cache": False, **options})
         self._root = root.rstrip("/")
         self._made: set[str] = set()
+        protocols = self._files.protocol
+        names = [protocols] if isinstance(protocols, str) else protocols
+        self._has_objects = not _OBJECT_STORES.isdisjoint(names)
+
+    def lacks_bucket(self) -> bool:
+        """Only if the server says so. Credentials for a prefix may not even ask."""
+        if not self._has_objects:
+            return False
+        bucket = self._root.lstrip("/").partition("/")[0]
+        # Some clients know of an empty bucket only by its listing.
+        for ask in (self._files.info, self._files.ls):
+            with suppress(Exception):
+                try:
+                    ask(bucket)
+                except FileNotFoundError:
+                    continue
+            return False
+        return True
 
     def put(self, folder: str, blobs: Mapping[str, bytes]) -> None:
-        if folder not in self._made:
+        if not self._has_objects and folder not in self._made:
             self._files.makedirs(f"{self._root}/{folder}", exist_ok=True)
             self._made.add(folder)
         self._files.pipe({f"{self._root}/{folder}/{name}": data for name, data in blobs.items()})
@@ -62,9 +87,18 @@ class _Files:
         return []
 
     def delete(self, folder: str, names: Iterable[str]) -> None:
-        for name in names:
-            with suppress(FileNotFoundError):
-                self._files.rm_file(f"{self._root}/{folder}/{name}")
+        paths = [f"{self._root}/{folder}/{name}" for name in names]
+        # Not `rm`: it reads paths as patterns, and some servers deny it to a prefix's credentials.
+        if self._has_objects:
+            with ThreadPoolExecutor(_DELETES_AT_ONCE, "fedcore-delete") as pool:
+                list(pool.map(self._remove, paths))
+        else:
+            for path in paths:
+                self._remove(path)
+
+    def _remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._files.rm_file(path)
 
 
 class _Redis:
@@ -81,6 +115,9 @@ class _Redis:
         timeouts = {"socket_connect_timeout": 5, "socket_timeout": 60}
         self._redis: Any = redis.Redis.from_url(server.geturl(), **{**timeouts, **options})
         self._name = found[2]
+
+    def lacks_bucket(self) -> bool:
+        return False
 
     def put(self, folder: str, blobs: Mapping[str, bytes]) -> None:
         self._redis.hset(f"{self._name}/{folder}", mapping=blobs)

@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from fedcore.errors import FedcoreError, RunDamaged, RunFailed, RunMismatch
+from fedcore.errors import FedcoreError, InvalidInput, RunDamaged, RunFailed, RunMismatch
 from fedcore.settings import number
 from fedcore.stores import RunReader, run_id
 from fedcore_adapters.storage import manifest
@@ -43,6 +43,10 @@ class RemoteStorage:
                 if self._heads() and not has_log:
                     raise RunDamaged(
                         f"{self._place} holds no whole copy of its run. Name another URL."
+                    )
+                if self._bucket.lacks_bucket():
+                    raise InvalidInput(
+                        f"The bucket of {self._place} does not exist. Check its name, or create it."
                     )
                 return
             if run_id(place) not in (None, head.run):

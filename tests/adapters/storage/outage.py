@@ -1,16 +1,20 @@
 """Runs in a sandbox: kill the server during a run, bring it back, and resume from it elsewhere."""
 
+import json
 import shutil
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
+import pytest
 import torch
 
-from fedcore import events
+from fedcore import errors, events
 from fedcore_adapters.storage import RemoteStorage
+from fedcore_adapters.storage.buckets import bucket_at
 from tests.engine.test_resume import stateful
 
 SERVERS = {
@@ -31,8 +35,50 @@ SERVERS = {
         {},
     ),
 }
-USERS = """{"identities": [{"name": "tester", "actions": ["Admin", "Read", "Write", "List"],
-"credentials": [{"accessKey": "tester", "secretKey": "secret"}]}]}"""
+RIGHTS = {
+    "admin": ["Admin", "Read", "Write", "List"],
+    "tester": [f"{action}:runs/first/*" for action in ("Read", "Write", "List")],
+}
+USERS = [
+    {"name": name, "actions": actions, "credentials": [{"accessKey": name, "secretKey": "secret"}]}
+    for name, actions in RIGHTS.items()
+]
+
+
+def make_bucket(options):
+    import s3fs
+
+    files = s3fs.S3FileSystem(**options | {"key": "admin"})
+    for name in ("runs", "empty"):
+        files.makedirs(name, exist_ok=True)
+
+
+def check_requests(options):
+    """A mistyped bucket is refused before any training, and deletes do not wait for each other."""
+    import s3fs
+
+    requests, call = [], s3fs.S3FileSystem._call_s3
+
+    async def noting(self, method, *arguments, **keywords):
+        requests.append(method)
+        answer = await call(self, method, *arguments, **keywords)
+        requests.append("answer")
+        return answer
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(s3fs.S3FileSystem, "_call_s3", noting)
+        mistyped = RemoteStorage("s3://rusn/first", **options | {"key": "admin"})
+        with pytest.raises(errors.InvalidInput, match="bucket of s3://rusn/first does not exist"):
+            stateful(run_dir="c", storage=mistyped).run()
+        assert not {"create_bucket", "put_object"} & set(requests)
+        assert not bucket_at("s3://empty/first", options | {"key": "admin"}).lacks_bucket()
+
+        names, bucket = [str(n) for n in range(20)], bucket_at("s3://runs/first/more", options)
+        bucket.put("blobs", dict.fromkeys(names, b"x"))
+        requests.clear()
+        bucket.delete("blobs", names)
+        assert ("delete_object", "delete_object") in pairwise(requests)
+        assert bucket.names("blobs") == []
 
 
 def main(command, url, options):
@@ -53,10 +99,12 @@ def main(command, url, options):
         return {"lr": 0.1}
 
     Path("data").mkdir()
-    Path("users.json").write_text(USERS)
+    Path("users.json").write_text(json.dumps({"identities": USERS}))
     servers = [start()]
-    for _ in range(400):
+    for _ in range(120):
         with suppress(Exception):
+            if url.startswith("s3"):
+                make_bucket(options)
             storage()._bucket.put("probe", {"up": b"yes"})
             break
         time.sleep(0.5)
@@ -67,6 +115,8 @@ def main(command, url, options):
     shutil.rmtree("a")
     second = stateful(run_dir="b", storage=storage()).run()
     assert second.store.events(limit=len(log)) == log
+    if url.startswith("s3"):
+        check_requests(options)
     print(second.weights_sha256)
 
 
