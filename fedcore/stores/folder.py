@@ -4,7 +4,7 @@ import errno
 import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -73,12 +73,15 @@ def _lock(folder: Path, stack: ExitStack) -> bool:
     """False on a file system that has no locks."""
     lock = filelock.FileLock(folder / LOCK, thread_local=False)
     try:
-        lock.acquire(timeout=0.3)  # Long enough to outwait `has_writer`.
-    except filelock.Timeout:
-        raise RunLocked(
-            f"Another run is writing to {folder}, and holds its lock. "
-            "Wait for it or stop it, or name another run_dir."
-        ) from None
+        try:
+            lock.acquire(timeout=0.3)  # Long enough to outwait `has_writer`.
+        except filelock.Timeout:
+            with suppress(FileNotFoundError):
+                _is_locked(folder / LOCK)  # It raises what filelock 3 takes for a held lock.
+            raise RunLocked(
+                f"Another run is writing to {folder}, and holds its lock. "
+                "Wait for it or stop it, or name another run_dir."
+            ) from None
     except NotImplementedError:
         return False
     except OSError as error:
