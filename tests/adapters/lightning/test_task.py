@@ -66,10 +66,11 @@ class TwoOptimizers(Classifier):
 
     def training_step(self, batch, index):
         for optimizer in self.optimizers():
-            with self.toggled_optimizer(optimizer):
-                optimizer.zero_grad()
-                self.manual_backward(super().training_step(batch, index))
-                optimizer.step()
+            self.toggle_optimizer(optimizer)
+            optimizer.zero_grad()
+            self.manual_backward(super().training_step(batch, index))
+            optimizer.step()
+            self.untoggle_optimizer(optimizer)
 
     def configure_optimizers(self):
         return [torch.optim.SGD(self.net[n].parameters(), 0.1, momentum=0.5) for n in (0, 3)]
