@@ -16,8 +16,8 @@ run: .venv/core-installed
 test: .venv/all-installed
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-# A short suite that uses every dependency: on the lowest versions that pyproject.toml allows, and on
-# the newest Python with the newest versions. Each venv takes several GB.
+# A short suite that uses the dependencies, except Ray: on the lowest versions that pyproject.toml
+# allows, and on the newest Python with the newest versions. Each venv takes several GB.
 test-versions: test-lowest test-newest
 
 test-lowest test-newest: test-%: $(VERSIONS)/%/installed
