@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--runners", nargs="+", choices=RUNNERS, help="each runs all the workloads that it can")
-    add("--repeats", type=_at_least(1), help="default: 2, and 1 for Flower")
+    add("--repeats", type=_at_least(1), help="default: 2, and 1 for Flower and BlazeFL")
     add("--rounds", type=_at_least(3), help="the first is not timed, nor the first repeat's last")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--pfl-processes", type=_at_least(1), help="default: one a core if clients train, else 1")

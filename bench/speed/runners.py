@@ -14,13 +14,13 @@ class Runner(Struct, frozen=True, kw_only=True):
     """The interpreter to make it with, if not this one."""
     usual: tuple[str, ...] = tuple(WORKLOADS)
     """Its workloads when no runner is asked for by name, chosen to keep the whole run short."""
-    repeats: int = 3
+    repeats: int = 2
 
 
 RUNNERS = {
-    "plain": Runner(module="with_plain", usual=("mlp", "own", "linear", "noop")),
+    "plain": Runner(module="with_plain", usual=("mlp", "linear", "noop")),
     "plain-threads": Runner(module="with_plain", usual=("cnn", "big")),
-    "fedcore": Runner(module="with_fedcore", usual=("mlp", "own", "text", "noop", "big")),
+    "fedcore": Runner(module="with_fedcore", usual=("mlp", "noop", "big")),
     "fedcore-fast": Runner(module="with_fedcore", flags=("fast",)),
     "fedcore-tuned": Runner(module="with_fedcore", flags=("tuned",), usual=("mlp", "noop", "big")),
     "fedcore-durable": Runner(module="with_fedcore", flags=("durable",), usual=("mlp",)),
@@ -28,7 +28,7 @@ RUNNERS = {
     "flower": Runner(
         module="with_flower",
         requirement="flwr[simulation]==1.42.*",
-        usual=("mlp", "own", "cnn", "linear", "noop", "big"),
+        usual=("mlp", "linear", "noop"),
         repeats=1,
     ),
     "blazefl": Runner(
@@ -36,7 +36,7 @@ RUNNERS = {
         requirement="blazefl[contrib,reproducibility]==3.0.*",
         python="python3.14t",
         usual=("mlp", "own", "text", "linear"),
-        repeats=2,
+        repeats=1,
     ),
 }
 
