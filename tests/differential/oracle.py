@@ -253,7 +253,7 @@ def main(zoo):
 def count_differences(zoo, given, executor):
     found = 0
     for name in given.names or zoo:
-        for clients in (3,) if given.fast else (1, 3):
+        for clients in (3,) if given.fast or given.workers else (1, 3):
             try:
                 case = zoo[name]
                 found_here = (

@@ -388,7 +388,7 @@ def test_a_run_that_began_without_the_coordinators_rate_goes_on_without_it():
 
 @pytest.mark.parametrize(
     ("model", "message"),
-    [("mine:net", "may not run code"), ({"name": "mlp", "hidden": [10**5] * 2}, "weights")],
+    [("mine:net", "may not run code"), ({"name": "mlp", "hidden": [20_000] * 2}, "weights")],
 )
 def test_a_site_builds_only_a_built_in_model_of_a_bounded_size(model, message):
     with pytest.raises(PolicyRefused, match=message):

@@ -159,7 +159,7 @@ def test_a_mismatch_is_named_on_joining_and_costs_no_round(rig, site, run, words
 
 
 def test_a_config_that_the_sites_trainer_cannot_take_is_named(rig):
-    coordinator = rig.coordinator(wait=0)
+    coordinator = rig.coordinator(wait=0, patience=8)
     site = rig.join(rig.serve(coordinator), "east", task=task_that(print))
     run = rig.start(coordinator, ["east"], config={"lr": 0.1})
     with pytest.raises(InvalidTask, match="lr"):
