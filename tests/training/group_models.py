@@ -136,4 +136,8 @@ def random_case(seed):
         **rng.choice([{}, {}, {"epochs": 2}, {"steps": 4}]),
         **({"loss": nn.MSELoss()} if regression else {}),
     }
-    return model, {f"c{n}": ClientData(held(count)) for n, count in enumerate(counts)}, settings
+    data = list(map(held, counts))
+    if rng.random() < 0.4:  # Slices of one table, whose columns may be views of a wider one.
+        slices = zip(*(each.split(counts) for each in examples(sum(counts)).tensors), strict=True)
+        data = [Subset(TensorDataset(*each), range(len(each[0]))[::-1]) for each in slices]
+    return model, {f"c{n}": ClientData(each) for n, each in enumerate(data)}, settings

@@ -8,7 +8,7 @@ from torch.utils.data import TensorDataset
 
 from fedcore import ClientData, compression, events, executors, privacy, strategies
 from fedcore.training import LocalSGD, mlp
-from fedcore.training.groups import rule
+from fedcore.training.groups import factored, rule
 from fedcore.weights import torch_private
 from tests import small
 from tests.training.group_models import Residual, random_case
@@ -208,3 +208,9 @@ def test_together_and_train_together_keep_working():
     assert "in groups" in methods(grouped)
     for tensor in overridden.weights.values():
         torch.testing.assert_close(tensor, torch.ones_like(tensor))
+
+
+def test_both_libraries_of_large_products_agree(monkeypatch):
+    monkeypatch.setattr(factored, "_is_amd", lambda: True)
+    monkeypatch.setattr(factored, "_LARGE_PRODUCT", 0)
+    assert "factors for" in methods(both(own(), unequal()))

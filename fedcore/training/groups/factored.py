@@ -11,7 +11,8 @@ few rows. An embedding is the same with one-hot inputs, so only the rows that it
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -31,13 +32,21 @@ class Coefficients:
     """`scale` and `rates`, for all layers. SGD is linear in the gradients, so they take the same
     steps as a weight would: `scale` with no gradient, and a row's rate with 1 in its own step."""
 
-    def __init__(self, lengths: Sequence[int], rates: Rates, like: Tensor) -> None:
+    def __init__(
+        self, lengths: Sequence[int], rates: Rates, like: Tensor, *, aligned: bool
+    ) -> None:
+        """If `aligned`, the clients of a step have all seen equally many rows."""
         self.lengths = lengths
         self.scale = StackedTensor(like.new_ones(()), len(lengths), rates)
         self.rates = StackedTensor(like.new_zeros(max(lengths)), len(lengths), rates)
         self.shrinks = bool(rates.weight_decay)
+        self._constant = aligned and not rates.moves_without_gradient
+        if self._constant:
+            self.rates.values.fill_(-rates.lr)
 
     def step(self, step: GroupStep) -> None:
+        if self._constant:
+            return
         self.rates.step(step.who, step.marks().to(self.rates.values.dtype))
         if self.shrinks:
             self.scale.step(step.who, self.scale.values.new_zeros(len(step.places)))
@@ -165,10 +174,15 @@ class FactoredLinear(FactoredTensor, GroupLinear):
 
 
 def _product(x: Tensor, matrix: Tensor) -> Tensor:
-    """`x @ matrix.T`. torch's usual library uses half the width of some CPUs, and oneDNN all."""
-    if x.is_cpu and x.dtype is torch.float32 and len(x) * matrix.numel() >= _LARGE_PRODUCT:
-        return torch_private.onednn_linear(x, matrix)
-    return torch.mm(x, matrix.T)
+    """`x @ matrix.T`. torch's usual library uses half the width of AMD's CPUs, and oneDNN all."""
+    large = x.is_cpu and x.dtype is torch.float32 and len(x) * matrix.numel() >= _LARGE_PRODUCT
+    return torch_private.onednn_linear(x, matrix) if large and _is_amd() else torch.mm(x, matrix.T)
+
+
+@cache
+def _is_amd() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and b"AuthenticAMD" in info.read_bytes()
 
 
 class FactoredEmbedding(FactoredTensor):

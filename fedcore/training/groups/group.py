@@ -54,9 +54,10 @@ class Group:
         start, rates, live = shared.start, shared.rates, shared.live
         like = next(start[name] for name, tensor in live.items() if tensor.requires_grad)
         schedule = schedule_of(clients, pads=usage.pads)
+        lengths = lengths_in(schedule, len(clients))
         self._shared, self._usage, self._trial = shared, usage, trial
         self._generators = [ClientGenerators(seed, like.device) for seed in seeds]
-        self._coefficients = Coefficients(lengths_in(schedule, len(clients)), rates, like)
+        self._coefficients = Coefficients(lengths, rates, like, aligned=usage.pads)
         self._factored: dict[str, FactoredTensor] = {}
         self._stacked: dict[str, StackedTensor] = {}
         self._layers: dict[int, FactoredTensor | StackedLinear] = {}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from fedcore.weights import is_plain
 
 Form = tuple[tuple[tuple[int, ...], torch.dtype], ...]
 """The shape and the dtype of each part of one example."""
+RowNumbers = NDArray[np.int64]
 
 
 class Passes(Struct, frozen=True, kw_only=True):
@@ -75,18 +77,14 @@ class ClientRows(Struct, frozen=True):
         """Of all its batches, in order."""
         return [size for epoch in self.epochs for size in epoch]
 
-    def column(self, place: int) -> Tensor:
-        tensor, chosen = self.tensors[place], self.chosen
-        return tensor if chosen is None else tensor.index_select(0, chosen.to(tensor.device))
-
-    def batches(self, generators: "ClientGenerators", first: int) -> Iterator[list[int]]:
-        """The rows of each, numbered from `first`. An epoch's are drawn when it begins."""
+    def batches(self, generators: "ClientGenerators", numbers: RowNumbers) -> Iterator[list[int]]:
+        """The `numbers` of each one's rows. An epoch's are drawn when it begins."""
         for sizes in self.epochs:
-            order = (self._order(generators) + first).tolist()
+            order = numbers[self._order(generators)].tolist()
             for number, size in enumerate(sizes):
                 yield order[number * sizes[0] : number * sizes[0] + size]
 
-    def _order(self, generators: "ClientGenerators") -> NDArray[np.int64]:
+    def _order(self, generators: "ClientGenerators") -> RowNumbers:
         if (loader := self.loader) is not None:
             with generators.as_default():  # A loader begins by drawing its workers' seed.
                 torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
@@ -94,6 +92,46 @@ class ClientRows(Struct, frozen=True):
         if self.shuffle:
             return torch.randperm(self.count, generator=generators.cpu).numpy()
         return np.arange(self.count)
+
+
+def joined(
+    clients: Sequence[ClientRows], device: torch.device
+) -> tuple[list[Tensor], list[RowNumbers]]:
+    """Tensors that hold the rows of all these clients, and which rows are each one's."""
+    parts = list(zip(*(each.tensors for each in clients), strict=True))
+    firsts = [_first_rows(part) for part in parts]
+    if (
+        firsts[0]
+        and all(each == firsts[0] for each in firsts)
+        and all(t.device == device for t, *_ in parts)
+    ):
+        rows = max(first + len(own) for first, own in zip(firsts[0], parts[0], strict=True))
+        columns = [t.as_strided((rows, *t.shape[1:]), t.stride(), 0) for t, *_ in parts]
+        own = (
+            np.arange(c.count) if c.chosen is None else c.chosen.numpy(force=True) for c in clients
+        )
+        return columns, list(map(np.add, own, firsts[0]))
+    columns = [
+        torch.cat(
+            [t if c.chosen is None else t[c.chosen] for c, t in zip(clients, part, strict=True)]
+        )
+        for part in parts
+    ]
+    ends = accumulate(each.count for each in clients)
+    numbers = [np.arange(end - each.count, end) for each, end in zip(clients, ends, strict=True)]
+    return [column.to(device) for column in columns], numbers
+
+
+def _first_rows(tensors: Sequence[Tensor]) -> list[int] | None:
+    """Where each begins, if all are slices of one tensor, so that no copy is needed."""
+    if len({(each.untyped_storage().data_ptr(), each.stride()) for each in tensors}) > 1:
+        return None
+    places = [divmod(each.storage_offset(), each.stride(0) or 1) for each in tensors]
+    return (
+        None
+        if not tensors[0].stride(0) or any(rest for _, rest in places)
+        else [row for row, _ in places]
+    )
 
 
 def _is_ordinary(loader: DataLoader[Any]) -> bool:

@@ -3,14 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedcore.training.groups.rows import ClientGenerators, ClientRows
+from fedcore.training.groups.rows import ClientGenerators, ClientRows, joined
 
 Schedule = list[tuple[int, list[int]]]
 """Each step's batch size and clients."""
@@ -117,16 +116,14 @@ def steps_with_batches(
     generators: Sequence[ClientGenerators],
     device: torch.device,
 ) -> Iterator[tuple[GroupStep, list[Tensor]]]:
-    """A batch's parts are (clients, size, ...). A short one repeats its client's first row."""
-    parts = range(len(clients[0].tensors))
-    columns = [torch.cat([each.column(part) for each in clients]).to(device) for part in parts]
-    firsts = [0, *accumulate(each.count for each in clients)]
-    batches = list(map(ClientRows.batches, clients, generators, firsts))
+    """A batch's parts are (clients, size, ...). A short one repeats its first row."""
+    columns, numbers = joined(clients, device)
+    batches = list(map(ClientRows.batches, clients, generators, numbers))
     seen, room = [0] * len(clients), max(lengths_in(schedule, len(clients)))
     for size, places in schedule:
         drawn, counts = [], []
         for place in places:
-            drawn += (own := next(batches[place])) + [firsts[place]] * (size - len(own))
+            drawn += (own := next(batches[place])) + own[:1] * (size - len(own))
             counts.append(len(own))
         rows, shape = torch.from_numpy(np.array(drawn)).to(device), (len(places), size)
         step = GroupStep(size, places, counts, [seen[place] for place in places], room, device)
