@@ -47,12 +47,12 @@ from fedcore.training.scoring import (
     Mean,
     SplitScore,
     WeightedLoss,
+    lone_row_allowed,
     score_batch,
-    score_training_batch,
 )
 from fedcore.weights import Weights
 from fedcore.weights.modules import layout_of, named_tensors
-from fedcore.work.examples import RowCounter
+from fedcore.work.examples import RowCounter, rows_in
 from fedcore.work.notices import notice
 from fedcore.work.reporting import slow_matmuls
 
@@ -245,8 +245,9 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
             if dense is not None and dense.takes(batch):
                 loss, rows = dense.backward(*batch), batch[1].shape[0]
             else:
-                with precision():
-                    scored = score_training_batch(task.loss, model, batch)
+                lone = rows_in(batch) == 1
+                with lone_row_allowed(model) if lone else nullcontext(), precision():
+                    scored = score_batch(task.loss, model, batch)
                 propagate(scored.loss)
                 loss, rows = scored.loss.detach(), scored.rows
             mean.add(loss, rows)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -34,19 +34,14 @@ class Scored(Struct, frozen=True):
 def score_batch(loss: Criterion | None, model: nn.Module, batch: Any) -> Scored:
     inputs, named, targets = parts_of(batch, own_loss=loss is None)
     result = model(*inputs, **named)
-    outputs = _field(result, "logits")
+    outputs = field_of(result, "logits")
     _check_shapes(loss, outputs, targets)
-    value = _field(result, "loss") if loss is None else loss(outputs, targets)
+    value = field_of(result, "loss") if loss is None else loss(outputs, targets)
     return Scored(value, outputs, targets, rows_in(batch if targets is None else targets))
 
 
-def score_training_batch(loss: Criterion | None, model: nn.Module, batch: Any) -> Scored:
-    with _lone_row_allowed(model) if rows_in(batch) == 1 else nullcontext():
-        return score_batch(loss, model, batch)
-
-
 @contextmanager
-def _lone_row_allowed(model: nn.Module) -> Iterator[None]:
+def lone_row_allowed(model: nn.Module) -> Iterator[None]:
     """BatchNorm refuses one value a channel, so for a last batch of one it uses its statistics."""
     paused: list[nn.Module] = []
 
@@ -63,7 +58,7 @@ def _lone_row_allowed(model: nn.Module) -> Iterator[None]:
         layer.train()
 
 
-def _field(result: Any, name: str) -> Any:
+def field_of(result: Any, name: str) -> Any:
     """A part of a model's output, if it has parts, as HuggingFace's do."""
     if isinstance(result, Tensor):
         return result

@@ -15,6 +15,8 @@ from fedcore.training.groups.steps import GroupStep
 from fedcore.training.groups.usage import kind_of_call, replaced, tensors_in
 from fedcore.weights.torch_private import VmapLevel
 
+_NESTED = (tuple, list, dict)
+
 
 class GroupCalls(TorchFunctionMode):
     """The tables are by the `id` of the model's tensor."""
@@ -43,7 +45,11 @@ class GroupCalls(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
-        arguments = replaced(arguments, self._own)
+        own = self._stacked.get
+        arguments = [
+            own(id(each), each) if type(each) not in _NESTED else replaced(each, self._own)
+            for each in arguments
+        ]
         options = replaced(options, self._own) if options else {}
         if kind_of_call(function, arguments, options):
             layer = self._layers.get(id(arguments[1]))

@@ -1,6 +1,7 @@
 """The steps of one group of clients, and their updates."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 
 import torch
@@ -22,7 +23,7 @@ from fedcore.training.groups.rows import ClientGenerators, ClientRows
 from fedcore.training.groups.stacked import Rates, StackedTensor
 from fedcore.training.groups.steps import GroupStep, lengths_in, schedule_of, steps_with_batches
 from fedcore.training.groups.usage import Loss, ModelUsage, replaced
-from fedcore.training.scoring import score_training_batch
+from fedcore.training.scoring import field_of, lone_row_allowed
 from fedcore.weights import Weights
 from fedcore.weights.torch_private import VmapLevel
 
@@ -147,15 +148,12 @@ class Group:
         model, loss, one_by_one = self._shared.model, self._shared.loss, self._usage.one_by_one
         with VmapLevel(len(step.places)) as level:
             rows = list(map(level.batched, batch))
-            with GroupCalls(
+            calls = GroupCalls(
                 level, step, own, self._layers, self._generators, one_by_one, trial=self._trial
-            ):
-                scored = score_training_batch(None if loss is None else _later, model, rows)
+            )
+            with lone_row_allowed(model) if step.size == 1 else nullcontext(), calls:
+                result = model(*(rows if loss is None else rows[:-1]))
             if loss is None:
-                return level.whole(scored.loss)
-            outputs = replaced(scored.outputs, level.whole)
+                return level.whole(field_of(result, "loss"))
+            outputs = replaced(field_of(result, "logits"), level.whole)
         return losses_of(loss, step, outputs, batch[-1])
-
-
-def _later(outputs: object, targets: object) -> None:
-    """In place of the loss, which is taken outside `vmap`."""

@@ -19,7 +19,7 @@ def losses_of(loss: Criterion, step: GroupStep, outputs: Any, targets: Tensor) -
         # `vmap` has this only as a chain of calls in Python.
         classes = targets.masked_fill(step.filling(), IGNORED) if step.padded else targets
         rows = functional.cross_entropy(outputs.flatten(0, 1), classes.flatten(), reduction="none")
-        return rows.view(classes.shape).sum(1) / (classes != IGNORED).sum(1)
+        return rows.view(classes.shape).sum(1).div_(classes.ne(IGNORED).sum(1, dtype=rows.dtype))
     if not step.padded:
         return torch.as_tensor(vmap(loss)(outputs, targets))
     each = zip(outputs.unbind(), targets.unbind(), step.counts, strict=True)
