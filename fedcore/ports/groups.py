@@ -54,7 +54,7 @@ class GroupTrainer(Protocol):
         cohort: int,
         config: Mapping[str, Any],
     ) -> int | None:
-        """From a sample of the clients, which may be empty. None keeps the usual blocks."""
+        """From a sample of the clients, which is empty if they are lazy. None changes nothing."""
 
     def train_block(
         self,

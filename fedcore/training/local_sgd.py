@@ -17,9 +17,10 @@ from fedcore.context import Context
 from fedcore.errors import InvalidInput, InvalidTask, UnsoundMix
 from fedcore.metrics import Split
 from fedcore.ports.batching import Batching
-from fedcore.ports.groups import BlockPart, GroupTrainer, one_by_one
+from fedcore.ports.groups import GroupTrainer
 from fedcore.results import TestResult, TrainResult
 from fedcore.settings.checks import did_you_mean, number, whole_number
+from fedcore.settings.run import fill
 from fedcore.training.batches import (
     IGNORED,
     Collate,
@@ -39,7 +40,7 @@ from fedcore.training.descent import (
     optimizer_named,
     stepper,
 )
-from fedcore.training.groups import block
+from fedcore.training.groups.block import GroupSettings, SGDGroupTrainer, takes_channels_last
 from fedcore.training.groups.rows import Passes
 from fedcore.training.groups.stacked import Rates
 from fedcore.training.scoring import (
@@ -185,7 +186,8 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
     @property
     def grouping(self) -> GroupTrainer | None:
         ours = type(self).train_together is LocalSGD.train_together
-        return _Grouping(self) if ours and (self.fast or self.together > 1) else None
+        wanted = self.fast or self.together > 1
+        return SGDGroupTrainer(self._group_settings) if ours and wanted else None
 
     def check(self, model: nn.Module, config: Mapping[str, Any]) -> None:
         for key in config:
@@ -217,7 +219,9 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
     ) -> TrainResult:
         task = self._configured(config)
         model.train()
-        if task.channels_last or (task.fast and _Grouping(task).takes_channels_last(model, data)):
+        if task.channels_last or (
+            task.fast and takes_channels_last(model, data.train, task._group_settings({}))
+        ):
             for weight in model.parameters():
                 if weight.ndim == 4:  # The activations follow the weights' layout.
                     weight.data = weight.data.to(memory_format=torch.channels_last)
@@ -284,7 +288,8 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
         live = dict(named_tensors(model))
         start = {name: live[name].detach().clone() for name in layout_of(model).tensors}
         found: list[tuple[TrainResult, Weights] | None] = [None] * len(clients)
-        for part in _Grouping(self).train_block(model, start, clients, seeds, config, 0.0):
+        trainer = SGDGroupTrainer(self._group_settings)
+        for part in trainer.train_block(model, start, clients, seeds, config, 0.0):
             for member, place in enumerate(part.places):
                 if part.group is not None:
                     trained = {name: torch.empty_like(tensor) for name, tensor in start.items()}
@@ -320,6 +325,18 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
         }
         return type(self)(**{**structs.asdict(self), **config, **whole})
 
+    def _group_settings(self, config: Mapping[str, Any]) -> GroupSettings:
+        task = self._configured(config)
+        obstacles = [f"{name} is set" for name in _NOT_IN_GROUPS if getattr(task, name) is not None]
+        if type(task).train is not LocalSGD.train:
+            obstacles.append(f"{type(task).__name__} has a train() of its own")
+        return GroupSettings(
+            loss=task.loss,
+            passes=fill(Passes, structs.asdict(task)),
+            rates=Rates(**_SGD_RATES | task.rates),
+            obstacle=" and ".join(obstacles),
+        )
+
     def _epochs(self, data: Any, device: torch.device) -> Iterator[Any]:
         for _ in range(self.epochs) if self.steps is None else count():
             epoch = batches(
@@ -351,54 +368,3 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
             counts.pop(getattr(self.loss, "ignore_index", IGNORED), None)
             weights = {label: 1 / rows for label, rows in counts.items()}
         return structs.replace(self, loss=WeightedLoss(self.loss, weights), class_weights=None)
-
-
-class _Grouping(Struct, frozen=True):
-    """The task's `GroupTrainer`."""
-
-    task: LocalSGD
-
-    def block_size(
-        self,
-        model: nn.Module,
-        clients: Sequence[ClientData],
-        cohort: int,
-        config: Mapping[str, Any],
-    ) -> int | None:
-        own = _Grouping(self.task._configured(config))
-        if own._obstacle():
-            return None
-        rates, data = Rates(**own.task.rates), [each.train for each in clients]
-        return block.size_for(
-            model, data, cohort, loss=own.task.loss, passes=own._passes(), rates=rates
-        )
-
-    def train_block(
-        self,
-        model: nn.Module,
-        start: Weights,
-        clients: Sequence[ClientData],
-        seeds: Sequence[int],
-        config: Mapping[str, Any],
-        proximal: float,
-    ) -> Iterator[BlockPart]:
-        own = _Grouping(self.task._configured(config))
-        if obstacle := own._obstacle():
-            return iter([one_by_one(range(len(clients)), obstacle)])
-        rates, data = Rates(**own.task.rates, proximal=proximal), [each.train for each in clients]
-        return block.train_block(
-            model.train(), start, data, seeds, loss=own.task.loss, passes=own._passes(), rates=rates
-        )
-
-    def takes_channels_last(self, model: nn.Module, data: ClientData) -> bool:
-        return block.takes_channels_last(model, self.task.loss, data.train, self._passes())
-
-    def _obstacle(self) -> str:
-        task = self.task
-        if type(task).train is not LocalSGD.train:
-            return f"{type(task).__name__} has a train() of its own"
-        named = (name for name in _NOT_IN_GROUPS if getattr(task, name) is not None)
-        return next((f"{name} is set" for name in named), "")
-
-    def _passes(self) -> Passes:
-        return Passes(**{name: getattr(self.task, name) for name in Passes.__struct_fields__})

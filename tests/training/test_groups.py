@@ -1,5 +1,7 @@
 import math
+import os
 import random
+import signal
 
 import pytest
 import torch
@@ -156,15 +158,25 @@ def test_a_rate_of_zero_is_reported():
     assert small.codes(both(own(), unequal(), {"lr": 0.0})) == ["zero-update"]
 
 
-def test_the_bytes_depend_neither_on_the_workers_nor_on_a_restart(tmp_path):
+def test_the_bytes_depend_neither_on_the_workers_nor_on_crashes(tmp_path):
+    host, died = os.getpid(), tmp_path / "died"
+
+    def loss(outputs, targets):
+        """A worker dies once, in the middle of a group: a trial's batches have 7 rows or 3."""
+        if os.getpid() != host and len(targets) == 10 and not died.exists():
+            died.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return nn.functional.cross_entropy(outputs, targets)
+
     def run(rounds=3, **settings):
-        task = LocalSGD(fast=True, momentum=0.5)
+        task = LocalSGD(loss, fast=True, momentum=0.5)
         fixed = {"task": task, "model": own(), "clients": unequal(40), "cohort": 24}
         return small.federation(**fixed, rounds=rounds, **settings).run()
 
     whole = run()
-    run(1, run_dir=tmp_path)
-    resumed = run(run_dir=tmp_path, executor=executors.Processes(2))
+    run(1, run_dir=tmp_path / "run")
+    resumed = run(run_dir=tmp_path / "run", executor=executors.Processes(2))
+    assert died.exists()
     assert "in groups" in methods(whole)
     assert (resumed.weights_sha256, methods(resumed)) == (whole.weights_sha256, methods(whole))
 

@@ -66,8 +66,6 @@ class _Estimate(Struct, frozen=True):
 def block_size(sample: Sequence[ClientRows], given: RuleInput, cohort: int) -> int | None:
     """Large blocks leave workers idle, so they must at least halve the work to be chosen."""
     size = min(_LARGEST_BLOCK, math.ceil(cohort / 2))
-    if not sample:
-        return size
     typical = sorted(sample, key=lambda each: sum(each.sizes))[len(sample) // 2]
     estimate = _estimate([typical] * size, given)
     return size if 2 * estimate.together < estimate.alone else None
