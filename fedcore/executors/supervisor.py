@@ -15,7 +15,7 @@ from fedcore.clients import ClientData, ClientId
 from fedcore.errors import RunFailed
 from fedcore.executors.broadcasts import BroadcastCache, Encoded
 from fedcore.ports.executor import WorkerConfig
-from fedcore.ports.jobs import Finished, Job, Kind, Progress, Result
+from fedcore.ports.jobs import IN_GROUP, Finished, Job, Kind, Progress, Result
 from fedcore.work import pickling
 from fedcore.work.examples import length_of
 from fedcore.work.failures import timed_out
@@ -269,10 +269,13 @@ class Supervisor(ABC):
 
     def _blame(self, pending: PendingJob, position: int | None, cause: str, overdue: bool) -> None:
         enough = overdue or pending.deaths + 1 >= self.deaths_to_blame
-        if enough and position is not None and pending.job.assignments[position].excuse is None:
+        if position == IN_GROUP:  # Once may be chance. The same groups then give the same bytes.
+            pending.job = pending.job.training(alone=pending.deaths > 0)
+        elif enough and position is not None and pending.job.assignments[position].excuse is None:
             timeout, setting = self._setup.timeout_for(pending.job.assignments[position].client)
             problem = timed_out(timeout or 0, setting) if overdue else cause
             pending.job = pending.job.excusing(position, problem)
+            pending.deaths = min(pending.deaths, max(self.deaths_to_blame - 1, 1))
             return
         pending.deaths += 1
         if pending.deaths >= _ATTEMPTS:

@@ -14,6 +14,8 @@ from fedcore.weights import Weights
 Kind = Literal["train", "test", "ask"]
 T = TypeVar("T")
 
+IN_GROUP = -1
+"""The position of a worker that trains several of a job's clients at once."""
 _SINGLES = 16
 
 
@@ -47,6 +49,8 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     """Stages' briefs, or in an "ask" job the one message to answer."""
     excuse: str | None = None
     """If set, the client is not run, and fails with this error."""
+    alone: bool = False
+    """It may not train in a group, since a worker's death must be traced to its client."""
 
     def excused(self) -> "Outcome":
         return Outcome(client=self.client, status="failed", problem=self.excuse or "")
@@ -60,9 +64,13 @@ class Job(Struct, frozen=True, kw_only=True):
     broadcast: Broadcast
     assignments: tuple[Assignment, ...]
 
+    def training(self, *, alone: bool) -> "Job":
+        assignments = (structs.replace(each, alone=alone) for each in self.assignments)
+        return structs.replace(self, assignments=tuple(assignments))
+
     def excusing(self, position: int, error: str) -> "Job":
         """This job again, without the client that killed its worker or ran out of time."""
-        assignments = list(self.assignments)
+        assignments = list(self.training(alone=False).assignments)
         assignments[position] = structs.replace(assignments[position], excuse=error)
         return structs.replace(self, assignments=tuple(assignments))
 

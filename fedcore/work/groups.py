@@ -19,7 +19,7 @@ from fedcore.ports.groups import (
     one_by_one,
     stage_against_groups,
 )
-from fedcore.ports.jobs import Job, Outcome, Result
+from fedcore.ports.jobs import IN_GROUP, Job, Outcome, Result
 from fedcore.ports.stage import Capability, Total, Update, capabilities_of
 from fedcore.ports.task import together_of
 from fedcore.weights import Weights
@@ -141,12 +141,15 @@ class GroupRunner:
 
     def _parts(self, attempt: "_Attempt", positions: list[int]) -> Iterator[BlockPart]:
         broadcast, names = attempt.job.broadcast, [each.client for each in attempt.job.assignments]
-        if obstacle := self._obstacle or (
-            "the model has dynamic state" if dynamic.PLACE in broadcast.announced else ""
-        ):
+        obstacle = self._obstacle
+        if dynamic.PLACE in broadcast.announced:
+            obstacle = "the model has dynamic state"
+        if attempt.job.assignments[0].alone:
+            obstacle = "their group has twice ended its worker"
+        if obstacle:
             yield one_by_one(range(len(positions)), obstacle)
             return
-        self._observer.began(positions[0])
+        self._observer.began(IN_GROUP)
         waiting = set(range(len(positions)))
         try:
             for part in self._trainer.train_block(
@@ -159,6 +162,7 @@ class GroupRunner:
             ):
                 waiting -= set(part.places)
                 yield part
+                self._observer.began(IN_GROUP)
         except Exception as error:  # Alone, the client that is to blame fails, and no other.
             yield one_by_one(sorted(waiting), f"a group raised {error!r:.200}", considered=True)
 

@@ -181,6 +181,20 @@ def test_the_bytes_depend_neither_on_the_workers_nor_on_crashes(tmp_path):
     assert (resumed.weights_sha256, methods(resumed)) == (whole.weights_sha256, methods(whole))
 
 
+def test_a_client_that_always_ends_its_groups_worker_is_found():
+    def loss(outputs, targets):
+        if len(targets) == 9:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return nn.functional.cross_entropy(outputs, targets)
+
+    clients = {n: ClientData(small.rows(29 if n == 5 else 30, n)) for n in range(24)}
+    settings = {"model": own(), "clients": clients, "rounds": 1, "test_data": None}
+    task, workers = LocalSGD(loss, fast=True), executors.Processes(1)
+    result = small.federation(task=task, executor=workers, **settings).run()
+    assert [each.client for each in result.store.events(events.ClientFailed)] == [5]
+    assert "one by one" not in methods(result)
+
+
 class Viewing(nn.Conv2d):
     def forward(self, x):
         return super().forward(x).view(len(x), -1)
