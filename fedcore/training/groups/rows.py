@@ -126,7 +126,7 @@ def _first_rows(tensors: Sequence[Tensor]) -> list[int] | None:
     """Where each begins, if all are slices of one tensor, so that no copy is needed."""
     if len({(each.untyped_storage().data_ptr(), each.stride()) for each in tensors}) > 1:
         return None
-    places = [divmod(each.storage_offset(), each.stride(0) or 1) for each in tensors]
+    places = [divmod(int(each.storage_offset()), each.stride(0) or 1) for each in tensors]
     return (
         None
         if not tensors[0].stride(0) or any(rest for _, rest in places)
