@@ -132,8 +132,26 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}\nSee `{self.prog} --help`.\n")
 
 
-def parser_for(command: str, description: str) -> argparse.ArgumentParser:
-    return _Parser(f"fedcore {command}", description=description, allow_abbrev=False)
+class _Paragraphs(argparse.HelpFormatter):
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        fill = super()._fill_text
+        paragraphs = text.strip("\n").split("\n\n")
+        return "\n\n".join(p if p.startswith(" ") else fill(p, width, indent) for p in paragraphs)
+
+
+def parser_for(command: str, description: str, epilog: str = "") -> argparse.ArgumentParser:
+    """Make the parser of `fedcore COMMAND`, which answers a mistyped flag with the nearest one.
+
+    `--help` shows `description` above the flags and `epilog` below them. Their paragraphs are
+    wrapped to the terminal, except an indented one, such as an example or a list of keys.
+    """
+    return _Parser(
+        f"fedcore {command}",
+        description=description,
+        epilog=epilog or None,
+        formatter_class=_Paragraphs,
+        allow_abbrev=False,
+    )
 
 
 def add_experiment_flags(parser: argparse.ArgumentParser) -> None:
