@@ -3,12 +3,12 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= python3.14
 VERSIONS ?= .versions
 USER_EXTRAS := analytics,hf,http,lightning,plots,privacy,ray,sklearn,storage,tables,trackers
-EXTRAS := $(USER_EXTRAS),dev
+EXTRAS := $(USER_EXTRAS),dev,docs
 UV := $(VERSIONS)/uv/bin/uv --quiet
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-versions test-lowest test-newest lint
+.PHONY: run test test-versions test-lowest test-newest lint docs
 
 run: .venv/core-installed
 	$(BIN)/fedcore run $(ARGS)
@@ -28,6 +28,10 @@ lint: .venv/all-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual, in site/. A broken link or a public name without a docstring fails the build.
+docs: .venv/all-installed
+	$(BIN)/mkdocs build
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
