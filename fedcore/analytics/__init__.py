@@ -9,33 +9,47 @@ if find_spec("scipy") is None:
 
 from fedcore.analytics.analysis import Analysis, query
 from fedcore.analytics.consortium import Consortium
-from fedcore.analytics.cox import Cox
+from fedcore.analytics.cox import Cox, CoxFit
 from fedcore.analytics.describe import Describe
 from fedcore.analytics.evaluation.job import Evaluate
-from fedcore.analytics.glm import GLM
-from fedcore.analytics.kaplan_meier import KaplanMeier
+from fedcore.analytics.evaluation.performance import ClassPerformance, Performance
+from fedcore.analytics.glm import GLM, GLMFit
+from fedcore.analytics.kaplan_meier import KaplanMeier, SurvivalCurve, SurvivalFit
 from fedcore.analytics.newton import NotEstimable
+from fedcore.analytics.regression import RegressionFit
 from fedcore.analytics.results import StudyResult
 from fedcore.analytics.site import StudySite
 from fedcore.analytics.site_table import SiteTable
-from fedcore.analytics.study import Study
-from fedcore.analytics.trees.boosting import BoostedTrees
+from fedcore.analytics.study import Study, StudyRun
+from fedcore.analytics.table_one import ColumnSummary, Description
+from fedcore.analytics.trees.boosting import BoostedTrees, TreesFit
 from fedcore.analytics.trees.ensemble import TreeEnsemble
 
 __all__ = [
     "GLM",
     "Analysis",
     "BoostedTrees",
+    "ClassPerformance",
+    "ColumnSummary",
     "Consortium",
     "Cox",
+    "CoxFit",
     "Describe",
+    "Description",
     "Evaluate",
+    "GLMFit",
     "KaplanMeier",
     "NotEstimable",
+    "Performance",
+    "RegressionFit",
     "SiteTable",
     "Study",
     "StudyResult",
+    "StudyRun",
     "StudySite",
+    "SurvivalCurve",
+    "SurvivalFit",
     "TreeEnsemble",
+    "TreesFit",
     "query",
 ]

@@ -63,7 +63,7 @@ class Cox(Regression[CoxFit], frozen=True):
 
     def __post_init__(self) -> None:
         settings.as_lists(self, "predictors")
-        self.check_settings(self.predictors)
+        self._check_settings(self.predictors)
         if not self.predictors:
             raise InvalidInput("Cox needs predictors. For a curve alone, use KaplanMeier.")
 
@@ -76,7 +76,7 @@ class Cox(Regression[CoxFit], frozen=True):
 
     @query
     def site_likelihood(self, table: SiteTable, *, design: Any, point: Floats) -> dict[str, Any]:
-        rows = self.rows_at(table, design)
+        rows = self._rows_at(table, design)
         times = np.unique(rows.numbers[0][rows.binary == 1])
         hazards = _hazards(_time_sums(rows, point, times))
         return _joined(_row_sums(rows, point, times, hazards.at_risk, hazards.spared), hazards)
@@ -100,12 +100,12 @@ class Cox(Regression[CoxFit], frozen=True):
         return _row_sums(self._unstratified_rows(table, design), **arguments)
 
     async def run(self, sites: Consortium) -> CoxFit:
-        columns = await self.columns_of(sites)
+        columns = await self._columns_of(sites)
         catalog.refuse_text(columns[self.time], "times")
         if (await sites.sum(self.negative_times))["any"]:
             raise InvalidInput(f"{self.time!r} has a negative time. Mend it, or leave it empty.")
         event = await binary_column(sites, columns[self.event], self.positive)
-        pooled = await self.agree(sites, [columns[n] for n in self.predictors], [self.time], event)
+        pooled = await self._agree(sites, [columns[n] for n in self.predictors], [self.time], event)
         design, terms = pooled.design, pooled.terms
         if pooled.positives <= len(terms):
             raise NotEstimable(
@@ -171,7 +171,7 @@ class Cox(Regression[CoxFit], frozen=True):
             raise PolicyRefused(
                 "min_cell", "sums for each event time show single patients. Stratify by site."
             )
-        return self.rows_at(table, design)
+        return self._rows_at(table, design)
 
 
 def _risks(rows: ModelRows, point: Floats) -> Floats:

@@ -47,7 +47,7 @@ class GLM(Regression[GLMFit], frozen=True):
     """exposure: for a Poisson model of rates, the column that each count is to be divided by."""
 
     sends: ClassVar[str] = "sums over all its complete rows: counts, a gradient and a Hessian"
-    releases_crosstabs: ClassVar[bool] = True
+    _releases_crosstabs: ClassVar[bool] = True
 
     outcome: str
     predictors: Sequence[str] = ()
@@ -59,7 +59,7 @@ class GLM(Regression[GLMFit], frozen=True):
         family = str(self.family).lower()
         structs.force_setattr(self, "family", _SYNONYMS.get(family, family))
         settings.check_among("family", [self.family], _FAMILIES)
-        self.check_settings(self.predictors)
+        self._check_settings(self.predictors)
         for setting, needed in (("exposure", "poisson"), ("positive", "binomial")):
             if getattr(self, setting) is not None and self.family != needed:
                 raise InvalidInput(f'{setting} needs family="{needed}". Set that, or leave it out.')
@@ -69,7 +69,7 @@ class GLM(Regression[GLMFit], frozen=True):
 
     @query
     def outcome_sums(self, table: SiteTable, *, design: Any, centre: float) -> dict[str, Any]:
-        y, exposure = self._outcome(self.rows_at(table, design))
+        y, exposure = self._outcome(self._rows_at(table, design))
         return {
             "sum": y.sum(),
             "squares": np.square(y - centre).sum(),
@@ -82,7 +82,7 @@ class GLM(Regression[GLMFit], frozen=True):
     def likelihood(
         self, table: SiteTable, *, design: Any, point: Floats, centre: float, scale: float
     ) -> dict[str, Any]:
-        rows = self.rows_at(table, design)
+        rows = self._rows_at(table, design)
         y, exposure = self._outcome(rows)
         x = np.column_stack([np.ones(len(y)), rows.x])
         linear = x @ point
@@ -105,13 +105,13 @@ class GLM(Regression[GLMFit], frozen=True):
         }
 
     async def run(self, sites: Consortium) -> GLMFit:
-        columns = await self.columns_of(sites)
+        columns = await self._columns_of(sites)
         numbers, binary = settings.given(self.outcome, self.exposure), None
         if self.family == "binomial":
             numbers, binary = [], await binary_column(sites, columns[self.outcome], self.positive)
         for name in numbers:
             catalog.refuse_text(columns[name], f"the {self.family} family's outcome and exposure")
-        pooled = await self.agree(sites, [columns[n] for n in self.predictors], numbers, binary)
+        pooled = await self._agree(sites, [columns[n] for n in self.predictors], numbers, binary)
         design, free = pooled.design, pooled.rows - len(pooled.terms) - 1
         constant, centre, scale = await self._start(sites, design, pooled.rows)
         newest: dict[str, Any] = {}

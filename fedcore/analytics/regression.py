@@ -1,5 +1,6 @@
 """What GLM and Cox share: the complete rows as a matrix of terms, and a table of coefficients."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -73,7 +74,7 @@ class Regression(Analysis[R], frozen=True, kw_only=True):
     positive: the values of a yes-or-no column that mean yes; by default the later of two.
     """
 
-    releases_crosstabs: ClassVar[bool] = False
+    _releases_crosstabs: ClassVar[bool] = False
 
     categorical: Sequence[str] = ()
     reference: Mapping[str, Value] = {}
@@ -81,7 +82,7 @@ class Regression(Analysis[R], frozen=True, kw_only=True):
     confidence: float = 0.95
     max_iterations: int = 100
 
-    def check_settings(self, predictors: Sequence[str]) -> None:
+    def _check_settings(self, predictors: Sequence[str]) -> None:
         settings.as_lists(self, "categorical", "positive")
         settings.check_columns(*self.reads() or ())
         if not isinstance(self.reference, Mapping):
@@ -95,7 +96,7 @@ class Regression(Analysis[R], frozen=True, kw_only=True):
 
     @query
     def term_sums(self, table: SiteTable, *, design: Any) -> dict[str, Any]:
-        rows = self.rows_at(table, design)
+        rows = self._rows_at(table, design)
         return {
             "rows": len(rows.x),
             "counts": rows.counts.astype(np.int64),
@@ -105,11 +106,11 @@ class Regression(Analysis[R], frozen=True, kw_only=True):
             "squares": np.square(rows.x).sum(0),
         }
 
-    def rows_at(self, table: SiteTable, design: Any) -> ModelRows:
+    def _rows_at(self, table: SiteTable, design: Any) -> ModelRows:
         """Those with every value, if the site's policy allows sums over them."""
         key = arrays.pack(design), table.min_cell
         if table.cache.get("design") != key:
-            own = _model_rows(table, msgspec.convert(design, Design), self.releases_crosstabs)
+            own = _model_rows(table, msgspec.convert(design, Design), self._releases_crosstabs)
             table.cache.update(design=key, rows=own)
         rows: ModelRows = table.cache["rows"]
         return rows
@@ -117,10 +118,10 @@ class Regression(Analysis[R], frozen=True, kw_only=True):
     def coded(self) -> list[str]:
         return [*self.categorical, *self.reference]
 
-    async def columns_of(self, sites: Consortium) -> dict[str, Variable]:
+    async def _columns_of(self, sites: Consortium) -> dict[str, Variable]:
         return await catalog.variables(sites, self.reads(), self.coded())
 
-    async def agree(
+    async def _agree(
         self,
         sites: Consortium,
         predictors: Sequence[Variable],
@@ -137,7 +138,7 @@ class Regression(Analysis[R], frozen=True, kw_only=True):
         design = Design(columns, list(numbers), binary)
         first = await sites.sum(self.term_sums, design=design)
         if not (rows := int(first["rows"])):
-            raise NotEstimable(f"No row has every value. {await self.emptiest(sites)}")
+            raise NotEstimable(f"No row has every value. {await self._emptiest(sites)}")
         catalog.refuse_unnamed(binary.name if binary else "", int(first["unnamed"]))
         counts, terms, references = iter(first["counts"].tolist()), list[str](), {}
         for place, (column, variable) in enumerate(zip(columns, predictors, strict=True)):
@@ -146,30 +147,28 @@ class Regression(Analysis[R], frozen=True, kw_only=True):
                 continue
             own = {key: next(counts) for key in column.keys}
             catalog.refuse_unnamed(column.name, next(counts))
-            labels, (reference, *others) = (
-                catalog.named(variable),
-                self._levels(sites, variable, own),
-            )
+            labels = catalog.named(variable)
+            reference, *others = self._levels(sites, variable, own)
             columns[place] = structs.replace(column, terms=[column.keys.index(k) for k in others])
             terms += [f"{column.name}={labels[key]}" for key in others]
             references[column.name] = labels[reference]
         if rows <= len(terms) + 1:
             raise NotEstimable(
                 f"{counted(rows, 'row')} with every value cannot give {len(terms) + 1} "
-                f"coefficients, for {listed(map(repr, terms))}. {await self.emptiest(sites)}"
+                f"coefficients, for {listed(map(repr, terms))}. {await self._emptiest(sites)}"
             )
         if references:
             first = await sites.sum(self.term_sums, design=design)
         centre = first["sums"] / rows
         design = structs.replace(design, centre=centre.tolist())
         scale = np.sqrt((await sites.sum(self.term_sums, design=design))["squares"] / rows)
-        for term in np.array(terms)[scale <= 1e-13 * np.abs(centre)]:
-            raise NotEstimable(f"{str(term)!r} is the same in every complete row. Leave it out.")
+        if constant := list(itertools.compress(terms, scale <= 1e-13 * np.abs(centre))):
+            raise NotEstimable(f"{constant[0]!r} is the same in every complete row. Leave it out.")
         design = structs.replace(design, scale=scale.tolist())
         return PooledDesign(design, terms, references, rows, int(first["positives"]))
 
-    async def emptiest(self, sites: Consortium) -> str:
-        column = min((await self.columns_of(sites)).values(), key=lambda each: each.present)
+    async def _emptiest(self, sites: Consortium) -> str:
+        column = min((await self._columns_of(sites)).values(), key=lambda each: each.present)
         if column.present == sites.rows:
             return "Use fewer predictors."
         return f"{column.name!r} is missing in {sites.rows - column.present:,}: leave it out."

@@ -58,18 +58,17 @@ class StudyResult(Struct, frozen=True, kw_only=True, eq=False):
 
     def notes(self) -> list[str]:
         """The sentences under the table."""
-        gaps = f"; {self.rows_left_out:,} more left out for missing values" * bool(
-            self.rows_left_out
-        )
-        basis = f"{counted(self.rows, 'row')} at {counted(len(self.sites), 'site')}{gaps}."
-        return [basis, *self.footnotes(), *(each.message for each in self.warnings)]
+        basis = f"{counted(self.rows, 'row')} at {counted(len(self.sites), 'site')}"
+        if self.rows_left_out:
+            basis += f"; {self.rows_left_out:,} more left out for missing values"
+        return [f"{basis}.", *self.footnotes(), *(each.message for each in self.warnings)]
 
     def table(self) -> str:
         """In Markdown, with its title and notes."""
         rows = [[_literal(cell) for cell in row] for row in self.cells()]
         widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
         rows[1:1] = [["-" * (w - 1) + ("-" if n == 0 else ":") for n, w in enumerate(widths)]]
-        lines = ["| " + " | ".join(aligned(row, widths)) + " |" for row in rows]
+        lines = ["| " + " | ".join(_aligned(row, widths)) + " |" for row in rows]
         parts = [f"**{_literal(self.title())}**", "\n".join(lines), *map(_literal, self.notes())]
         return "\n\n".join(parts) + "\n"
 
@@ -133,7 +132,7 @@ def p_value(p: float) -> str:
     return "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
-def aligned(row: Sequence[str], widths: Sequence[int]) -> list[str]:
+def _aligned(row: Sequence[str], widths: Sequence[int]) -> list[str]:
     """The first cell to the left, and the others to the right."""
     pairs = enumerate(zip(row, widths, strict=True))
     return [cell.rjust(width) if place else cell.ljust(width) for place, (cell, width) in pairs]

@@ -8,6 +8,7 @@ from msgspec import Struct
 from numpy.typing import ArrayLike
 
 from fedcore.analytics.arrays import Floats, Integers
+from fedcore.analytics.suppression import is_small
 from fedcore.data.tables.cells import as_text, name_key, value_key
 from fedcore.data.typed import Categories, TypedTable
 from fedcore.errors import InvalidInput, PolicyRefused
@@ -83,16 +84,16 @@ class SiteTable:
 
     def check_counts(self, counts: ArrayLike, what: str) -> None:
         """Refuse to give an answer that holds these counts, if one of them is too small."""
-        if ((np.asarray(counts) > 0) & (np.asarray(counts) < self.min_cell)).any():
+        if is_small(counts, self.min_cell).any():
             self.refuse(f"a count of {what} would be below {self.min_cell}.")
 
     def refuse(self, reason: str) -> None:
-        raise PolicyRefused("min_cell", f"{reason} {'' if self.limits.masked else _USE_MASKS}")
+        raise PolicyRefused("min_cell", reason if self.limits.masked else f"{reason} {_USE_MASKS}")
 
     def rounded(self, histogram: Integers, what: str) -> Integers:
         """A histogram along the last axis, in which rows have moved to nearby bins until no count
         is too small. The study is told if any did."""
-        if not ((histogram > 0) & (histogram < (least := self.min_cell))).any():
+        if not is_small(histogram, least := self.min_cell).any():
             return histogram
         below = histogram.cumsum(-1)
         self.check_counts(total := below[..., -1:], what)

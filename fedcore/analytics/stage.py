@@ -168,8 +168,14 @@ class QuestionTask(Struct, frozen=True):
     tests = False
 
     @property
+    def runs(self) -> str:
+        given = structs.asdict(self.job).items()
+        settings = (f"{k}={v!r:.200}" for k, v in given if v not in (None, (), [], {}))
+        return f"the study {type(self.job).__name__}({', '.join(settings)})"
+
+    @property
     def sends(self) -> str:
-        return f"the names of its columns and their categories, and {self.job.sends}"
+        return f"its count of rows; the names of its columns and categories; {self.job.sends}"
 
     def check(self, model: nn.Module, config: Mapping[str, Any]) -> None:
         if config:

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar, cast, runtime_checkable
 
 import msgspec
@@ -34,6 +35,7 @@ from fedcore.ports.plan import Mechanism
 from fedcore.ports.store import E
 from fedcore.privacy import SecureAggregation
 from fedcore.settings.checks import whole_number
+from fedcore.stores import replace_file
 
 R = TypeVar("R")
 
@@ -109,11 +111,9 @@ class Study(Generic[R]):
         self._executor = executor or InProcess()
         usual = usable_cores() if isinstance(self._executor, InProcess) else 1
         self._threads = usual if threads is None else whole_number("threads", threads, at_least=1)
-        self._settings = {
-            "run_dir": run_dir,
-            "subscribers": subscribers,
-            "client_timeout": client_timeout,
-        }
+        self._run_dir = run_dir
+        self._subscribers = subscribers
+        self._client_timeout = client_timeout
         self._origin = origin()
         held = self._clients if isinstance(self._clients, dict) else {}
         self._tables = (
@@ -168,7 +168,9 @@ class Study(Generic[R]):
             privacy=self._privacy,
             executor=self._executor,
             device="cpu",
-            **cast(Any, self._settings),
+            run_dir=self._run_dir,
+            subscribers=self._subscribers,
+            client_timeout=self._client_timeout,
         )
         return federation, stage.execution
 
@@ -200,6 +202,8 @@ class Study(Generic[R]):
             result = structs.replace(
                 result, sites=execution.sites.names, warnings=(*told.values(),)
             )
+            if self._run_dir is not None:
+                _keep_table(result, Path(self._run_dir).expanduser())
         return cast(R, result)
 
 
@@ -219,6 +223,12 @@ class StudyRun(Generic[R]):
     async def result(self) -> R:
         """Wait for the study to end. If it failed or was stopped, this raises."""
         return self._finish(await self._run.result())
+
+
+def _keep_table(result: StudyResult, run_dir: Path) -> None:
+    """For the dashboard, which has neither the job's code nor its result."""
+    table = {"title": result.title(), "cells": result.cells(), "notes": result.notes()}
+    replace_file(run_dir / "table.json", msgspec.json.encode({"format": 1, **table}))
 
 
 def _in_short(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -132,7 +132,7 @@ def main(argv: list[str]) -> int:
     if not from_file:
         study = StudyFile(StudySettings.of(_as_table(arguments), Path()))
     elif (found := StudyFile.read(arguments.file)) is None:
-        raise InvalidInput(f"{arguments.file} has no [study] table. docs/studies.md shows one.")
+        raise InvalidInput(f"{arguments.file} has no [study] table. See `fedcore study --help`.")
     else:
         study = found
     return study.conduct(

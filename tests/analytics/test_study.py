@@ -1,5 +1,6 @@
 """The port, and what a study has from the engine: events, resuming and failures."""
 
+import json
 from fractions import Fraction
 
 import numpy as np
@@ -93,6 +94,9 @@ def test_a_warning_is_issued_logged_once_and_printed(tmp_path):
         assert (codes(fit), len(caught)) == (["small-category"], 1)
     assert "fewer than 5 rows have 'z'" in fit.table()
     assert sum(isinstance(event, events.WarningRaised) for event in seen) == 1
+    kept = json.loads((tmp_path / "table.json").read_text())
+    assert (kept["title"], kept["cells"][0][0]) == ("Linear regression of days", "Term")
+    assert "fewer than 5 rows have 'z'" in kept["notes"][-1]
 
 
 def test_names_stay_text_in_every_file(tmp_path):

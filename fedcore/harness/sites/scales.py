@@ -45,6 +45,7 @@ class ScaleTask(Struct, frozen=True):
     rows: int = 1
     sends: str = "zeros in place of the scales, since no noise would protect them"
 
+    runs = "one round that pools the scales of the schema's numbers"
     framework = "pytorch"
     tests = False
 
@@ -54,7 +55,8 @@ class ScaleTask(Struct, frozen=True):
         columns, least = _numbers(schema, *train.tensors), max(min_cell, MIN_CELL)
         moments = {name: _released(columns[name], least) for name in schema.unscaled}
         shown = (f"{name} ({n:,}, {m:g}, {d:g})" for name, (n, m, d) in moments.items() if n)
-        sends = f"the count, mean and deviation of {listed(shown, 100) or 'no column'}"
+        figures = f"the count, mean and deviation of {listed(shown, 100) or 'no column'}"
+        sends = f"its count of rows; {figures}"
         return cls(list(moments.values()), len(train), sends)
 
     def check(self, model: nn.Module, config: Mapping[str, Any]) -> None:

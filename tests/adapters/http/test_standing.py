@@ -3,8 +3,10 @@
 import queue
 import threading
 
+import anyio
 import pandas as pd
 import pytest
+from anyio import to_thread
 
 from fedcore import events, executors
 from fedcore.analytics import Describe, Study
@@ -135,3 +137,16 @@ def test_a_table_alone_answers_studies_and_declines_training(rig):
     with pytest.raises(RunFailed, match="only in studies"):
         rig.start(coordinator, ["east"]).result()
     assert Study(Describe(), ["east"], executor=coordinator).run().columns["age"].mean == 20
+
+
+def test_a_dry_run_of_a_study_shows_the_job_and_what_it_sends(rig):
+    url = rig.serve(coordinator := rig.coordinator())
+    site = {"task": None, "model": None, "data": pd.DataFrame({"age": range(41)})}
+
+    async def study():
+        async with Study(Describe("age"), ["east"], executor=coordinator).start():
+            return await to_thread.run_sync(rig.join(url, "east", **site, dry_run=True).result)
+
+    summary = anyio.run(study).summary
+    assert summary["runs"] == "the study Describe(columns=('age',))"
+    assert summary["sends"].startswith("its count of rows; the names of its columns")

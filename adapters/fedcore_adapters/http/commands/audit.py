@@ -63,4 +63,4 @@ def _print(entries: list[AuditEntry]) -> None:
                 print(printable(f"{'':7}{key}: {text}"))
             shown[key, type(value)] = value
     for what, count in counts.items():
-        print(printable(f"Sent {count:,} of {what}: {sizes[what]:,} bytes"))
+        print(printable(f"{what}: {count:,} sent, {sizes[what]:,} bytes in all"))

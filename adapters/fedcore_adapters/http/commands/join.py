@@ -107,7 +107,7 @@ async def _take_part(
     def stop(number: int) -> None:
         loop.call_soon_threadsafe(scope.cancel)
 
-    if setup is not None and (arguments.dry_run or (setup.doubt and not arguments.standing)):
+    if setup is not None and (arguments.dry_run or (setup.own_error and not arguments.standing)):
         seconds = _SHORT_PATIENCE if arguments.patience is None else arguments.patience
         loop.call_later(seconds, give_up, setup, seconds)
     with anyio.CancelScope() as scope, on_stop(stop):
@@ -120,8 +120,8 @@ async def _take_part(
 
 def _unoffered(arguments: argparse.Namespace, setup: ExperimentSetup, seconds: float) -> Exception:
     silence = f"No run was offered at {arguments.url} within --patience {seconds:g}"
-    if setup.doubt is not None:
-        return InvalidInput(f"{silence}, and by the site's own files alone: {setup.doubt}")
+    if setup.own_error is not None:
+        return InvalidInput(f"{silence}, and by the site's own files alone: {setup.own_error}")
     if setup.run is not None:
         say(f"  reads: {setup.run.rows}", f"  runs: {_training(setup)}")
     return RunFailed(f"{silence}, so only the site's own files were checked.")

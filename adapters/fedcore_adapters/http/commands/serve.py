@@ -89,7 +89,7 @@ def _serve_experiment(
             coordinator.description = served.offer(runs[0]).description()
             served = served.pooling(runs[0], coordinator, sites)
             _write_preprocessing(served, arguments)
-        say(f"Watch at {url}/watch/ with the watch token as password")
+        _say_where_to_watch(url)
         if arguments.sweep:
             return _sweep(experiment, served, coordinator, sites, arguments)
         coordinator.description = (offer := served.offer(experiment)).description()
@@ -133,7 +133,9 @@ def _serve_study(
 ) -> int:
     _say_unused(arguments, given, "No effect in a study")
     coordinator, run_dir = _coordinator(arguments, credentials), arguments.run_dir or _new_folder()
-    with _listening(coordinator, arguments, credentials):
+    coordinator.watcher = Dashboard(run_dir)
+    with _listening(coordinator, arguments, credentials) as url:
+        _say_where_to_watch(url)
         return study.conduct(
             executor=coordinator,
             sites=list(map(str, coordinator.sites)),
@@ -150,6 +152,10 @@ def _say_unused(
     unused = ("profile", "schema", "sweep", "write_preprocessing", *flags)
     rules = dict.fromkeys(("", *(f"flag.{name}" for name in unused)), reason)
     say(*without_effect(given, rules | _tls_rules(arguments)))
+
+
+def _say_where_to_watch(url: str) -> None:
+    say(f"Watch at {url}/watch/ with the watch token as password")
 
 
 def _new_folder() -> Path:

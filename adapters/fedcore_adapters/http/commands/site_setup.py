@@ -52,12 +52,10 @@ class ExperimentSetup:
         """The newest that was built."""
         self.privacy = policy.privacy
         """The site's own mechanism in that run, or in the training that follows it."""
-        self.doubt: InvalidInput | None = None
-        """What is wrong if no run is offered, such as a rehearsal that a schema would make none."""
-        file, own_model = (
-            arguments.preprocessing,
-            any(k.partition(".")[0] == "model" for k in given),
-        )
+        self.own_error: InvalidInput | None = None
+        """What is wrong by the site's own files. It is raised only if no run is offered, because a
+        run's schema may put it right, and a refusal should reach the coordinator."""
+        file = arguments.preprocessing
         self._evaluated = arguments.evaluate and Predictor(
             arguments.evaluate, experiment.model if is_reference(experiment.model) else None
         )
@@ -65,18 +63,18 @@ class ExperimentSetup:
             experiment,
             preprocessing=file and Preprocessing.from_json(read_text(file)),
             client=arguments.client or (arguments.bundle and Bundle.read(arguments.bundle).site),
-            own_model=own_model,
+            own_model=any(key.partition(".")[0] == "model" for key in given),
             withheld=tuple(policy.withhold),
         )
         try:
             self._check_own_files(policy)
-        except PolicyRefused as refusal:  # The coordinator is to hear of it too.
-            self.doubt = refusal
+        except PolicyRefused as refusal:
+            self.own_error = refusal
         except InvalidInput as error:
             if not self._site.may_need_schema():
                 raise
             if "label" in experiment.data and "columns" not in experiment.data:
-                self.doubt = error
+                self.own_error = error
 
     @property
     def join_arguments(self) -> dict[str, Any]:

@@ -36,13 +36,13 @@ class DownloadCache:
         }
         self._encoder = ThreadPoolExecutor(1, "fedcore-encoder")
 
-    def put(self, slot: TensorRole, tensors: Weights) -> str:
+    def put(self, role: TensorRole, tensors: Weights) -> str:
         """The name of these tensors. Only the engine's thread adds or removes any."""
         known = (name for name, held in self._tensors.items() if held is tensors)
         name = next(known, None) or name_of(tensors)
         with self._lock:
             self._tensors[name] = tensors
-        recent = self._recent[slot]
+        recent = self._recent[role]
         if name in recent:
             recent.remove(name)
         recent.append(name)

@@ -54,30 +54,30 @@ class SiteSession:
         self,
         config: CoordinatorConfig,
         setup: WorkerConfig,
-        venue: ClusterInfo,
+        cluster: ClusterInfo,
         central: Session | None,
         description: dict[str, Any],
     ) -> None:
         """`central` runs the central test, if there is one."""
         self.config = config
-        self.run_id = venue.run_id
+        self.run_id = cluster.run_id
         self.description = description
-        self.latest_config = _packed_config(venue.first_config())
+        self.latest_config = _packed_config(cluster.first_config())
         self.terms = terms = setup.terms
         self.site_terms = _config_for_sites(setup)
         self.update_bytes = config.limits.update_bytes(terms)
-        self.capacity = len(venue.roster) + 1
+        self.capacity = len(cluster.roster) + 1
         self.end: RunEnded | None = None
         self._central = central
-        self._cohort = max(venue.cohort, 1)
+        self._cohort = max(cluster.cohort, 1)
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._intake = UpdateValidator(terms)
+        self._validator = UpdateValidator(terms)
         self._broadcasts: dict[int, Broadcast] = {}
         self._templates = BroadcastCache(self._template)
         self._next_sweep = 0.0
         timeout = setup.client_timeout
         liveness = Liveness(
-            venue.roster, config.timing, timeout, config.token_store.admits, time.monotonic()
+            cluster.roster, config.timing, timeout, config.token_store.admits, time.monotonic()
         )
         longest_turn = None if timeout is None else timeout + config.timing.patience
         self.queues = AssignmentQueues(liveness, terms, config.limits, longest_turn, self.wake)
@@ -125,7 +125,7 @@ class SiteSession:
         for pending in self.queues.take(job):
             self.spill(into)
             outcome, update = self._open(pending, broadcast)
-            if update and update.weight and self._intake.fusable and not into:
+            if update and update.weight and self._validator.fusable and not into:
                 into |= update.delta  # The sum goes on in the first update's memory.
             block.add(outcome, update)
             del update
@@ -222,7 +222,7 @@ class SiteSession:
             update = uploads.from_tensors(
                 self.terms, pending.client, outcome.examples["train"], tensors
             )
-            return outcome, self._intake.accept(update, broadcast)
+            return outcome, self._validator.accept(update, broadcast)
         except InvalidUpdate as error:
             return pending.refuse(error), None
 

@@ -53,7 +53,9 @@ class PolicyGuard:
             else:
                 _check_shared_mechanism(each, setup.terms.stages)
         self._privacy = SitePrivacy(setup, state_dir, own=policy.privacy, required=required)
-        setup, self._spent = self._privacy.setup, self._privacy.spent()
+        self.spent = self._privacy.spent()
+        """The ledger's account of each local mechanism in force."""
+        setup = self._privacy.setup
         terms = setup.terms
         self.noised = Capability.NOISES in capabilities_of(*terms.stages)
         """A local mechanism is in force, be it the site's own or the run's."""
@@ -107,7 +109,7 @@ class PolicyGuard:
             if (most := self.policy.max_turns) is not None and self._audit.turns[kind] >= most:
                 raise SiteRetired("max_turns", f"the site has taken its {most} turns.")
             notes = self._charge(notes, broadcast)
-            self._spent = self._privacy.spent()
+            self.spent = self._privacy.spent()
         self._audit.begin_turn(kind, self.in_force(broadcast.round, broadcast.config))
         return notes
 
@@ -146,20 +148,19 @@ class PolicyGuard:
             "round": round,
             "config": plain_config(config),
             "stages": self.stages(),
-            "privacy": self.spent(),
+            "privacy": self.spent,
         }
 
-    def stages(self) -> list[str]:
-        halves = (stage for stage in self.setup.terms.stages if type(stage) is not Stage)
+    def stages(self, without: Sequence[type[Stage]] = ()) -> list[str]:
+        """Each stage that runs at the site, with its settings."""
+        hidden = (Stage, *without)  # A bare `Stage` stands for one that has no client half.
+        halves = (stage for stage in self.setup.terms.stages if type(stage) not in hidden)
         return [
             f"{identifier_of(type(stage))}("
             + ", ".join(f"{key}={value!r}" for key, value in stage.settings().items())
             + ")"
             for stage in halves
         ]
-
-    def spent(self) -> list[dict[str, Any]]:
-        return self._spent
 
     def turns_taken(self) -> int:
         return self._audit.turns["train"]

@@ -141,9 +141,9 @@ class SiteRunner:
         own = {name: live[name].detach().cpu().contiguous() for name in setup.terms.layout.tensors}
         self.held = {"weights": CachedTensors(name_of(own), own), "announced": CachedTensors()}
 
-    def receive(self, slot: str, name: str, spool: Spool) -> None:
-        base = self.held[slot].tensors
-        self.held[slot] = CachedTensors(name, codec.read(Cursor(spool), base, max_bytes=self.room))
+    def receive(self, role: str, name: str, spool: Spool) -> None:
+        base = self.held[role].tensors
+        self.held[role] = CachedTensors(name, codec.read(Cursor(spool), base, max_bytes=self.room))
 
     def perform(self, active: ActiveAssignment) -> LocalResult | None:
         """None if the assignment was dropped."""

@@ -12,19 +12,34 @@ _NAMES_SHOWN = 8
 
 
 @runtime_checkable
-class DescribesUpdate(Protocol):
-    """A task whose update is no trained model."""
+class DescribesItself(Protocol):
+    """A task that computes figures. Its model and its metrics would tell a steward nothing."""
+
+    @property
+    def runs(self) -> str:
+        """What it computes."""
 
     @property
     def sends(self) -> str:
-        """What it is instead, in a steward's words."""
+        """All figures that leave the site."""
 
 
 def summary_of(own: SiteSetup, guard: PolicyGuard, config: Mapping[str, Any]) -> dict[str, str]:
+    if isinstance(own.task, DescribesItself):
+        # Its own stages only carry the settings that it has just described.
+        runs, sends, stages = [own.task.runs], [own.task.sends], guard.stages(without=own.stages)
+    else:
+        runs, sends, stages = [_training(own, guard)], _training_sends(guard), guard.stages()
+    if stages:
+        runs.append(f"with {', '.join(stages)}")
+    if config:
+        settings = (f"{key}={value}" for key, value in plain_config(config).items())
+        runs.append(f"the coordinator sets {', '.join(settings)}")
+    sends.append("the text of errors" if guard.shares_errors else "that a turn failed, but not why")
     return {
         "reads": _reads(own, guard),
-        "runs": _runs(own, guard, config),
-        "sends": _sends(own, guard),
+        "runs": "; ".join(runs),
+        "sends": "; ".join(sends),
         "privacy": _privacy(guard),
     }
 
@@ -40,20 +55,17 @@ def _reads(own: SiteSetup, guard: PolicyGuard) -> str:
     return ", ".join(said) + columns
 
 
-def _runs(own: SiteSetup, guard: PolicyGuard, config: Mapping[str, Any]) -> str:
+def _training(own: SiteSetup, guard: PolicyGuard) -> str:
     terms = guard.setup.terms
     rounds = (
         "until it is stopped"
         if terms.rounds == ENDLESS
         else f"for {_counted(terms.rounds, 'round')}"
     )
-    said = [f"{type(own.task).__name__} on {type(own.model).__name__} {rounds}, seed {terms.seed}"]
-    said += [f"with {', '.join(stages)}"] if (stages := guard.stages()) else []
-    said += [f"the coordinator sets {_settings(plain_config(config))}"] if config else []
-    return "; ".join(said)
+    return f"{type(own.task).__name__} on {type(own.model).__name__} {rounds}, seed {terms.seed}"
 
 
-def _sends(own: SiteSetup, guard: PolicyGuard) -> str:
+def _training_sends(guard: PolicyGuard) -> list[str]:
     terms = guard.setup.terms
     sent = terms.layout.having("parameter", "buffer", "counter")
     values = sum(spec.zeros("meta").numel() for spec in sent.values())
@@ -61,8 +73,6 @@ def _sends(own: SiteSetup, guard: PolicyGuard) -> str:
     update = "a noised update" if guard.noised else "an update"
     size = f"{_counted(values, 'value')} in {_counted(len(sent), 'tensor')}"
     said = [f"each turn, {update} of {size} ({names})"]
-    if isinstance(own.task, DescribesUpdate):
-        said[0] += f", which holds {own.task.sends}"
     if terms.also_federate:
         said.append(f"frozen tensors among them that match {', '.join(terms.also_federate)}")
     if terms.dynamic_state:
@@ -71,12 +81,11 @@ def _sends(own: SiteSetup, guard: PolicyGuard) -> str:
         said.append("its count of rows, its training metrics and its progress")
         if guard.data.val is not None or guard.data.test is not None:
             said.append("its test results")
-    said.append("the text of errors" if guard.shares_errors else "that a turn failed, but not why")
-    return "; ".join(said)
+    return said
 
 
 def _privacy(guard: PolicyGuard) -> str:
-    said = [*map(_spent, guard.spent())] or ["no budget is kept here"]
+    said = [*map(_spent, guard.spent)] or ["no budget is kept here"]
     if (most := guard.policy.max_turns) is not None:
         said.append(f"{guard.turns_taken():,} of its {most:,} turns are taken")
     return "; ".join(said)
@@ -90,7 +99,3 @@ def _spent(account: Mapping[str, Any]) -> str:
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _settings(values: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key}={value}" for key, value in values.items())

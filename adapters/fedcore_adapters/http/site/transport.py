@@ -197,7 +197,7 @@ class HttpTransport:
                 if progress() > before:
                     pause = _FIRST_PAUSE
                 elif pause == _FIRST_PAUSE and not least:
-                    _log.warning("No answer from %s (%r). Trying on.", self._http.base_url, error)
+                    _log.warning("No answer from %s (%r). Retrying.", self._http.base_url, error)
             await anyio.sleep(least + _jitter.uniform(pause / 2, pause))
             pause = min(2 * pause, max(self._heartbeat, 2 * _FIRST_PAUSE))
 

@@ -166,7 +166,7 @@ class TurnTaker:
         await self._transport.upload(assignment.id, spool, what, **details)
         round, kind = assignment.round, assignment.kind
         if report.status == "done":
-            _log.info("Round %d: sent %s, %d bytes.", round, kind, spool.size)
+            _log.info("Round %d: sent its %s, %d bytes.", round, what, spool.size)
         else:
             _log.warning("Round %d: %s %s: %s", round, kind, report.status, problem)
 
@@ -189,18 +189,18 @@ class TurnTaker:
             await self.in_thread(self._last_upload.put, key, spool)
         return spool, local.problem
 
-    async def _fetch(self, slot: str, name: str | None) -> None:
+    async def _fetch(self, role: str, name: str | None) -> None:
         runner = self._runner
-        if name is None or (held := runner.held[slot].name) == name:
+        if name is None or (held := runner.held[role].name) == name:
             return
         for base in (held, None):
             spool = await self._transport.download(name, base, runner.room, self._spool)
             try:
-                await self.in_thread(runner.receive, slot, name, spool)
+                await self.in_thread(runner.receive, role, name, spool)
                 return
             except CodecError as error:
                 problem = error
-        raise RunFailed(f"The coordinator's {slot} cannot be read. {problem}")
+        raise RunFailed(f"The coordinator's {role} cannot be read. {problem}")
 
     def _spool(self) -> Spool:
         return Spool(self._spool_dir)
