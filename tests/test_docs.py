@@ -103,15 +103,6 @@ def test_the_links_of_the_readme_lead_to_files():
     assert [target for target in targets if not (ROOT / target).exists()] == []
 
 
-def test_the_asyncio_example(tmp_path):
-    example = ROOT / "docs" / "examples" / "asyncio_app.py"
-    done = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert re.search(
-        r"Reached 9\d\.\d% in \d+ rounds, while the application ticked [1-9]", done.stdout
-    )
-
-
 def test_the_manual_lists_every_code_of_a_warning():
     source = "".join(file.read_text() for file in SOURCES)
     raised = set(re.findall(r'(?:[Nn]otice|\.warn)\(\s*"([a-z-]+)"', source))

@@ -1,4 +1,8 @@
-"""Real sites on loopback: a crowd of clients, a large model, and a round beside Flower's."""
+"""Real sites on loopback: a crowd of clients, a large model, and a round beside Flower's.
+
+`large` needs about 14 GB of memory and 15 GB of disk. `rounds` needs FEDCORE_DATA, and root for
+Flower's network namespace.
+"""
 
 import argparse
 import json

@@ -1,5 +1,8 @@
 """Seconds a round, memory and time to the first round, of fedcore, its peers and a plain loop.
 
+The peers go into venvs of their own. BlazeFL needs `python3.14t` on the path, and is skipped
+without it.
+
 The exit status is 1 if runners disagree, if one that is no peer fails, or on a regression.
 """
 
