@@ -5,7 +5,7 @@ nothing is random and the final weights must agree to rounding.
 
 Where a peer departs from a paper, fedcore follows the paper, and the check bridges the gap:
 
-- Flower's adaptive optimizers start `v` at 0 rather than `tau ** 2`, so the check sets Flower's `v`.
+- Flower's adaptive optimizers start `v` at 0, not `tau ** 2`, so the check sets Flower's `v`.
 - Flower's FedAdam corrects the rate for bias, so fedcore gets the same factor as a schedule.
 - Flower's Multi-Krum weighs the chosen updates by their examples, so its clients have one size.
 - pfl's SCAFFOLD keeps control variates of the opposite sign, so its local step swaps `c` and `c_i`.
