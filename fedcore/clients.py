@@ -11,6 +11,7 @@ import xxhash
 from msgspec import Struct
 
 from fedcore.errors import InvalidInput
+from fedcore.settings.checks import whole_number
 
 ClientId = str | int
 
@@ -57,13 +58,21 @@ class LazyClients(Mapping[int, ClientData]):
     """Clients `0` to `count - 1`, whose data `load` makes in a worker when it is needed."""
 
     def __init__(self, count: int, load: Callable[[int], Any]) -> None:
-        self._names = range(count)
+        if not callable(load):
+            raise InvalidInput(
+                "LazyClients takes a function from a client's number to its data, not a "
+                f"{type(load).__name__}. Data that is loaded already can go in clients= itself."
+            )
+        self._names = range(whole_number("The count of LazyClients", count, at_least=0))
         self._load = load
 
+    def __contains__(self, client: object) -> bool:  # `Mapping`'s own would load the data.
+        return isinstance(client, Integral) and int(client) in self._names
+
     def __getitem__(self, client: int) -> ClientData:
-        if not isinstance(client, int) or client not in self._names:
+        if client not in self:
             raise KeyError(client)
-        return as_client_data(client, self._load(client))
+        return as_client_data(client, self._load(int(client)))
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._names)

@@ -21,10 +21,9 @@ MAX_NAME_LENGTH = 200
 
 
 def _mean(values: Sequence[float], weights: Sequence[float]) -> float:
-    total = math.fsum(weights)
     if len(values) == 1:
         return values[0]
-    return math.fsum(v * w for v, w in zip(values, weights, strict=True)) / total
+    return math.fsum(v * w for v, w in zip(values, weights, strict=True)) / math.fsum(weights)
 
 
 _MERGES: dict[str, Merge] = {
@@ -35,10 +34,19 @@ _MERGES: dict[str, Merge] = {
 }
 
 
+def merge_rules(rules: Mapping[str, str | Merge]) -> dict[str, Merge]:
+    """The functions that `Federation`'s `merge` names."""
+    if not isinstance(rules, Mapping):
+        raise InvalidInput(
+            f'merge must map metrics to rules, such as {{"errors": "sum"}}, not {rules!r:.100}.'
+        )
+    return {name: merge_rule(rule) for name, rule in rules.items()}
+
+
 def merge_rule(rule: str | Merge) -> Merge:
     if callable(rule):
         return rule
-    if rule not in _MERGES:
+    if not isinstance(rule, str) or rule not in _MERGES:
         raise InvalidInput(
             f"There is no merge rule {rule!r}. Use one of {', '.join(_MERGES)}, "
             "or a function of (values, weights)."

@@ -24,7 +24,7 @@ from fedcore.engine.run import Run, started
 from fedcore.engine.run_config import RunConfig
 from fedcore.engine.warning_channel import origin
 from fedcore.errors import InvalidInput
-from fedcore.metrics import Merge, Metrics, merge_rule
+from fedcore.metrics import Merge, Metrics, merge_rules
 from fedcore.platform import checked_platform, get_platform
 from fedcore.ports.executor import Executor, ProtocolConfig, WorkerConfig
 from fedcore.ports.model import BindsModel, as_given
@@ -125,14 +125,16 @@ class Federation(RunSettings):
         known = [each.name for each in dataclasses.fields(self)]
         for name in settings.keys() - known:
             raise InvalidInput(f"There is no setting {name!r}.{checks.did_you_mean(name, known)}")
-        parent, changed = self._run_config, {*settings, *["server_lr"] * (server_lr is not None)}
+        parent, changed = self._run_config, set(settings)
+        if server_lr is not None:
+            changed.add("server_lr")
         if isinstance(config := settings.get("config"), Mapping):
             changed = changed - {"config"} | {f"config.{key}" for key in config}
             settings["config"] = _updated(self.config or {}, dict(config))
         own: dict[str, Any] = {"run_dir": run_dir, "storage": None, "subscribers": None}
         if run_dir is None:
             own["snapshots"] = None
-        if not isinstance(self.clients, Collection):  # It has run dry.
+        if not isinstance(self.clients, Collection):  # An iterator, which is used up by now.
             own["clients"] = parent.setup.clients or parent.roster
         fork = dataclasses.replace(self, **own | settings)
         added = {} if "clients" in settings else dict(parent.added)
@@ -242,7 +244,7 @@ def _checked(given: Federation) -> RunConfig:
         config=configure,
         schedules=schedules,
         test_clients=tested,
-        merge={name: merge_rule(rule) for name, rule in (given.merge or {}).items()},
+        merge=merge_rules(given.merge or {}),
         checkpointing=keeping[0]
         if isinstance(keeping[0], DefaultRetention)
         else ComposedCheckpointingStrategy(*keeping),
@@ -251,7 +253,7 @@ def _checked(given: Federation) -> RunConfig:
         subscriptions=arguments.subscriptions(given.subscribers),
         folder=None if run_dir is None else Path(run_dir).expanduser().resolve(),
         mirror=arguments.mirror(given.storage, run_dir),
-        assets=dict(given.assets or {}),
+        assets=_checked_assets(given.assets or {}),
         followed=followed,
         notices=(
             *(each for stage in plan.stages for each in stage_checks.misspelt_hooks(stage)),
@@ -289,6 +291,15 @@ def _plan(
         real_time=bool(settings.over_select) or settings.round_deadline is not None,
         cohort_varies=any(getattr(each, "setting", "cohort") == "cohort" for each in schedules),
     )
+
+
+def _checked_assets(assets: Any) -> dict[str, bytes]:
+    if not isinstance(assets, Mapping) or not all(
+        isinstance(name, str) and isinstance(body, bytes | bytearray | memoryview)
+        for name, body in assets.items()
+    ):
+        raise InvalidInput('assets must map names to bytes, such as {"notes.txt": b"..."}.')
+    return dict(assets)
 
 
 def _best(policies: Iterable[Checkpointing]) -> Iterator[KeepBest]:

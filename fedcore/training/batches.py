@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from fedcore.errors import InvalidInput, InvalidTask
-from fedcore.training.columns import columns_of
+from fedcore.training.columns import backing_tensors
 from fedcore.weights import is_plain
 from fedcore.weights.devices import has_streams
 from fedcore.work.examples import TARGET_KEYS, length_of, rows_in
@@ -34,7 +34,7 @@ def batches(
         raise InvalidInput("There is no data for this split. Give the client's ClientData some.")
     if isinstance(data, DataLoader):
         source = data
-    elif collate is None and (columns := columns_of(data)) is not None:
+    elif collate is None and (columns := backing_tensors(data)) is not None:
         source = _sliced(*columns, size, shuffle)
         if all(tensor.device == device for tensor in columns[0]):
             return iter(source)

@@ -3,22 +3,27 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
+
+from fedcore.work.examples import is_pair
 
 Columns = tuple[Sequence[Tensor], Tensor | None]
 """The tensors, and which of their rows are the data set's, if not all."""
 
 
-def columns_of(data: Any) -> Columns | None:
+def backing_tensors(data: Any) -> Columns | None:
     """None unless gathering is the same as indexing row by row. A subclass may transform its
     examples, so only the exact classes qualify."""
     if type(data) is TensorDataset:
         return data.tensors, None
     if type(data) is tuple and data and all(isinstance(item, Tensor) for item in data):
         return TensorDataset(*data).tensors, None
-    if type(data) is not Subset or (inner := columns_of(data.dataset)) is None:
+    if is_pair(data) and all(isinstance(item, Tensor | np.ndarray) for item in data):
+        return tuple(map(torch.as_tensor, data)), None
+    if type(data) is not Subset or (inner := backing_tensors(data.dataset)) is None:
         return None
     tensors, rows = inner
     chosen = torch.as_tensor(data.indices, dtype=torch.int64)

@@ -61,7 +61,12 @@ _SGD_RATES = {"lr": 0.1, "momentum": 0.0, "weight_decay": 0.0}
 _PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 CONFIG_KEYS = ("lr", "epochs", "steps", "batch_size", "momentum", "weight_decay", "max_grad_norm")
 _NOT_IN_GROUPS = (
-    *("optimizer", "schedule", "mixed_precision", "class_weights", "max_grad_norm", "collate"),
+    "optimizer",
+    "schedule",
+    "mixed_precision",
+    "class_weights",
+    "max_grad_norm",
+    "collate",
 )
 
 
@@ -152,6 +157,11 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
         elif self.class_weights is not None:
             raise InvalidInput(
                 f'class_weights must be a list, a dict or "balanced", not {self.class_weights!r}.'
+            )
+        if not isinstance(self.metrics, Mapping) or not all(map(callable, self.metrics.values())):
+            raise InvalidInput(
+                "metrics must map names to functions of (outputs, targets), "
+                f"not {self.metrics!r:.100}."
             )
         for name in ("epochs", "batch_size", "test_batch_size", "together"):
             whole_number(name, getattr(self, name), at_least=1)

@@ -26,6 +26,13 @@ def before_starting(setup: WorkerConfig, *, device_given: bool) -> Iterator[Noti
                 "A GPU is visible, but the model is on the CPU and so clients train there. Pass "
                 f'device="{kind}" to use the GPU, or device="cpu" to go on without.',
             )
+    central = setup.test_data
+    if isinstance(central, ClientData) and central.val is None and central.test is None:
+        yield Notice(
+            "no-rows",
+            "test_data is a ClientData with neither val nor test, so it is never tested. Pass the "
+            "rows themselves, or ClientData(test=...).",
+        )
     held = setup.clients.items() if isinstance(setup.clients, dict) else ()
     for client, data in (*held, (None, setup.test_data)):
         if any(map(_runs_dry, _splits(data))):

@@ -75,7 +75,7 @@ class Replica:
 
     def trained(self) -> Trained:
         """Take what the trainer did off the model."""
-        touched = self._scripted or self._attributes.touched()
+        touched = self._attributes.touched()
         live, tensors = dict(named_tensors(self.model) if touched else self._named), {}
         state = dynamic.extra_state(self._extra) if self._extra else {}
         for name, data in self._data.items():
@@ -152,8 +152,6 @@ class Replica:
         self._modules = list(self.model.modules())
         self._classes = list(map(type, self._modules))
         self._attributes = Attributes(self.model)
-        # TorchScript keeps its tensors where `Attributes` does not see them.
-        self._scripted = any(isinstance(each, torch.jit.ScriptModule) for each in self._modules)
         met = (*self._attributes.tensors.values(), *self.model.buffers(), *self._named.values())
         leaves = {id(t): t for t in met if t.is_leaf and not t.is_inference()}.values()
         self._homes = [(t, t.data, t.requires_grad) for t in leaves]

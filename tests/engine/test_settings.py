@@ -26,6 +26,9 @@ from tests import small
         ({"client_timeout": 0}, "client_timeout must be a finite number above 0"),
         ({"subscribers": ["print"]}, "not callable"),
         ({"merge": {"loss": "mode"}}, "no merge rule"),
+        ({"merge": {"loss": ["sum"]}}, "no merge rule"),
+        ({"merge": "sum"}, "merge must map metrics to rules"),
+        ({"assets": {"notes": "text"}}, "assets must map names to bytes"),
         ({"test_clients": ["c9"]}, "not a client"),
         (
             {"test_data": None, "checkpointing": KeepLastN(1) | KeepBest("loss")},
@@ -39,6 +42,11 @@ from tests import small
 def test_a_mistake_fails_when_the_federation_is_built(settings, words):
     with pytest.raises(errors.InvalidInput, match=words):
         small.federation(**settings)
+
+
+def test_central_data_that_would_never_be_tested_is_reported():
+    result = small.federation(rounds=1, test_data=ClientData(small.rows(4))).run()
+    assert small.codes(result) == ["no-rows"]
 
 
 def test_names_alone_need_real_sites():

@@ -282,6 +282,19 @@ def test_clients_in_every_form(form):
     torch.testing.assert_close(result.weights, by_hand())
 
 
+def test_lazy_clients_load_only_on_access_and_check_their_arguments():
+    loaded = []
+    clients = LazyClients(3, loaded.append)
+    assert [name in clients for name in (2, np.int64(2), 3, "2")] == [True, True, False, False]
+    assert loaded == []
+    clients[np.int64(1)]
+    assert loaded == [1]
+    with pytest.raises(errors.InvalidInput, match="whole number"):
+        LazyClients(1e3, loaded.append)
+    with pytest.raises(errors.InvalidInput, match="takes a function"):
+        LazyClients(3, loaders())
+
+
 def test_a_built_model_follows_the_seed_and_leaves_the_hosts_generators_alone(tmp_path):
     def build():
         random.random(), np.random.rand()

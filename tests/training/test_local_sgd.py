@@ -70,6 +70,8 @@ def test_every_form_of_the_same_data_trains_alike():
     padded = TensorDataset(torch.cat([X[:2], X]), torch.cat([Y[:2], Y]))
     forms = [
         (X, Y),
+        [X, Y],
+        (X.numpy(), Y.numpy()),
         Subset(Subset(padded, range(1, 25)), [*range(1, 23), -1]),
         list(zip(X, Y.tolist(), strict=True)),
         [{"input": x, "label": y} for x, y in zip(X, Y, strict=True)],
@@ -161,6 +163,8 @@ def test_bad_settings_name_the_fix():
         LocalSGD().check(built(), {"lr": -1})
     with pytest.raises(InvalidInput, match=r"CrossEntropyLoss\(\)"):
         LocalSGD(nn.CrossEntropyLoss)
+    with pytest.raises(InvalidInput, match="metrics must map names to functions"):
+        LocalSGD(metrics=["f1"])
     with pytest.raises(InvalidTask, match="no targets"):
         trained(LocalSGD(), TensorDataset(X))
     with pytest.raises(InvalidInput, match="Use mlp or linear"):

@@ -84,13 +84,14 @@ class LightningTask:
                 )
         check_arguments(library, arguments)
         check_precision(model, arguments.get("precision"))
-        if arguments["max_epochs"] == -1 and not arguments.keys() & {*_LIMITS, "callbacks"}:
-            raise InvalidTask("With max_epochs=-1 a turn would never end. Give it a turn's epochs.")
         for name in arguments.keys() & set(_LIMITS if self._keep_state else ()):
             raise InvalidTask(
                 f"keep_state=True goes on from epoch to epoch, and cannot take {name}. Set a "
                 "turn's length with max_epochs and limit_train_batches."
             )
+        may_stop = arguments.keys() & {*_LIMITS, "callbacks"} and not self._keep_state
+        if arguments["max_epochs"] == -1 and not may_stop:
+            raise InvalidTask("With max_epochs=-1 a turn has no length. Give it a turn's epochs.")
 
     def train(
         self, model: nn.Module, data: ClientData, config: Mapping[str, Any], context: Context

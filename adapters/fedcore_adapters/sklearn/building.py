@@ -36,6 +36,9 @@ def model_of(
     seed: int,
 ) -> EstimatorModel:
     pipeline, estimator = _parts(model)
+    classifies = is_classifier(estimator)
+    if classes is not None and not classifies:
+        raise InvalidInput(f"{type(estimator).__name__} has no classes. Remove classes=.")
     if is_fitted(estimator):
         template = without_history(estimator)
         if classes is not None and not np.array_equal(np.unique(classes), template.classes_):
@@ -43,11 +46,7 @@ def model_of(
                 f"The estimator is fitted on the classes {template.classes_.tolist()[:20]}, which "
                 "classes= cannot change. Pass one that is not fitted: sklearn.clone(estimator)."
             )
-        names = getattr(pipeline or template, "feature_names_in_", None)
-        return EstimatorModel(template, pipeline, None if names is None else list(names))
-    classifies = is_classifier(estimator)
-    if classes is not None and not classifies:
-        raise InvalidInput(f"{type(estimator).__name__} has no classes. Remove classes=.")
+        return EstimatorModel(template, pipeline, _fitted_columns(pipeline, template, features))
     held = list(_splits(clients, classifies))
     if not held and (features is None or (classifies and classes is None)):
         raise InvalidInput(
@@ -96,6 +95,23 @@ def _parts(model: Any) -> tuple[Pipeline | None, Any]:
     pipeline = copy.deepcopy(model)
     pipeline.steps[-1] = (model.steps[-1][0], None)
     return pipeline, estimator
+
+
+def _fitted_columns(
+    pipeline: Pipeline | None, template: Any, features: int | Sequence[str] | None
+) -> list[str] | None:
+    """The names of the columns that a fitted model takes, if it or `features` has them."""
+    count = template.n_features_in_
+    own = list(getattr(pipeline or template, "feature_names_in_", ()))
+    if features is None:
+        return own or None
+    names, _, facts = _inputs(None, pipeline, features)
+    if facts["features"] != count or (own and names and set(own) != set(names)):
+        raise InvalidInput(
+            f"The estimator is fitted on {count} features{f', {own[:20]}' if own else ''}, which "
+            "features= cannot change. Remove features=."
+        )
+    return own or names
 
 
 def _splits(clients: Mapping[Any, ClientData], classifies: bool) -> Iterator[LabelledRows]:

@@ -19,7 +19,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from fedcore.training.columns import columns_of
+from fedcore.training.columns import backing_tensors
 from fedcore.weights import is_plain
 
 Form = tuple[tuple[tuple[int, ...], torch.dtype], ...]
@@ -59,7 +59,7 @@ class ClientRows(Struct, frozen=True):
                 return None
             loader, size, data = data, data.batch_size, data.dataset
             drop_last |= loader.drop_last
-        if (columns := columns_of(data)) is None or not all(map(is_plain, columns[0])):
+        if (columns := backing_tensors(data)) is None or not all(map(is_plain, columns[0])):
             return None
         tensors, chosen = columns
         count = (tensors[0] if chosen is None else chosen).shape[0]

@@ -275,6 +275,9 @@ def test_data_sets_and_several_targets():
         assert found.predict(x).shape == y.shape
 
 
+FITTED = linear.Ridge().fit(frame(*labelled(9))[0], np.arange(9.0))
+
+
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
@@ -293,6 +296,9 @@ def test_data_sets_and_several_targets():
         ({"clients": [labelled(9), (labelled(9)[0][:, :3], labelled(9)[1])]}, "has 3 features"),
         ({"task": SklearnTask(classes=["ash", "elm"])}, "the label 'oak'"),
         ({"task": SklearnTask(features=[*"abce"]), "clients": [frame(*labelled(9))]}, "column 'd'"),
+        ({"task": SklearnTask(classes=CLASSES), "model": FITTED}, "Ridge has no classes"),
+        ({"task": SklearnTask(features=5), "model": FITTED}, "features= cannot change"),
+        ({"task": SklearnTask(features=[*"abce"]), "model": FITTED}, "features= cannot change"),
         ({"config": {"max_itr": 1}}, "Did you mean 'max_iter'"),
         ({"config": {"fit_intercept": False}}, "cannot change"),
     ],
