@@ -1,4 +1,4 @@
-"""What a client's turn leaves behind or drops, in words."""
+"""Reporting what a client's turn drops or does slowly, as notices."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,7 @@ from torch import nn
 from fedcore import codec
 from fedcore.metrics import MAX_METRICS, numbers
 from fedcore.ports.executor import ProtocolConfig
+from fedcore.ports.model import ModelHolder
 from fedcore.results import TestResult, TrainResult
 from fedcore.weights import torch_private
 from fedcore.work.notices import notice
@@ -57,12 +58,17 @@ def metrics_of(result: TrainResult | TestResult) -> dict[str, float]:
 
 
 def slow_dtype(model: nn.Module) -> torch.dtype | None:
+    """A dtype of the model's matrices that torch multiplies slowly on this CPU, if there is one."""
+    if isinstance(model, ModelHolder):  # Another library does the arithmetic.
+        return None
     dtypes = {parameter.dtype for parameter in model.parameters() if parameter.ndim > 1}
     return next(filter(torch_private.is_slow_on_this_cpu, dtypes), None)
 
 
 def slow_matmuls(dtype: torch.dtype) -> None:
-    """Say that the turn multiplies in this dtype on the CPU, in case that is slow here."""
+    """Report that the turn multiplies matrices of this dtype on the CPU. The run warns if this CPU
+    is slow at that.
+    """
     if torch_private.is_slow_on_this_cpu(dtype):
         notice(
             "slow-dtype",

@@ -12,6 +12,7 @@ import scipy.sparse
 from fedcore import Federation, FLTask, errors, executors, strategies
 from fedcore.checkpointing import KeepLastN
 from fedcore.training import LocalSGD
+from fedcore.weights import torch_private
 from tests import small
 
 SIZES = (12, 30, 5)
@@ -112,6 +113,12 @@ def test_any_nesting_comes_back_as_it_went_in(tree, with_loss):
 
     result = federation(train, model=copy.deepcopy(tree), rounds=2).run()
     assert repr(result.model) == repr(plus_one(plus_one(tree)))
+
+
+def test_half_precision_arrays_are_not_warned_of_torchs_slow_products(monkeypatch):
+    monkeypatch.setattr(torch_private, "is_slow_on_this_cpu", lambda dtype: True)
+    half = [np.ones((2, 2), np.float16)]
+    assert not federation(lambda params, data: plus_one(params), model=half).run().warnings
 
 
 def test_results_forks_and_a_live_run_give_arrays(tmp_path):
