@@ -1,4 +1,4 @@
-"""Clients: their names and their data."""
+"""The clients of a federation: their names and their data."""
 
 import bisect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -14,27 +14,38 @@ from fedcore.errors import InvalidInput
 from fedcore.settings.checks import whole_number
 
 ClientId = str | int
+"""A client's name."""
 
 
 class ClientData(Struct, frozen=True):
-    """One client's data: each split is a `DataLoader`, a `Dataset`, or what the task takes.
+    """One client's data, in up to three splits.
 
-    `batch_size` is used only when a function asks for a `DataLoader` and the split is not one.
+    Each split is a `DataLoader`, a `Dataset`, `(X, y)`, or anything else that the task takes.
     """
 
     train: Any = None
+    """What the client trains on. A client without it is only tested."""
     val: Any = None
+    """Data on which the global model is tested, for the "val" metrics. A trainer may ask for it
+    too.
+    """
     test: Any = None
+    """Data on which the global model is tested, for the "test" metrics."""
     batch_size: int = 32
+    """The batch size of the loader that is built when a function or Lightning needs one, and the
+    split is not one. `LocalSGD` has its own setting.
+    """
 
 
 def is_loader_or_dataset(value: Any) -> bool:
-    """Of torch, or of a library that uses the same names."""
+    """Whether the value is a `DataLoader` or a `Dataset`, of torch or of another library."""
     return any(base.__name__ in ("DataLoader", "Dataset") for base in type(value).__mro__)
 
 
 def as_client_data(client: ClientId, data: Any) -> ClientData:
-    """Anything but a `ClientData`, or a dict of its fields, is the training data."""
+    """Return a client's data as `ClientData`. A dict may name the splits, and anything else is the
+    training data.
+    """
     if isinstance(data, ClientData):
         return data
     if isinstance(data, Mapping) and data.keys() & {"train", "val", "test"}:
@@ -55,7 +66,24 @@ def as_client_data(client: ClientId, data: Any) -> ClientData:
 
 
 class LazyClients(Mapping[int, ClientData]):
-    """Clients `0` to `count - 1`, whose data `load` makes in a worker when it is needed."""
+    """Clients `0` to `count - 1`, whose data is loaded only when they have a turn.
+
+    Memory does not grow with their number, since not even their names are listed.
+
+    ```python
+    import torch
+
+    from fedcore import LazyClients
+
+    clients = LazyClients(1_000_000, lambda client: (torch.randn(20, 3), torch.randn(20, 1)))
+    ```
+
+    Args:
+        count: How many clients there are.
+        load: A function from a client's number to its data, which a worker calls each time that it
+            needs the data. The global generators are seeded for the client first, so random data is
+            the same each time.
+    """
 
     def __init__(self, count: int, load: Callable[[int], Any]) -> None:
         if not callable(load):
@@ -113,9 +141,11 @@ class Roster(Sequence[ClientId]):
 
     @cached_property
     def digest(self) -> str:
+        """A hash of the names, by which a resumed run notices other clients."""
         return xxhash.xxh3_64_hexdigest(repr(self._array().tolist()).encode())
 
     def changed(self, added: Collection[ClientId], removed: Collection[ClientId]) -> "Roster":
+        """Return a roster with these names added and removed."""
         new = {name for name in added if name not in self}
         gone = [bisect.bisect_left(self, name) for name in removed if name in self]
         if not (new or gone):
@@ -127,7 +157,7 @@ class Roster(Sequence[ClientId]):
         return roster
 
     def difference(self, other: "Roster") -> list[ClientId]:
-        """The names that `other` lacks."""
+        """Return the names that this roster has and `other` lacks."""
         return sorted(set(self._array().tolist()) - set(other._array().tolist()))
 
     def _array(self) -> Any:

@@ -1,4 +1,4 @@
-"""Metrics: reading what user code reports, and merging many clients' values into one."""
+"""The types and limits of metrics, and how many clients' values merge into one."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,15 +9,19 @@ from fedcore.errors import InvalidInput
 __all__ = ["MAX_METRICS", "MAX_NAME_LENGTH", "Direction", "Merge", "Metrics", "Split"]
 
 Split = Literal["train", "val", "test"]
+"""The name of a part of a client's data."""
 Direction = Literal["lowest", "highest"]
+"""Which end of a metric is best."""
 Metrics = dict[str, dict[str, float]]
-"""Split, then name, to value."""
+"""Values by split and then by name, as in `metrics["test"]["loss"]`."""
 
 Merge = Callable[[Sequence[float], Sequence[float]], float]
-"""Turns the clients' values and their weights into the round's value."""
+"""A function that turns the clients' values and their weights into the round's value."""
 
 MAX_METRICS = 1000
+"""How many metrics one result may have. Further ones are dropped with a warning."""
 MAX_NAME_LENGTH = 200
+"""The length at which a metric's name is cut."""
 
 
 def _mean(values: Sequence[float], weights: Sequence[float]) -> float:

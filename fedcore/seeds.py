@@ -1,7 +1,7 @@
-"""Randomness as a function of (seed, purpose, round, client).
+"""Random numbers that depend only on a seed, a purpose, a round and a client.
 
-Nothing here has state, so a draw is the same on any worker, in any order, and after a restart.
-None of it is secret: privacy noise and masks must not come from here.
+Nothing here has state, so a draw is the same on any worker, in any order, and after a restart. None
+of it is secret: privacy noise and masks must not come from here.
 """
 
 import hashlib
@@ -11,7 +11,9 @@ import torch
 
 
 def derive(seed: int, purpose: str, round: int = 0, client: str | int | None = None) -> int:
-    """A 63-bit seed that is independent of the seed for any other arguments."""
+    """Return a 63-bit seed that is independent of the seed for any other arguments. `purpose` is
+    any word of your choice, such as "dropout".
+    """
     key = f"{seed}\0{purpose}\0{round}\0{'' if client is None else client}"
     digest = hashlib.blake2b(key.encode(errors="surrogatepass"), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
@@ -20,10 +22,12 @@ def derive(seed: int, purpose: str, round: int = 0, client: str | int | None = N
 def numpy_generator(
     seed: int, purpose: str, round: int = 0, client: str | int | None = None
 ) -> np.random.Generator:
+    """Return a new NumPy generator with the seed that `derive` gives for these arguments."""
     return np.random.default_rng(derive(seed, purpose, round, client))
 
 
 def torch_generator(
     seed: int, purpose: str, round: int = 0, client: str | int | None = None
 ) -> torch.Generator:
+    """Return a new CPU generator of torch with the seed that `derive` gives for these arguments."""
     return torch.Generator().manual_seed(derive(seed, purpose, round, client))

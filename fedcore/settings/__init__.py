@@ -1,4 +1,4 @@
-"""Declaring and checking settings, so that your parts word their errors as fedcore's do."""
+"""Checks for the settings of your own parts, which word their errors as fedcore does."""
 
 from fedcore.settings.checks import did_you_mean, number, whole_number
 from fedcore.settings.run import fill

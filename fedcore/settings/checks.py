@@ -10,6 +10,9 @@ from fedcore.errors import InvalidInput
 
 
 def whole_number(name: str, value: Any, *, at_least: int, below: int | None = None) -> int:
+    """Return the setting `name` as an int, or raise `InvalidInput` if it is no whole number within
+    the bounds.
+    """
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < at_least:
         raise InvalidInput(f"{name} must be a whole number of at least {at_least}, not {value!r}.")
     if below is not None and int(value) >= below:
@@ -26,7 +29,9 @@ def number(
     below: float | None = None,
     at_most: float | None = None,
 ) -> float:
-    """`value` as a float, if it is finite and within the bounds that are given."""
+    """Return the setting `name` as a float, or raise `InvalidInput` if it is no finite number
+    within the bounds.
+    """
     real = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     if (
         math.isfinite(real)
@@ -42,7 +47,7 @@ def number(
 
 
 def did_you_mean(word: object, known: Iterable[str]) -> str:
-    """A sentence to append, space first, that names the nearest known word; or nothing."""
+    """Return " Did you mean 'x'?" with the known word nearest to `word`, or "" if none is near."""
 
     def bare(text: object) -> str:
         return str(text).casefold().replace("-", "").replace("_", "")

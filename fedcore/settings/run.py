@@ -39,24 +39,76 @@ def _setting(default: Any, check: Callable[[str, Any], Any], *, may_change: bool
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class RunSettings:
-    """docs/federation.md explains each."""
+    """The settings of a `Federation` that are plain values."""
 
     seed: int = _setting(0, partial(whole_number, at_least=0, below=2**63))
+    """The seed from which all sampling, shuffling and dropout derive."""
     cohort: int | None = _setting(None, _count)
+    """How many clients train in each round. The default is all of them."""
     quorum: int = _setting(1, _count)
+    """The fewest updates with any weight that a round needs. With fewer, it keeps the old model,
+    says why in `RoundCompleted.skipped`, and changes no client's or stage's state.
+    """
     over_select: int = _setting(0, partial(whole_number, at_least=0))
+    """How many clients to ask beyond `cohort`. The round closes with the first `cohort` updates,
+    and the others get an `UpdateRejected`.
+    """
     round_deadline: float | None = _setting(None, _seconds, may_change=True)
+    """Seconds after which a round closes with the updates that it has.
+
+    Late ones get an `UpdateRejected`. The time that workers take to start does not count. Each
+    exchange of a stage's messages, and the clients' tests, have as long again, and a client that
+    misses one gets a `ClientFailed`.
+    """
     client_timeout: float | None = _setting(None, _seconds, may_change=True)
+    """Seconds that one call of the trainer or the tester may take. A slower client gets a
+    `ClientFailed`. Its worker is replaced, and the other clients of its block run again.
+    """
     test_timeout: float | None = _setting(None, _seconds, may_change=True)
+    """Seconds that the central test may take. If it takes longer, or fails, the run fails.
+
+    By default there is a limit only with a `client_timeout`: five times that, or that times the
+    ratio of the test's rows to a median client's, whichever is more.
+    """
     max_examples: int = _setting(10**9, partial(_count, below=2**53))
+    """The largest count of examples that an update may claim. An update whose count is larger,
+    negative or not whole is rejected.
+    """
     test_every: int = _setting(1, _count, may_change=True)
+    """Test in the rounds that are multiples of this. The final model is always tested."""
     measure_bytes: bool = _setting(False, _switch)
+    """Encode each update, so that the log has its true size on the wire rather than the size of its
+    tensors.
+    """
     overlap: bool | None = _setting(None, _switch, may_change=True)
+    """Let `Processes` train a round while the one before is tested and committed.
+
+    It is on by default for `LocalSGD`. The weights and the log are the same, but the run holds one
+    more copy of the weights, and a trainer may run for a round whose predecessor a crash takes
+    back. It has no effect where a round needs the last one's result first: with stopping rules,
+    schedules, a `config` function, a sampler that reads the store, deadlines, privacy, SCAFFOLD or
+    FedBuff.
+    """
     block_size: int | None = _setting(None, _count)
+    """How many clients a worker sums before it hands the sum over. It changes the rounding.
+
+    The default follows from the cohort's size, and never from the workers. Larger blocks move and
+    hold less for a large model, but a round cannot use more workers than it has blocks. Where
+    `LocalSGD(fast=True)` should halve the work, the default is half the cohort, up to 32, and a
+    worker holds the data of a whole block at once.
+    """
     threads: int = _setting(1, _count)
+    """How many threads torch uses for each client. It can change the rounding."""
     also_federate: Sequence[str] = _setting((), _patterns, may_change=True)
+    """Frozen layers or tensors that are to be federated all the same, such as a backbone that the
+    trainer thaws. Names may hold wildcards, as in `"*.norm"`.
+    """
     strict: bool = _setting(False, _switch, may_change=True)
+    """End the run with `errors.WarningAsError` at its first warning. The round under way is
+    completed first, and the run can be resumed.
+    """
     baseline: bool = _setting(False, _switch, may_change=True)
+    """Test the starting model before round 1. The metrics are `result.baseline`."""
 
 
 MAY_CHANGE = tuple(each.name for each in fields(RunSettings) if each.metadata["may_change"])
@@ -72,5 +124,5 @@ def checked_settings(source: object) -> RunSettings:
 
 
 def fill(kind: type[S], values: Mapping[str, Any], **more: Any) -> S:
-    """Build a struct from those of the `values` that it has fields for, and from `more`."""
+    """Build a struct from those `values` that it has fields for, and from `more`."""
     return kind(**{name: values[name] for name in kind.__struct_fields__ if name in values} | more)

@@ -1,4 +1,4 @@
-"""The user's train and test functions, made into a task."""
+"""Tasks that are made of your own train and test functions, and helpers for writing other tasks."""
 
 from fedcore.tasks.binding import bind
 from fedcore.tasks.decorators import federate

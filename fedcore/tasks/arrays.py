@@ -28,7 +28,7 @@ class ArrayModel(ModelHolder):
             raise InvalidInput("The model holds no array. Pass, say, {'w': numpy.zeros(3)}.")
 
     def held(self) -> Any:
-        """Copies, which the user's code may change and keep."""
+        """Return the arrays as copies, which the user's code may change and keep."""
         tensors = self.state_dict()
 
         def copy(path: Path, form: str) -> Any:

@@ -1,4 +1,8 @@
-"""From a task and a model as users have them to those that the engine runs."""
+"""Turning a task and a model, as users have them, into those that the engine runs.
+
+The engine knows only torch modules. A task that takes another kind of model, such as arrays or an
+estimator, `bind`s it: it gives the engine a module that holds the model's weights.
+"""
 
 import functools
 import inspect
@@ -22,7 +26,12 @@ from fedcore.work.seeding import borrowed_globals, seed_globals
 def bind(
     task: Any, model: Any, clients: Mapping[Any, ClientData] | None = None, seed: int = 0
 ) -> Binding:
-    """`task` may be a bare trainer, and `model` a class or a function that builds the model."""
+    """Turn a task, a model and clients, as `Federation` takes them, into those that the engine
+    runs.
+
+    `task` may be a trainer alone, and `model` a class or a function that builds the model from
+    `seed`.
+    """
     if isinstance(task, type):
         raise InvalidInput(f"task= takes an instance, not a class. Call it: {task.__name__}(...).")
     if callable(task) and not hasattr(task, "check") and not isinstance(task, nn.Module):

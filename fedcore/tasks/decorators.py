@@ -1,4 +1,4 @@
-"""`federate.trainer.pytorch` and its kin, which mark a function and return it unchanged."""
+"""The `federate` decorators, which check a function's signature and return the same function."""
 
 import functools
 import inspect
@@ -49,3 +49,26 @@ class _Federate:
 
 
 federate = _Federate()
+"""Decorators that check the signature of a trainer or a tester where it is defined.
+
+They are `federate.trainer.pytorch` and `federate.tester.pytorch`, and the same two with
+`huggingface`, and all are optional. Under one, nothing goes by names or order: the model, the data
+and the result must be annotated, and the function must return a `TrainResult` or a `TestResult`. A
+trainer's second loader or data set gets the client's `val`. Annotations may be postponed, optional
+or unions.
+
+A decorator returns the same function, with what it found in the attribute
+`__fl_task_trainer_config` or `__fl_task_tester_config`.
+
+```python
+from torch import nn
+from torch.utils.data import DataLoader
+
+from fedcore import TestResult, federate
+
+
+@federate.tester.pytorch
+def test(model: nn.Module, data: DataLoader) -> TestResult:
+    return TestResult(loss=sum(nn.functional.mse_loss(model(x), y) for x, y in data) / len(data))
+```
+"""

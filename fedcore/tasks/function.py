@@ -39,7 +39,7 @@ class UserFunction:
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.filled = {spec.net_parameter, spec.context_parameter, *data} - {None}
         self.extras = {p.name: p.default is p.empty for p in named if p.name not in self.filled}
-        """Whether each is required."""
+        """The parameters that `config` may fill, and whether each is required."""
         self.open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._positional = [(p.name, p.default) for p in named if p.kind is p.POSITIONAL_ONLY]
 
@@ -118,7 +118,7 @@ class UserFunction:
 
 
 class PlainFunction(UserFunction):
-    """One without a decorator."""
+    """A function without a decorator, whose parameters and results are read by convention."""
 
     spec: PlainSpec
 

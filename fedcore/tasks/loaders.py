@@ -27,14 +27,19 @@ from fedcore.work.examples import drawn_rows, length_of
 
 
 def as_loader(rows: Any, batch_size: int, *, shuffle: bool) -> Any:
-    """A loader over a data set. Anything else holds batches already."""
+    """Return a `DataLoader` over a data set. Anything else is taken to hold batches, and is
+    returned as it is.
+
+    Over a `TensorDataset`, or a `Subset` of one, the loader gathers each batch in one call. Its
+    batches and random draws are the same as those of a plain `DataLoader`.
+    """
     if isinstance(rows, Dataset) or "Dataset" in lineage(type(rows)):
         return loader_for(rows, batch_size, shuffle=shuffle)
     return rows
 
 
 def columns_of(data: Dataset[Any] | DataLoader[Any]) -> Any:
-    """All of its rows as one batch, in the data set's order."""
+    """Return all rows of a data set or a loader as one batch, in the data set's order."""
     rows: Any = rows_of(data) if isinstance(data, DataLoader) else data
     if type(rows) is TensorDataset:
         return rows.tensors

@@ -1,4 +1,4 @@
-"""A trainer and a tester, and how to call them."""
+"""`FLTask`, the task that calls a user's trainer and tester."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -30,7 +30,50 @@ _HUGGINGFACE = {"PreTrainedModel", "PeftModel", "SentenceTransformer"}
 
 
 class FLTask:
-    """A federation's functions, plain or marked. Without a tester, nothing is tested."""
+    """A task that is made of your own functions: a trainer, and perhaps a tester.
+
+    Each may be a plain or `async` function, a `functools.partial`, a bound method or a callable
+    object. Without a tester, nothing is tested.
+
+    **What a function gets.** Its parameters are recognized by their annotations, or else by names
+    such as these. Failing both, the first is the model and the second is the data.
+
+    | Annotated | Or named | Gets |
+    | --- | --- | --- |
+    | `nn.Module` | `model`, `net`, `params` | A copy of the model with the global weights |
+    | | `data`, `dataset`, `trainset` | The client's split, exactly as you gave it |
+    | `DataLoader` | `loader`, `train_loader`, `dl` | The split, put in a loader if need be |
+    | `Dataset` | | The split, or of a loader the rows that it draws |
+    | | `X` and `y`, `inputs` and `targets` | The two halves of the split |
+    | | `val_loader`, `val_data` | In a trainer, the client's `val`, or None |
+    | `Context` | `context`, `ctx` | The [`Context`][fedcore.Context] |
+    | | `device` | The model's device, unless `config` has one |
+    | | Anything else | The value of that name in `config`, or its default |
+
+    A data set or `(X, y)` needs a loader. The one that is built for you has the batch size of the
+    client's `ClientData`, and shuffles for training. An optimizer over the federation's model may
+    be passed in `config` or by a `partial`. Each turn then gets a new one, with the same settings
+    and groups, over its own copy of the model.
+
+    **What it may return.** [`TrainResult`][fedcore.TrainResult] says what a metric may be, and what
+    a result weighs.
+
+    | Returned | Meaning |
+    | --- | --- |
+    | Nothing | No metrics |
+    | A number | The `loss`, of which lower is better |
+    | A dict, a named tuple or a dataclass | Metrics. `examples` or `num_examples` is the weight |
+    | A plain tuple | The metrics `result/0`, `result/1` and so on |
+    | A model, a `state_dict` or arrays, or a tuple with one | The trained weights |
+    | `TrainResult` or `TestResult` | Its `loss`, `metrics` and `examples` |
+
+    **What a call starts from.** The model has the global weights, no gradients, and the modes in
+    which you handed it in. A trainer gets it in `train()` mode if it was wholly in `eval()` mode,
+    and a tester always gets it in `eval()` mode. Hooks, attributes and frozen tensors that the last
+    client changed are put back, with a warning if that loses work. One change can go unnoticed: a
+    write through `.data` to frozen tensors beyond the first 16 MiB, of which only a sample is
+    watched.
+    """
 
     def __init__(
         self, trainer: Callable[..., Any], tester: Callable[..., Any] | None = None
@@ -51,23 +94,35 @@ class FLTask:
     def from_trainer_and_tester(
         cls, trainer: Callable[..., Any], tester: Callable[..., Any] | None = None
     ) -> Self:
+        """Build the task under fed-rag's name for it. It is the same as `FLTask(trainer,
+        tester)`.
+        """
         return cls(trainer, tester)
 
     @property
     def functions(self) -> dict[str, Callable[..., Any]]:
-        """The user's code by its role, which a resumed run compares with what it had."""
+        """The trainer and the tester by role, which a resumed run compares with those that it
+        had.
+        """
         both = {"trainer": self._trainer, "tester": self._tester}
         return {role: each.function for role, each in both.items() if each is not None}
 
     @property
     def framework(self) -> str:
+        """ "huggingface" for functions that are marked so or that get such a model, and else
+        "pytorch".
+        """
         return self._framework
 
     @property
     def tests(self) -> bool:
+        """Whether there is a tester."""
         return self._tester is not None
 
     def bind(self, model: Any, clients: Mapping[Any, ClientData] | None, seed: int) -> Binding:
+        """Return a copy of the task that is fitted to this model. Arrays are wrapped in a
+        module.
+        """
         task, module = copy.copy(self), _as_module(model)
         task._trainer = self._trainer.for_model(module)
         task._tester = self._tester and self._tester.for_model(module)
@@ -81,6 +136,7 @@ class FLTask:
         return Binding(task, module, clients)
 
     def check(self, model: nn.Module, config: Mapping[str, Any]) -> None:
+        """Raise `InvalidTask` unless the functions can be called with this model and `config`."""
         functions = [self._trainer, *([self._tester] if self._tester else [])]
         known = [name for function in functions for name in function.extras]
         for key in config:
@@ -106,6 +162,7 @@ class FLTask:
     def train(
         self, model: nn.Module, data: ClientData, config: Mapping[str, Any], context: Context
     ) -> TrainResult:
+        """Call the trainer for one client."""
         trainer = self._trainer
         extras = {k: v for k, v in config.items() if trainer.open_ended or k in trainer.extras}
         splits = [data.train, data.val]
@@ -119,6 +176,7 @@ class FLTask:
         config: Mapping[str, Any],
         context: Context,
     ) -> TestResult:
+        """Call the tester on one split of a client's data."""
         assert self._tester is not None
         extras = {key: value for key, value in config.items() if key in self._tester.extras}
         splits = [getattr(data, split)]

@@ -1,4 +1,4 @@
-"""A ready trainer and small models, for people who have only data, or a model and a loss."""
+"""A ready trainer and small models, for when you have only data, or a model and a loss."""
 
 from fedcore.training.local_sgd import LocalSGD
 from fedcore.training.matmuls import float32_matmuls

@@ -15,8 +15,9 @@ Columns = tuple[Sequence[Tensor], Tensor | None]
 
 
 def backing_tensors(data: Any) -> Columns | None:
-    """None unless gathering is the same as indexing row by row. A subclass may transform its
-    examples, so only the exact classes qualify."""
+    """Return None unless gathering from the tensors is the same as indexing row by row. A subclass
+    may transform its examples, so only the exact classes qualify.
+    """
     if type(data) is TensorDataset:
         return data.tensors, None
     if type(data) is tuple and data and all(isinstance(item, Tensor) for item in data):

@@ -71,55 +71,146 @@ _NOT_IN_GROUPS = (
 
 
 class _WithLoss(Struct, frozen=True):
+    """Holds the one setting of `LocalSGD` that may be passed by position."""
+
     loss: Criterion | None = cross_entropy
-    """None if the model returns its own loss when it is called with the whole batch."""
+    """A function of `(outputs, targets)` that gives the batch's mean loss. Pass None if the model
+    takes the whole batch and returns its own loss, as HuggingFace's models do.
+    """
 
 
 class LocalSGD(_WithLoss, frozen=True, kw_only=True):
-    """Trains with SGD or another optimizer, and tests the loss and a classifier's accuracy.
+    """The usual training loop and its tester, as a ready task.
 
-    A batch is `(*inputs, targets)`, or a dict of the model's keyword arguments with the targets
-    under "labels", "label", "target" or "y". A federation's `config` overrides the settings from
-    `lr` to `max_grad_norm`. A `DataLoader` keeps its own batch size and order.
+    A federation's `config`, and so a schedule, overrides `lr`, `epochs`, `steps`, `batch_size`,
+    `momentum`, `weight_decay` and `max_grad_norm`. Unless you set `fast` or one of its parts, the
+    weights have the same bits as those of a plain loop with `torch.optim.SGD`.
+
+    **Data.** A split is a `Dataset`, a `DataLoader`, a list of examples, `(X, y)`, a tuple of
+    tensors, or an iterable of batches. A loader keeps its own batch size and order. Tensors are the
+    fastest form, because they are sliced rather than indexed row by row. A last batch of one row
+    goes through BatchNorm with the running statistics.
+
+    | Batch | The call |
+    | --- | --- |
+    | `(*inputs, targets)` | `loss(model(*inputs), targets)` |
+    | A dict with "labels", "label", "target" or "y" | `loss(model(**the_rest), targets)` |
+
+    **Tests.** The tester reports the `loss`. It adds the `accuracy` if the targets are class
+    numbers, with the classes in dimension 1 or last, or if the loss is a binary cross-entropy. For
+    a language model that returns its own loss, that is the next token's accuracy.
+
+    No metric depends on `test_batch_size`. To ensure that for `metrics`, or for a loss other than
+    the default, a split's outputs are kept until its end. Beyond 1 GiB the value is a mean over
+    parts, with a warning.
+
+    ```python
+    import torch
+
+    from fedcore.training import LocalSGD
+
+    task = LocalSGD(torch.nn.functional.mse_loss, optimizer="AdamW", lr=1e-3, batch_size=32)
+    ```
     """
 
     pure: ClassVar[bool] = True
+    """The task has no side effects, so rounds may overlap."""
 
     lr: float | None = None
-    """With an `optimizer`, a rate that is not given is its own. Otherwise see `_SGD_RATES`."""
+    """The learning rate. The default is 0.1, or the `optimizer`'s own."""
     epochs: int = 1
+    """How many passes a client makes over its data in a turn."""
     steps: int | None = None
-    """If set, exactly this many steps, however many epochs they take."""
+    """If set, a turn takes exactly this many steps, however many epochs they need."""
     batch_size: int = 10
+    """The rows of a training batch."""
     momentum: float | None = None
+    """As in `torch.optim.SGD`. The default is 0, or the `optimizer`'s own. It starts afresh in each
+    round.
+    """
     weight_decay: float | None = None
+    """As in `torch.optim.SGD`. The default is 0, or the `optimizer`'s own."""
     max_grad_norm: float | None = None
+    """If set, each step's gradient is clipped to this norm."""
     shuffle: bool = True
+    """Whether each epoch takes the rows in a new order."""
     test_batch_size: int = 256
+    """The rows of a test batch."""
     channels_last: bool = False
-    """Convolve in the layout that is fastest on most hardware. The rounding changes, and a model
-    that calls `view` on a convolution's output fails."""
+    """A part of `fast`: train convolutions in the channels-last layout. The model must call
+    `reshape` or `flatten` on their outputs, not `view`. It changes the rounding.
+    """
     fused: bool = False
-    """On a CPU, step the linear layers that end a `Sequential` without making their gradients.
-    The rounding changes."""
+    """A part of `fast`: on a CPU and under cross-entropy, the linear layers and ReLUs that end a
+    `Sequential` take their step without computing their gradients, unless a setting or a strategy
+    needs those. Any layers may come before their `Flatten`. It changes the rounding.
+    """
     together: int = 1
-    """Train up to this many clients in one computation, which pays for small models."""
+    """A part of `fast`: make blocks of this many clients, which train in groups where that pays. It
+    changes the rounding.
+    """
     metrics: Mapping[str, Criterion] = {}
-    """Further test metrics, by name. Each is called with the outputs of the whole split."""
+    """Further test metrics, by name. Each is a function of `(outputs, targets)`, and is called once
+    with those of the whole split.
+    """
     collate: Collate | None = None
-    """Makes a batch from a list of examples. The default stacks them, and pads ragged ones."""
+    """A function that makes a batch from a list of examples. The default stacks them, and pads
+    ragged ones at the end: inputs with 0, and class numbers with -100, which the loss and the
+    accuracy skip.
+    """
     optimizer: str | Callable[..., Any] | None = None
-    """A class of `torch.optim`, its name, or a function of the parameters and the given rates."""
+    """A class such as `torch.optim.AdamW`, its name, a `functools.partial` of it, or a function of
+    the parameters. The default is SGD. Its state starts afresh in each round.
+    """
     schedule: str | Callable[..., Any] | None = None
-    """With "cosine" or "linear", the rate falls over the run's rounds. A function of the
-    optimizer gives a torch scheduler, which follows each step and starts anew in each round."""
+    """"cosine" or "linear" lowers the rate from round to round, towards 0 at the end of the run. A
+    function from the optimizer to a torch scheduler makes one that follows each step, and starts
+    afresh in each round.
+    """
     mixed_precision: Literal["bf16", "fp16"] | None = None
+    """Train under `torch.autocast` in this type. The weights and the tests keep their precision.
+    With fp16 the loss is scaled, and a step that overflows is repeated rather than skipped.
+    """
     class_weights: Any = None
-    """In the training loss: a list, a dict by class, or "balanced" by each client's own counts."""
+    """Weights for the classes in the training loss, which must be a cross-entropy: a list, a dict
+    by class, or "balanced", which weighs by each client's own counts.
+    """
     drop_last: bool = False
+    """Leave out each epoch's short last batch, a `DataLoader`'s too. The client weighs as much as
+    the rows that remain.
+    """
     fast: bool = False
-    """Train many clients in one computation where that pays, and take the short cuts of `fused`
-    and `channels_last` where the model allows them. The rounding changes."""
+    """In a simulation, run the model's `forward` once for a whole group of clients, under `vmap`.
+
+    Each client takes the steps that it would take alone, with the same batches and dropout masks,
+    and clients may differ in size. Momentum, weight decay, FedProx, compression and privacy work as
+    usual. Only the rounding changes: the weights are the same on any number of workers and after a
+    crash, but they are not those of `fast=False` or of real sites.
+
+    Estimates from shapes and row counts, never timings, decide who trains together. A group is
+    formed only if it should save 15%, and it is split until it takes under 256 MiB. `MethodChosen`
+    events give each choice with its reason, except under differential privacy, where they would
+    reveal the clients' row counts. Clients train one by one, with `fused` steps and in
+    `channels_last` if the model allows it, when:
+
+    - the data is not tensors: `(X, y)`, a `TensorDataset`, a `Subset` of one, or a `DataLoader`
+      over one with no sampler, generator or `collate_fn` of its own;
+    - the task has `optimizer`, `schedule`, `mixed_precision`, `class_weights`, `max_grad_norm` or
+      `collate`;
+    - the run has `client_timeout`, or a stage that acts on training, such as SCAFFOLD, FedBN or
+      `ExampleDP`;
+    - the model has two-dimensional convolutions on a CPU, is not all float32 or all float64,
+      branches on its tensors' values, changes its own attributes, has hooks on gradients, or draws
+      from Python's or NumPy's generator.
+
+    To find that out, each worker calls its copy of the model on a few made-up rows, and compares a
+    trial group's step with the plain one.
+
+    Each update is checked before it is summed, and if one is bad, the group trains again without
+    that client. A worker that dies in a group costs no update. If it dies there again, the block
+    trains one by one, so that a client that is to blame is found. If none is, that block's rounding
+    differs from a replay's.
+    """
 
     def __post_init__(self) -> None:
         if self.loss is not None and (isinstance(self.loss, type) or not callable(self.loss)):
@@ -172,15 +263,19 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
 
     @property
     def framework(self) -> str:
+        """Always "pytorch"."""
         return "pytorch"
 
     @property
     def tests(self) -> bool:
+        """Always true, since the tester is built in."""
         return True
 
     @property
     def rates(self) -> dict[str, float]:
-        """Those of `lr`, `momentum` and `weight_decay` that are set. Plain SGD has all three."""
+        """Those of `lr`, `momentum` and `weight_decay` that are set, by name. Plain SGD has all
+        three.
+        """
         return {name: value for name in _SGD_RATES if (value := getattr(self, name)) is not None}
 
     @property
@@ -191,15 +286,20 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
 
     @property
     def uses_optimizers(self) -> bool:
+        """Whether a turn builds a `torch.optim` optimizer. Plain SGD steps without one."""
         return self.optimizer is not None or self.schedule is not None
 
     @property
     def grouping(self) -> GroupTrainer | None:
+        """The trainer of groups, if `fast` or `together` asks for one."""
         ours = type(self).train_together is LocalSGD.train_together
         wanted = self.fast or self.together > 1
         return SGDGroupTrainer(self._group_settings) if ours and wanted else None
 
     def check(self, model: nn.Module, config: Mapping[str, Any]) -> None:
+        """Raise `InvalidInput` unless `config` holds only settings that it may override, with valid
+        values.
+        """
         for key in config:
             if key not in CONFIG_KEYS:
                 fix = did_you_mean(key, CONFIG_KEYS) or f" Use {', '.join(CONFIG_KEYS)}."
@@ -207,7 +307,7 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
         self._configured(config)._optimization([p for p in model.parameters() if p.requires_grad])
 
     def batching(self, config: Mapping[str, Any]) -> Batching:
-        """For example-level privacy, which draws the batches itself."""
+        """Say how a turn takes its batches, for example-level privacy, which draws them itself."""
         task = self._configured(config)
         unfit = {
             'class_weights="balanced"': task.class_weights == "balanced",
@@ -227,6 +327,7 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
     def train(
         self, model: nn.Module, data: ClientData, config: Mapping[str, Any], context: Context
     ) -> TrainResult:
+        """Train the model on one client's data, and return the mean loss of its steps."""
         task = self._configured(config)
         model.train()
         if task.channels_last or (
@@ -294,7 +395,9 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
         seeds: Sequence[int],
         config: Mapping[str, Any],
     ) -> Sequence[tuple[TrainResult, Weights] | None]:
-        """Each client's result and trained tensors, or None for one that is to train alone."""
+        """Train several clients in groups. Return each one's result and trained tensors, or None
+        for one that has to train alone.
+        """
         live = dict(named_tensors(model))
         start = {name: live[name].detach().clone() for name in layout_of(model).tensors}
         found: list[tuple[TrainResult, Weights] | None] = [None] * len(clients)
@@ -316,6 +419,7 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
         config: Mapping[str, Any],
         context: Context,
     ) -> TestResult:
+        """Return the model's metrics on one split of a client's data."""
         model.eval()
         score, source = SplitScore(self.loss, self.metrics), as_source(getattr(data, split), model)
         for batch in batches(

@@ -25,7 +25,10 @@ _BLOCK = 1 << 21
 def float32_matmuls() -> "_Float32Matmuls":
     """Compute this thread's bf16 and fp16 matrix products on the CPU in float32.
 
-    Weights and results keep their dtype, so memory, and its sharing by workers, is unchanged.
+    On a CPU without 16-bit matrix instructions, that is many times faster. Use it as a context
+    manager, or as a decorator on a trainer or a tester, under any `federate` decorator. Each
+    product is widened a block at a time, and weights and results keep their dtype, so they take no
+    more memory and workers still share them.
     """
     return _Float32Matmuls()
 

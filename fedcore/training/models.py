@@ -18,20 +18,32 @@ MAX_LAYERS = 1000
 
 
 def linear(input_shape: Sequence[int], outputs: int) -> nn.Sequential:
-    """Logistic or linear regression."""
+    """Build one linear layer, for logistic or linear regression. It has 7,850 parameters on MNIST.
+
+    Like the other built-in models, it takes the shape of one example and the number of outputs. It
+    is a plain `Sequential`, whose weights load without fedcore.
+    """
     return mlp(input_shape, outputs, hidden=())
 
 
 def mlp(
     input_shape: Sequence[int], outputs: int, *, hidden: Sequence[int] = (200, 200)
 ) -> nn.Sequential:
-    """McMahan et al.'s "2NN": 784-200-200-10 on MNIST."""
+    """Build a network with hidden layers of these widths, and ReLUs between them.
+
+    The default is the "2NN" of McMahan et al.'s FedAvg paper, with 199,210 parameters on MNIST.
+    """
     widths = [whole_number("Each hidden width", width, at_least=1) for width in hidden]
     return nn.Sequential(*_dense(prod(input_shape), *widths, outputs))
 
 
 def cnn(input_shape: Sequence[int], outputs: int) -> nn.Sequential:
-    """3x3 convolutions of 32 and 64 channels, a pool, and 128 units."""
+    """Build a network of two 3x3 convolutions with 32 and 64 channels, a pool, and 128 hidden
+    units.
+
+    It takes images of at least 6x6, and has 1,199,882 parameters on MNIST. Its weights are
+    channels-last.
+    """
     channels, height, width = _image("cnn", input_shape, at_least=6)
     return _channels_last(
         nn.Conv2d(channels, 32, 3),
@@ -43,7 +55,12 @@ def cnn(input_shape: Sequence[int], outputs: int) -> nn.Sequential:
 
 
 def lenet(input_shape: Sequence[int], outputs: int) -> nn.Sequential:
-    """NIID-Bench's LeNet: 5x5 convolutions of 6 and 16 channels, then 120 and 84 units."""
+    """Build NIID-Bench's LeNet: pooled 5x5 convolutions with 6 and 16 channels, then 120 and 84
+    units.
+
+    It takes images of at least 16x16, and has 44,426 parameters on MNIST. Its weights are
+    channels-last.
+    """
     channels, height, width = _image("lenet", input_shape, at_least=16)
     return _channels_last(
         nn.Conv2d(channels, 6, 5),

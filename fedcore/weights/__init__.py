@@ -25,11 +25,15 @@ __all__ = [
 ]
 
 Weights = dict[str, Tensor]
+"""Tensors by name."""
 
 Role = Literal["parameter", "buffer", "counter", "local"]
-"""Parameters and (float) buffers are averaged, and server optimizers touch only parameters.
-A counter is an integer or bool buffer: it takes the clients' maximum. A local tensor stays with
-each client, and the global weights hold only its starting value."""
+"""How a tensor is federated.
+
+A "parameter" and a float "buffer" are averaged, and server optimizers touch only parameters. A
+"counter" is an integer or bool buffer, and takes the clients' maximum. A "local" tensor stays with
+each client, and the global weights hold only its starting value.
+"""
 
 ALIGNMENT = 64
 """As torch's own allocator has it. Some kernels round differently on other alignments."""
@@ -38,29 +42,35 @@ _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(valu
 
 
 class TensorSpec(Struct, frozen=True):
+    """The shape, the dtype's name and the role of a tensor, without its values."""
+
     shape: tuple[int, ...]
     dtype: str
     role: Role = "buffer"
 
     @classmethod
     def of(cls, tensor: Tensor, role: Role = "buffer") -> "TensorSpec":
+        """Return the spec of this tensor."""
         return cls(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), role)
 
     @property
     def torch_dtype(self) -> torch.dtype:
+        """The dtype as torch's object."""
         return _DTYPES[self.dtype]
 
     @property
     def nbytes(self) -> int:
+        """The size of such a tensor in bytes."""
         return math.prod(self.shape) * self.torch_dtype.itemsize
 
     def widened(self) -> "TensorSpec":
-        """The spec of this tensor's differences and sums: float32 or wider."""
+        """Return the spec of this tensor's differences and sums, which are float32 or wider."""
         dtype = {"float64": "float64", "complex128": "complex128"}.get(self.dtype)
         narrow = "complex64" if self.dtype.startswith("complex") else "float32"
         return TensorSpec(self.shape, dtype or narrow, self.role)
 
     def zeros(self, device: torch.device | str = "cpu") -> Tensor:
+        """Return such a tensor, filled with zeros."""
         return torch.zeros(self.shape, dtype=self.torch_dtype, device=device)
 
     def __str__(self) -> str:
@@ -68,39 +78,45 @@ class TensorSpec(Struct, frozen=True):
 
 
 Specs = dict[str, TensorSpec]
+"""Tensors' specs by name."""
 
 
 class Layout(Struct, frozen=True):
     """The tensors of a model that a federation holds, in the model's order."""
 
     tensors: Specs
+    """The spec of each tensor that travels or stays local."""
     aliases: dict[str, str] = {}
-    """The further names of tied tensors, each to the name that it travels under."""
+    """Maps each further name of a tied tensor to the name that it travels under."""
     frozen: str = ""
-    """A digest of the tensors that never travel, or nothing if there are none."""
+    """A digest of the tensors that never travel, or "" if there are none."""
     renamed: dict[str, str] = {}
-    """Each name that a hook changes, to the one that it has in the model's `state_dict`."""
+    """Maps a tensor's name to the one in the model's `state_dict`, where a hook changes it."""
 
     def having(self, *roles: Role) -> Specs:
+        """Return the tensors that have one of these roles."""
         return {name: spec for name, spec in self.tensors.items() if spec.role in roles}
 
     def averaged(self) -> Specs:
+        """Return the parameters and the float buffers."""
         return self.having("parameter", "buffer")
 
     def learnt(self) -> Specs:
-        """Those of which training must change some: the parameters, if any travel."""
+        """Return the tensors that training is expected to change: the parameters, or the buffers if
+        no parameter travels.
+        """
         return self.having("parameter") or self.having("buffer", "counter")
 
     def deltas(self) -> Specs:
-        """What an update's difference from the global weights looks like."""
+        """Return the specs of an update's difference from the global weights."""
         return {name: spec.widened() for name, spec in self.averaged().items()}
 
     def shared(self, weights: Mapping[str, Tensor]) -> Weights:
-        """The weights without those that stay local."""
+        """Return the weights without those that stay local."""
         return {n: weights[n] for n, spec in self.tensors.items() if spec.role != "local"}
 
     def difference(self, other: "Layout") -> str | None:
-        """The first way in which `other` differs from this layout, in words."""
+        """Describe the first way in which `other` differs from this layout, or return None."""
         for name, spec in self.tensors.items():
             found = other.tensors.get(name)
             if found is None:
@@ -119,7 +135,9 @@ class Layout(Struct, frozen=True):
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether it is an array of ordinary numbers: no subclass, and neither sparse nor quantized."""
+    """Whether a tensor holds ordinary numbers: it is no subclass, and neither sparse nor
+    quantized.
+    """
     return (
         type(tensor.data) is Tensor and tensor.layout is torch.strided and not tensor.is_quantized
     )

@@ -29,7 +29,8 @@ class _MappedFile(mmap.mmap):
 
 
 def spill(weights: Mapping[str, Tensor], folder: Path | None) -> None:
-    """Move these very tensors into a file. No other thread may be using them.
+    """Move these tensors, in place, into an unnamed file in `folder`. No other thread may be using
+    them.
 
     Raises `OSError`, and leaves them as they were, if the folder cannot take them.
     """
@@ -55,7 +56,9 @@ def spill(weights: Mapping[str, Tensor], folder: Path | None) -> None:
 
 
 def page_out() -> None:
-    """Give back the memory of all mapped tensors. Any thread may, since their values stay."""
+    """Release the memory of all mapped tensors. They keep their values, so any thread may call
+    it.
+    """
     for mapped in _open_files():
         mapped.madvise(mmap.MADV_DONTNEED)
 

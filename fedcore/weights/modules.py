@@ -32,7 +32,9 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def named_tensors(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """The live parameters and persistent buffers; tied ones come once for each name."""
+    """Return the model's own parameters and persistent buffers, with their names. A tied tensor
+    comes once for each name.
+    """
     found: list[tuple[str, Tensor]] = []
     _collect(model, prefix, found)
     return iter(found)
@@ -66,7 +68,15 @@ def layout_of(
     *,
     within: Collection[str] | None = None,
 ) -> Layout:
-    """With `within`, a tensor that is not trainable travels only if that names it."""
+    """Work out how each of the model's tensors is federated.
+
+    Args:
+        model: The model, which may be wrapped.
+        stays_local: Says whether the tensor of this name stays with each client.
+        also_federate: Patterns of frozen tensors that are to travel.
+        within: The tensors of a layout to agree with. If it is given, a tensor that is not
+            trainable travels only if it is named there.
+    """
     tensors: Specs = {}
     aliases: dict[str, str] = {}
     first_names: dict[Any, str] = {}

@@ -1,8 +1,9 @@
-"""What every executor runs: a client's turn, the check of its update, and the sum of a block.
+"""The parts that every executor runs: a client's turn, the check of its update, and a block's sum.
 
-In a simulation a `Runner` does all three in one worker. At real sites the `ClientRunner` runs at
-the site, and the `UpdateValidator` and the `Block` at the coordinator. The arithmetic is the same
-code either way, which is why the bytes are too.
+You need them only to write an executor or a task of your own. In a simulation a `Runner` does all
+three in one worker. With real sites the turn runs at the site, and the `UpdateValidator` and the
+`Block` run at the coordinator. The arithmetic is the same code either way, and so the weights are
+the same too.
 """
 
 from fedcore.work.advice import before_starting

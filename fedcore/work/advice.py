@@ -12,6 +12,9 @@ from fedcore.work import gradient_hooks
 
 
 def before_starting(setup: WorkerConfig, *, device_given: bool) -> Iterator[Notice]:
+    """Yield a notice for each thing about the model, the device or the data that will not work as
+    meant.
+    """
     if hooked := gradient_hooks.left_behind(setup.model):
         yield Notice(
             "hook-dropped",

@@ -1,4 +1,4 @@
-"""All that hangs on a model's modules besides its weights: noticing changes, and undoing them."""
+"""Noticing and undoing a trainer's changes to a model, other than to its weights."""
 
 import logging
 import pickle

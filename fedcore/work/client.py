@@ -45,23 +45,27 @@ R = TypeVar("R")
 
 
 class Observer:
-    """Told what a client is doing, so that an executor can relay it and time it."""
+    """Callbacks that tell an executor what a worker is doing, so that it can relay and time
+    that.
+    """
 
     def began(self, position: int) -> None:
-        """The job's assignment at this position is next."""
+        """Called before the worker starts on the job's assignment at this position."""
 
     def calling(self, under_way: bool) -> None:
-        """User code that `client_timeout` covers starts, or has ended."""
+        """Called when user code that a timeout covers starts, and again when it ends."""
 
     def logged(self, client: ClientId | None, split: Split, name: str, value: float) -> None:
-        """`Context.log` was called, perhaps on another thread."""
+        """Called for each `Context.log`, perhaps on another thread."""
 
     def log_entry(self, entry: LogEntry) -> None:
-        """In a worker process, user code wrote to a logger. The host should `handle` it."""
+        """Called when user code in a worker process writes to a logger. The host should `handle`
+        the entry.
+        """
 
 
 class Prepared(Struct, frozen=True):
-    """What a turn need not do, since it was done for a whole block."""
+    """The parts of a turn that were already done for its whole block."""
 
     data: ClientData
     trained: tuple[TrainResult, Callable[[Weights], None]] | None = None
@@ -69,8 +73,11 @@ class Prepared(Struct, frozen=True):
 
 
 class ClientRunner:
-    """Plays any client in turn. It seeds the process's global generators, so it needs its own
-    process, or `seeding.borrowed_globals` around each call. Errors become outcomes."""
+    """Runs the turns of any clients, one after another, and turns their errors into outcomes.
+
+    It seeds the process's global generators, so it needs its own process, or `borrowed_globals`
+    around each call.
+    """
 
     def __init__(
         self,
@@ -307,7 +314,7 @@ class ClientRunner:
         broadcast: Broadcast,
         loaded: Weights | None = None,
     ) -> ClientCall:
-        """Wipe what the last client left, in the model and in the process."""
+        """Undo what the last client left in the model and in the process, and seed this call."""
         workload = Workload(task=self._setup.task, data=data, config=broadcast.config)
         call = ClientCall(
             self._terms, split, workload, assignment, broadcast, self._device, self._observer.logged

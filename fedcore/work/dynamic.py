@@ -29,7 +29,7 @@ _MOST_BYTES = 1 << 30
 
 
 def with_extra_state(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """The layers that have some, each after its prefix."""
+    """Return the layers that have extra state, each with the prefix of its names."""
     usual = nn.Module.get_extra_state
     return [each for each in named_layers(model) if type(each[1]).get_extra_state is not usual]
 
@@ -55,7 +55,7 @@ def part_of(tensors: Mapping[str, Tensor], layout: Layout) -> Weights:
 
 
 def values(dynamic: Mapping[str, Tensor]) -> Iterator[tuple[str, Any]]:
-    """By their names in the model's `state_dict`."""
+    """Yield the unpacked values, under their names in the model's `state_dict`."""
     for name, tensor in dynamic.items():
         if name.endswith(PACKED):
             parts = codec.decode(bytes(raw_bytes(tensor)), max_bytes=_MOST_BYTES)
@@ -65,7 +65,9 @@ def values(dynamic: Mapping[str, Tensor]) -> Iterator[tuple[str, Any]]:
 
 
 def state_dict(stored: Mapping[str, Tensor], layout: Layout) -> Weights:
-    """As the model loads them: with each name of a tied tensor, and extra state unpacked."""
+    """Return stored weights as the model loads them: with every name of a tied tensor, and with
+    extra state unpacked.
+    """
     found: Weights = dict(values(stored))
     found |= {alias: found[name].clone() for alias, name in layout.aliases.items() if name in found}
     return {layout.renamed.get(name, name): value for name, value in found.items()}

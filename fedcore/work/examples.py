@@ -18,7 +18,9 @@ TARGET_KEYS = ("labels", "label", "target", "y")
 
 
 def length_of(data: Any) -> int | None:
-    """What can be told without reading any data or drawing any random number."""
+    """Return the rows of one pass over the data, or None if that cannot be told without reading it
+    or drawing a random number.
+    """
     if isinstance(data, DataLoader):
         batches = data.batch_sampler
         if isinstance(data.dataset, IterableDataset):
@@ -40,12 +42,12 @@ def length_of(data: Any) -> int | None:
 
 
 def _is_array(value: Any) -> bool:
-    """Of any library, and a table too."""
+    """Whether it is an array of any library, or a table."""
     return hasattr(value, "shape") and hasattr(value, "ndim") and not isinstance(value, Dataset)
 
 
 def is_pair(data: Any) -> bool:
-    """Whether it is inputs and as many targets, rather than two arrays of a kind."""
+    """Whether the data is `(X, y)`: two arrays with as many rows, and of different shapes."""
     if not isinstance(data, tuple | list) or len(data) != 2 or not all(map(_is_array, data)):
         return False
     x, y = (tuple(each.shape) for each in data)
@@ -62,7 +64,7 @@ def _is_batch(item: Any) -> bool:
 
 
 def _holds_batches(data: Any) -> bool:
-    """Whether it may be a row of ready batches. A tuple of tensors holds columns."""
+    """Whether it may be a sequence of ready batches. A tuple of tensors holds columns instead."""
     if isinstance(data, tuple):
         return not any(map(_is_array, data[:1]))
     return isinstance(data, list | deque)
@@ -82,7 +84,9 @@ def drawn_rows(loader: DataLoader[Any]) -> list[Any]:
 
 
 def rows_in(batch: Any) -> int:
-    """By its targets, since a sequence's inputs may have time as their first axis."""
+    """Return the rows of a batch. It counts the targets, since a sequence's inputs may have time as
+    their first axis.
+    """
     if isinstance(batch, Mapping):
         batch = [batch[key] for key in TARGET_KEYS if key in batch] or [*batch.values()][::-1]
     if isinstance(batch, tuple | list):
@@ -94,7 +98,9 @@ def rows_in(batch: Any) -> int:
 
 
 class RowCounter:
-    """Hand `data` to the code that reads it, and then ask `rows`."""
+    """Counts the rows of any data. Give `data` to the code that reads it, and then ask for
+    `rows`.
+    """
 
     def __init__(self, data: Any, *, batches: bool | None) -> None:
         """`batches` says that what is neither a loader nor a data set holds ready batches. None
@@ -179,6 +185,9 @@ def count_examples(reported: Any, data: Any, limit: int) -> int:
 
 
 def checked_count(examples: Any, limit: int) -> int:
+    """Return a reported count of examples as an int, or raise `InvalidUpdate` unless it is a whole
+    number from 0 to `limit`.
+    """
     if type(examples) is int and 0 <= examples <= limit:
         return examples
     count = as_number(examples)

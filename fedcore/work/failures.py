@@ -1,5 +1,6 @@
-"""What a client's error becomes."""
+"""The text that a client's error is logged as, and reading its cause back."""
 
+import re
 import sysconfig
 import traceback
 from itertools import dropwhile
@@ -38,3 +39,18 @@ def failure(client: ClientId | None, error: BaseException) -> Outcome:
         report.stack[:] = dropwhile(lambda frame: frame is not own[0], report.stack)
     text = head + "".join(report.format())[-_MAX_ERROR_LENGTH:]
     return Outcome(client=client, status="failed", problem=text.encode(errors="replace").decode())
+
+
+def error_cause(error: str) -> str:
+    """The line of a logged error that says what went wrong.
+
+    In a traceback that is the first line of the last exception, whose message may go on for many
+    lines. A line that ends with a colon only introduces the cause, so the next is joined to it.
+    """
+    # An exception group draws a margin beside its members.
+    lines = re.sub(r"(?m)^ +\| ", "", error).strip("\n").splitlines()
+    frames = [place for place, line in enumerate(lines) if line.startswith('  File "')]
+    rest = lines[frames[-1] :] if frames else lines
+    said = dropwhile(lambda line: line.startswith(" "), rest)
+    first, second, *_ = *filter(None, map(str.strip, said)), "", ""
+    return f"{first} {second}".strip() if first.endswith(":") else first or error.strip()

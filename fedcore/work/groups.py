@@ -1,4 +1,11 @@
-"""A job whose task trains groups of clients: from the groups to checked updates and their sum."""
+"""Running a job whose task trains clients in groups: from the groups to checked updates and their
+sum.
+
+Who trains together changes the rounding, so a block is grouped again without any client that is not
+accepted. The weights then depend on the accepted clients alone, which is what the log records and a
+replay needs. If no stage needs single updates, they are never formed: a bound on each one's norm is
+checked, and their sum is one matrix product.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -63,8 +70,7 @@ def _obstacle_to_groups(setup: WorkerConfig, model: nn.Module) -> str:
 
 
 class GroupRunner:
-    """A client that is not accepted leaves no trace: the others are grouped again without it. So
-    the bytes depend on the accepted clients alone, and the log is enough to replay them."""
+    """The part of a `Runner` that performs training jobs in groups."""
 
     def __init__(
         self,
@@ -208,14 +214,16 @@ class GroupRunner:
 
 
 class _Attempt(Struct):
-    """One go at a job. The numbers are positions in it."""
+    """One attempt at a job. Clients are numbered by their positions in the job."""
 
     job: Job
     data: dict[int, ClientData]
     block: Block
     into: Weights | None
     considered: dict[int, Outcome] = {}
+    """The outcomes of clients whose presence affected who trained together."""
     suspects: set[int] = set()
+    """Clients whose updates may be bad, and are to be trained and checked alone."""
     methods: dict[int, str] = {}
 
 

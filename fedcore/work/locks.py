@@ -5,7 +5,7 @@ import threading
 
 
 class ProcessLock:
-    """It is free in a forked child, which lacks the thread that held it."""
+    """A lock that is released in a forked child, where the thread that held it no longer exists."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

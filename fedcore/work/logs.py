@@ -8,11 +8,17 @@ from msgspec import Struct
 
 
 class LogEntry(Struct, frozen=True):
+    """A worker's log record, in a form that can be sent to the host."""
+
     fields: dict[str, Any]
+    """The record's attributes, as plain values."""
     logger: str
-    """Where the host takes it up: above any logger that has a handler in the worker too."""
+    """The host's logger that gets the record. It lies above any logger that has already handled the
+    record in the worker.
+    """
 
     def handle(self) -> None:
+        """Pass the record to this process's log handlers."""
         logging.getLogger(self.logger).handle(logging.makeLogRecord(self.fields))
 
 
@@ -23,7 +29,9 @@ def levels() -> dict[str, int]:
 
 
 def forward(host_levels: dict[str, int], send: Callable[[LogEntry], None]) -> None:
-    """Only for a process that fedcore started."""
+    """Send this process's log records to the host. Call it only in a process that fedcore
+    started.
+    """
     for name, level in host_levels.items():
         logging.getLogger(name).setLevel(level)
     logging.root.handlers = [_Forwarder(send)]

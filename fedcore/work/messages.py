@@ -22,16 +22,19 @@ _LENGTH = struct.Struct("<Q")
 
 
 def encode(message: Any) -> bytes:
+    """Return a job, a result or another struct as bytes."""
     return b"".join(_pieces(message))
 
 
 def as_tensor(message: Any) -> Tensor:
-    """The same bytes, for a transport that carries tensors."""
+    """Return the bytes of `encode` as a tensor, for a transport that carries tensors."""
     return torch.frombuffer(bytearray().join(_pieces(message)), dtype=torch.uint8)
 
 
 def decode(data: bytes | bytearray | memoryview | Tensor, kind: type[T]) -> T:
-    """The message's tensors are views of `data` if that is a tensor, and else of one copy."""
+    """Read a message of this `kind`. Its tensors are views of `data` if that is a tensor, and
+    otherwise views of one copy.
+    """
     memory = raw_bytes(data) if isinstance(data, Tensor) else memoryview(data)
     end = len(memory) - _LENGTH.size
     start = end - _LENGTH.unpack(memory[end:])[0]

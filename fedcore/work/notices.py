@@ -10,14 +10,22 @@ _RAISED: ContextVar[dict[tuple[str, str], Notice | None]] = ContextVar("fedcore_
 
 
 def notice(code: str, message: str, subject: str = "") -> None:
-    """The message names the cause and the fix. Outside a turn this does nothing."""
+    """Report trouble from inside a client's turn, which the run then issues as a warning.
+
+    Outside a turn this does nothing.
+
+    Args:
+        code: The warning's stable code.
+        message: The cause and the fix.
+        subject: What it is about, if one code can have several causes that each deserve a warning.
+    """
     raised = _RAISED.get({})
     if len(raised) < _MOST:
         raised.setdefault((code, subject), Notice(code, message, subject))
 
 
 def rule_out(code: str) -> None:
-    """The fix is in place for this turn, so the notice is void, whether it came or is to come."""
+    """Suppress the notice of this code for the whole turn, because its fix is in place."""
     _RAISED.get({})[code, ""] = None
 
 

@@ -89,12 +89,17 @@ def _with_annotations_as_text(function: FunctionType) -> FunctionType:
 
 
 def dumps(what: str, value: Any) -> bytes:
+    """Pickle a value for a worker that this run started. If it cannot be, raise an `InvalidInput`
+    that calls it `what`.
+    """
     Pickler(file := io.BytesIO()).send(what, value)
     return file.getvalue()
 
 
 def without_weights(broadcast: Broadcast) -> bytes:
-    """The rest of a broadcast. It is a pickle, since the config may hold the user's own code."""
+    """Pickle all of a broadcast but its weights. It has to be a pickle, since the config may hold
+    the user's own code.
+    """
     return dumps("config", structs.replace(broadcast, weights={}))
 
 

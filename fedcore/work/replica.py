@@ -1,4 +1,9 @@
-"""A worker's copy of the model, which forgets each client before the next."""
+"""A worker's copy of the model, which forgets each client before the next.
+
+A worker resets one model rather than building one for each client, and subtracts and sums in place.
+So a client costs no allocation, and four passes over the weights: load, subtract, check and add.
+`UpdateValidator.can_fuse` says when two passes will do.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -31,7 +36,7 @@ class Trained(Struct, frozen=True):
 
 
 class Replica:
-    """Resetting one model costs microseconds, where building one for each client would not."""
+    """The model that a worker's clients train in turn."""
 
     def __init__(
         self, build: Callable[[], nn.Module], layout: Layout, device: torch.device
@@ -66,7 +71,7 @@ class Replica:
             self.model.eval()
 
     def clean(self) -> None:
-        """`reset`, but for the values of the layout's tensors."""
+        """Reset everything but the values of the layout's tensors."""
         if self._used:
             self._undo()
         if not self._sound:
@@ -74,7 +79,9 @@ class Replica:
         self._used = True
 
     def trained(self) -> Trained:
-        """Take what the trainer did off the model."""
+        """Collect what the trainer changed, and undo all of it but the values of the layout's
+        tensors.
+        """
         touched = self._attributes.touched()
         live, tensors = dict(named_tensors(self.model) if touched else self._named), {}
         state = dynamic.extra_state(self._extra) if self._extra else {}
@@ -117,7 +124,9 @@ class Replica:
         )
 
     def _undo(self, changed: set[int] | None = None, *, touched: bool = True) -> list[str]:
-        """All but the values of the layout's tensors. Returns `Attributes.undo`'s paths."""
+        """Put back all but the values of the layout's tensors, and return the paths that had
+        changed.
+        """
         changed = self._frozen.changed() if changed is None else changed
         paths, whole = self._attributes.undo(touched=touched)
         for tensor, data, requires_grad in self._homes:

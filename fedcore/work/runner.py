@@ -20,6 +20,18 @@ from fedcore.work.validation import UpdateValidator
 
 
 class Runner:
+    """A worker of a simulation: it trains a job's clients, checks their updates and sums them.
+
+    It seeds the process's global generators, so it needs its own process, or `borrowed_globals`
+    around each call.
+
+    Args:
+        setup: The task, the model and the clients' data.
+        observer: Is told what the worker is doing.
+        build: Makes the worker's own copy of the model. The default is a deep copy.
+        worker: The worker's number in the log.
+    """
+
     def __init__(
         self,
         setup: WorkerConfig,
@@ -106,7 +118,9 @@ def on_device(broadcast: Broadcast, device: torch.device) -> Broadcast:
 
 
 def require_data(setup: WorkerConfig, executor: str) -> None:
-    """For a simulating executor, which cannot work from the clients' names alone."""
+    """Raise `InvalidInput` if the federation has only its clients' names, from which the named
+    `executor` cannot simulate them.
+    """
     if setup.clients is None:
         raise InvalidInput(
             f"{executor} needs the clients' data, but clients= holds only their names. Pass a "

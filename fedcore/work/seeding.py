@@ -18,6 +18,7 @@ _STATE_BYTES, _TWISTER = 5056, slice(24, 24 + 624 * 8)
 
 
 def seed_globals(seed: int, device: torch.device) -> None:
+    """Seed the global generators of Python, NumPy and torch, and the device's if it is no CPU."""
     random.seed(seed)
     np.random.seed(seed)
     if device.type == "cpu":  # `torch.manual_seed` also visits every kind of device, slowly.
@@ -69,7 +70,9 @@ def _generators_of(data: DataLoader[Any]) -> list[torch.Generator]:
 
 @contextmanager
 def borrowed_globals(threads: int, device: torch.device) -> Iterator[None]:
-    """Lend the process's generators and thread count to user code, and put them back."""
+    """Run a block with this many torch threads, and afterwards restore the global generators, the
+    thread count and the default dtype.
+    """
     python, numpy, host_threads = random.getstate(), np.random.get_state(), torch.get_num_threads()
     dtype = torch.get_default_dtype()
     kind = "cuda" if device.type == "cpu" else device.type

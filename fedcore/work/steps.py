@@ -45,12 +45,19 @@ class ParameterGroup(NamedTuple):
 
 
 class OptimizerStepHook:
-    """Override `before` or `after`. `Stage.training` enters `watching`; `send` calls `finish`."""
+    """Acts on each optimizer step of a trainer, without any change to the trainer.
+
+    Subclass it, and override `before` or `after`. Enter `watching` in your stage's `training`, and
+    call `finish` in its `send`. It sees only the steps that the turn's own thread takes on the
+    federated model.
+    """
 
     def __init__(
         self, algorithm: str, visit: ClientContext, names: Iterable[str] | None = None
     ) -> None:
-        """`names` are the tensors to watch; the default is the parameters that travel."""
+        """`algorithm` names the strategy in errors. `names` are the tensors to watch, by default
+        the parameters that travel.
+        """
         self.visit = visit
         names = visit.layout.having("parameter") if names is None else names
         self.parameters = {name: visit.tensors[name] for name in names}
@@ -60,31 +67,36 @@ class OptimizerStepHook:
         self._depth = 0  # An optimizer's step may call its base class's or an inner optimizer's.
 
     def before(self, groups: list[ParameterGroup], loss: Any) -> Any:
-        """The gradients are ready. `loss` is what the step's closure gave, or None; return it."""
+        """Called when the gradients are ready. `loss` is what the step's closure gave, or None, and
+        is to be returned.
+        """
         return loss
 
     def after(self, group: ParameterGroup) -> None:
-        """The optimizer has moved this group's parameters."""
+        """Called when the optimizer has moved this group's parameters."""
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Watch the steps inside this block, and then keep the hook for `finish`."""
         with self.installed():
             yield
         self.visit.memory["hook"] = self
 
     def installed(self) -> AbstractContextManager[None]:
-        """`watching`, for a caller that keeps the hook itself."""
+        """Watch the steps inside this block, for a caller that keeps the hook itself."""
         return _HOOKS.serving(self)
 
     @classmethod
     def finish(cls, update: Update, visit: ClientContext) -> Self:
-        """The turn's hook, checked."""
+        """Return the hook that watched this turn, after `check`."""
         self: Self = visit.memory.pop("hook")
         self.check(had_rows=update.examples > 0)
         return self
 
     def check(self, *, had_rows: bool) -> None:
-        """Refuse training that was not seen, which would be FedAvg."""
+        """Raise `InvalidTask` if the trainer's steps were not seen, since the strategy would then
+        silently be FedAvg.
+        """
         if self._depth:
             raise InvalidTask(
                 f"{self._algorithm} lost count of the steps, because the trainer caught an error "
@@ -143,10 +155,10 @@ def _overflowed(optimizer: Optimizer) -> bool:
 
 
 class _GlobalHooks:
-    """One pair of PyTorch's hooks for all hooks.
+    """One pair of PyTorch's global hooks, which serves every `OptimizerStepHook`.
 
-    PyTorch walks its hooks without a lock. Removing one of several would break a walk that
-    another thread has begun, while the only one can come and go safely.
+    PyTorch iterates over its hooks without a lock. Removing one of several would break an iteration
+    that another thread has begun, while a single one can come and go safely.
     """
 
     def __init__(self) -> None:

@@ -22,7 +22,9 @@ _PIECE = 1 << 17
 
 
 class Sum:
-    """A running total. It copies what it keeps, so its inputs may be reused."""
+    """A running, weighted total of updates. It copies what it keeps, so its inputs may be
+    reused.
+    """
 
     def __init__(self, into: Weights | None = None) -> None:
         """`into` is memory for the summed delta, such as memory shared with another process."""
@@ -35,10 +37,15 @@ class Sum:
 
     @property
     def empty(self) -> bool:
+        """Whether nothing has been added."""
         return not self._clients
 
     def add(self, part: Update | Total, *, own: Weights | None = None) -> None:
-        """`own` is the first total's delta, if the sum may go on in that memory."""
+        """Add an update times its weight, or another total.
+
+        For the first total, `own` may be its delta. The sum then goes on in that memory, without a
+        copy.
+        """
         scale = part.weight if isinstance(part, Update) else 1
         if own is not None:
             self._delta = own
@@ -53,12 +60,14 @@ class Sum:
         self._add_the_rest(part)
 
     def add_trained(self, update: Update, start: Weights, watched: Container[str] = ()) -> bool:
-        """`add` for an update that has `trained` weights, which are left holding `start`. Returns
-        whether any of those `watched` had changed.
+        """Add an update that still has `trained` weights, and reset those to `start`.
 
-        A piece is subtracted, added and put back while it is in the cache. The bits are the same.
-        A first update has no sum to spoil, so it is checked on the way, and may be an
-        `InvalidUpdate`. A later one must be known to be sound.
+        Each piece is subtracted, added and reset while it is in the cache, with the same bits as
+        `add` gives. The first update has no sum to spoil, so it is checked on the way and may raise
+        `InvalidUpdate`. A later one must already be known to be sound.
+
+        Returns:
+            Whether any of the tensors that `watched` names had changed.
         """
         first, changed = not self._delta, False
         totals = self._delta or {
@@ -82,6 +91,7 @@ class Sum:
         return changed
 
     def total(self) -> Total | None:
+        """Return the total on the CPU, or None if nothing has been added."""
         if not self._clients:
             return None
         into = self._into
@@ -119,7 +129,9 @@ class Block:
         self._updates: list[Update] = []
 
     def add(self, outcome: Outcome, update: Update | None = None) -> None:
-        """`update` is what `UpdateValidator.accept` returned, if the client has an update."""
+        """Add a client's outcome, and its update as `UpdateValidator.accept` returned it, if it has
+        one.
+        """
         self._outcomes.append(outcome)
         if update is None or not (update.weight or self._keep_weightless):
             return
@@ -134,18 +146,26 @@ class Block:
 
     @property
     def empty(self) -> bool:
+        """Whether no update has been summed."""
         return self._sum.empty
 
     def add_total(self, outcomes: Iterable[Outcome], total: Total) -> None:
-        """The sum of several checked updates. The block may go on in its memory."""
+        """Add several clients' outcomes and the sum of their checked updates. The block may go on
+        using that sum's memory.
+        """
         self._outcomes += outcomes
         self._sum.add(total, own=total.delta if self.empty else None)
 
     def add_trained(self, outcome: Outcome, update: Update, start: Weights) -> None:
-        """For an update that `UpdateValidator.can_fuse`. See `Sum.add_trained`."""
+        """Add an outcome and an update for which `UpdateValidator.can_fuse` holds, by
+        `Sum.add_trained`.
+        """
         changed = self._sum.add_trained(update, start, self._layout.learnt())
         self._outcomes.append(structs.replace(outcome, unchanged=not changed))
 
     def result(self) -> Result:
+        """Return the job's result: the outcomes, the total, and the single updates if the strategy
+        needs them.
+        """
         outcomes, updates = tuple(self._outcomes), tuple(self._updates)
         return Result(outcomes=outcomes, total=self._sum.total(), updates=updates)

@@ -1,8 +1,8 @@
-"""An update as it leaves a client.
+"""An update as the named tensors that leave a client.
 
-If no stage changes it on the way, `Update.trained` travels in place of `Update.delta`, and the
-receiver subtracts: their bit patterns differ little from the global weights', so the codec
-shrinks them far better than it could a difference of floats.
+If no stage changes the update on the way, the trained weights travel in place of their difference
+from the global weights, and the receiver subtracts. Their bits differ little from the global
+weights', so the codec shrinks them far better than it could a difference.
 """
 
 from collections.abc import Mapping
@@ -39,6 +39,9 @@ def subtract(trained: Weights, start: Mapping[str, Tensor], deltas: Specs) -> We
 
 
 def to_tensors(update: Update) -> Weights:
+    """Return an update's tensors, under names that begin with "delta/", "counters/" or
+    "extras/".
+    """
     parts = zip(
         _PARTS, (update.delta | update.trained, update.counters, update.extras), strict=True
     )
@@ -48,6 +51,9 @@ def to_tensors(update: Update) -> Weights:
 def from_tensors(
     terms: ProtocolConfig, client: ClientId, examples: int, tensors: Mapping[str, Tensor]
 ) -> Update:
+    """Rebuild an update from `to_tensors`' result, or raise `InvalidUpdate` for a name of another
+    form.
+    """
     parts: dict[str, Weights] = {part: {} for part in _PARTS}
     seen: set[int] = set()
     for key, tensor in tensors.items():
@@ -63,7 +69,7 @@ def from_tensors(
 
 
 def base_for(terms: ProtocolConfig, weights: Mapping[str, Tensor]) -> Weights | None:
-    """The codec's `base` for `to_tensors` of an update that started from these weights."""
+    """Return the codec's `base` for the tensors of an update that started from these weights."""
     if sends_deltas(terms):
         return None
     return {f"delta/{name}": weights[name] for name in terms.layout.averaged()}

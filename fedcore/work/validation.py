@@ -30,6 +30,10 @@ _MODEST = 1e37
 
 
 class UpdateValidator:
+    """Decodes each update through the stages' `receive`, and checks its shapes, dtypes, values and
+    weight before it is summed.
+    """
+
     def __init__(self, terms: ProtocolConfig) -> None:
         layout = terms.layout
         self._seal = seal = masking_stage(terms.stages)
@@ -51,9 +55,12 @@ class UpdateValidator:
         self._modest: dict[tuple[int, int], bool] = {}
 
     def can_fuse(self, update: Update, broadcast: Broadcast, *, first: bool) -> bool:
-        """Whether `Sum.add_trained` can stand in for `accept`, for a `ClientRunner`'s update.
+        """Whether `Sum.add_trained` may take the place of `accept` for an update from this process.
 
-        Telling takes one reading of a large model, unless the update is the `first` of its sum.
+        That pays from 8 MiB of weights on, and needs an update that no stage changes. One pass over
+        it shows that it is safe to sum. The check cannot join the summing pass, because a bad
+        update must not touch the sum. The `first` update of a block has no sum to spoil, and needs
+        no such pass.
         """
         if not self.fusable or not update.weight:
             return False
@@ -66,9 +73,11 @@ class UpdateValidator:
         return self._modest[version] and all(map(_is_modest, update.trained.values()))
 
     def accept(self, update: Update, broadcast: Broadcast, *, fitted: bool = False) -> Update:
-        """The update, ready to sum, or else `InvalidUpdate`. Its tensors are changed in place.
+        """Return the update ready to sum, or raise `InvalidUpdate`. Its tensors are changed in
+        place.
 
-        A `fitted` one is straight from `Client.train`, which has checked the weights' specs.
+        `fitted` says that it was trained in this process, where its tensors' specs were already
+        checked.
         """
         examples = checked_count(update.examples, self._terms.max_examples)
         delta = update.delta

@@ -1,4 +1,4 @@
-"""HuggingFace models and trainers. Tasks marked `.huggingface` use this without importing it."""
+"""Optional strategies and stages for HuggingFace models."""
 
 from fedcore.training import float32_matmuls
 from fedcore_adapters.huggingface.lora import FedLoRA

@@ -19,6 +19,20 @@ _warned: set[tuple[str, int]] = set()
 
 @contextmanager
 def calling(model: nn.Module, context: Context) -> Iterator[None]:
+    """Make HuggingFace's trainers behave as one client, on this thread, for one call of a trainer
+    or a tester.
+
+    | In a script | In this call |
+    | --- | --- |
+    | Logs are printed | They are `MetricRecorded` events, with `progress` set |
+    | Progress bars | Are hidden |
+    | Warnings that `transformers` or `datasets` log | Come once in each worker |
+    | `seed=42` | Is `Context.seed`. Any other seed is mixed with that |
+    | `output_dir` | Is a private folder, which is removed after the call |
+    | `save_strategy` | Is "no", unless `load_best_model_at_end` needs checkpoints |
+    | `push_to_hub` | Is off, since it would publish one client's update |
+    | Devices | Only the client's device is used, even under torchrun or MPI |
+    """
     from tqdm import tqdm
 
     with ExitStack() as stack:

@@ -24,6 +24,9 @@ _WEIGHTS = "model.safetensors"
 
 
 def assets(model: nn.Module, layout: Layout) -> Mapping[str, bytes]:
+    """Return the files that a run keeps for `export`: the model's configuration, and the frozen
+    tensors that its folder needs. A PEFT model's base is not among them.
+    """
     model = unwrap(model)
     with tempfile.TemporaryDirectory(prefix="fedcore-export-") as temporary:
         template = _ExportTemplate(model, layout, root := Path(temporary))

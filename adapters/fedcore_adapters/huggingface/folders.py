@@ -28,6 +28,9 @@ _PREPROCESSING = (
 
 
 def export(weights: Weights, assets: Mapping[str, bytes], destination: Path) -> None:
+    """Write a folder that the model's own library loads, from the trained weights and the run's
+    `assets`.
+    """
     from safetensors.torch import save_file
 
     manifest = ExportManifest.among(assets)

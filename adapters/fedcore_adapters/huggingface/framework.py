@@ -1,4 +1,4 @@
-"""The `fedcore.frameworks` entry point for tasks that are marked `.huggingface`."""
+"""The `fedcore.frameworks` entry point, which the engine calls for HuggingFace models."""
 
 from fedcore_adapters.huggingface.calls import calling
 from fedcore_adapters.huggingface.export_template import assets

@@ -26,12 +26,24 @@ _DRAWN = (".lora_A.", ".lora_embedding_B.")
 
 @identifier("FedLoRA")
 class FedLoRA(Strategy):
-    """Federated averaging for LoRA adapters, in one of three modes.
+    """Federated averaging for the LoRA adapters of a PEFT model.
 
-    "average" takes the mean of A and of B, as `FedAvg` does, which is only approximate.
-    "frozen_a" trains and sends B alone, so that its mean is exact.
-    "svd" takes the mean of the products and cuts it back to the adapter's rank. The share that
-    is lost, by Frobenius norm, is the round's train metric "lora_truncation_error".
+    An adapter stands for the product of B and A, so averaging the two apart is only approximate. At
+    rank 1, A = B = 1 and A = B = -1 average to 0, though both products are 1.
+
+    | Mode | Merges | Cost |
+    | --- | --- | --- |
+    | "average" | A and B apart, as `FedAvg` does | It is approximate |
+    | "frozen_a" | B alone, exactly. A stays fixed, and is never sent | Fewer weights learn |
+    | "svd" | The products, cut back to the adapter's rank | The server needs each update |
+
+    "svd" therefore rules out secure aggregation and central DP. It works on the clients' stacked
+    factors, and never forms a layer's full matrix. The train metric `lora_truncation_error` is the
+    share of the mean product that it cuts off, by Frobenius norm over all layers.
+
+    Args:
+        mode: One of the above.
+        server_lr: The factor by which the server applies the merged update.
     """
 
     def __init__(

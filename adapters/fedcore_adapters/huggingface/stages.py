@@ -18,9 +18,12 @@ from fedcore_adapters.huggingface.patching import Method, patched
 
 @identifier("KeepOptimizer")
 class KeepOptimizer(Stage, frozen=True):
-    """Each client's optimizer starts with the moments and step counts of its last accepted turn.
+    """A stage that gives each client's optimizer the moments and step counts of its last accepted
+    turn.
 
-    It works with any `torch.optim.Optimizer`. Settings, such as the rate, stay the script's own.
+    It works with any `torch.optim.Optimizer`, in a `Trainer` or a plain loop, and across restarts.
+    Settings, such as the rate, stay the script's own. Adam's moments take twice the size of the
+    trainable weights, for each client.
     """
 
     capabilities = Capability.WRAPS_TRAINING | Capability.SENDS
@@ -68,11 +71,15 @@ def _placed(state: dict[str, Any], parameter: Tensor, group: ParameterGroup) -> 
 
 @identifier("LearningRateScope")
 class LearningRateScope(Stage, frozen=True):
-    """Whether `Trainer`'s warm-up and decay start again in each "round", or span the "run"."""
+    """A stage that says whether `Trainer`'s warm-up and decay span each round or the whole run."""
 
     capabilities = Capability.WRAPS_TRAINING
 
     scope: Literal["round", "run"]
+    """"round" is what happens without this stage. With "run", the schedule has `rounds` times the
+    steps of one call, and a client that misses a round skips that stretch. A plain loop is then
+    refused: compute its rate from `Context.round` and `Context.rounds` instead.
+    """
 
     def __post_init__(self) -> None:
         if self.scope not in ("round", "run"):

@@ -1,7 +1,4 @@
-"""A `LightningModule`, federated with its own steps, optimizers and logged metrics.
-
-Importing Lightning sets up its loggers, so this package only uses the one that a model comes from.
-"""
+"""Federating a `LightningModule` with its own steps, optimizers and logged metrics."""
 
 from fedcore_adapters.lightning.task import LightningTask
 

@@ -1,4 +1,8 @@
-"""Lightning, under whichever of its two names a model uses: their classes do not mix."""
+"""Finding the Lightning that a model uses: `lightning` or `pytorch_lightning`.
+
+The classes of the two do not mix, and importing either sets up its loggers. So this package imports
+only the one that the model comes from.
+"""
 
 import logging
 import os

@@ -34,9 +34,56 @@ _OF_TESTS = ("precision", "plugins", "callbacks", "deterministic", "benchmark", 
 
 
 class LightningTask:
-    """Takes the arguments of Lightning's `Trainer`. `max_epochs`, by default 1, is a turn's.
+    """A task that trains a `LightningModule`, from `lightning` or `pytorch_lightning`.
 
-    keep_state: each client's optimizers, schedulers and counts go on from its last turn.
+    A turn is one `fit` of a new `Trainer`, from the global weights. So optimizers, schedulers,
+    callbacks and `current_epoch` start afresh in each round, and `EarlyStopping` ends a turn, not
+    the run. The `Trainer` prints nothing, writes no files, sets no signal handlers, and ignores
+    Slurm and torchrun. Layers must exist before the run: build them in `__init__`, not in `setup`
+    or `configure_model`.
+
+    **Config.** A key of the federation's `config` sets that argument of the `Trainer`, or else that
+    hyperparameter, in `hparams` or as an attribute. One that only `__init__` reads is refused.
+
+    **Data.** A split is a loader, a data set, `(X, y)`, a list of batches or a
+    `LightningDataModule`. A data module that is a client's whole data, in a list or a dict, also
+    serves its validation and test rows. Elsewhere, write
+    `ClientData(train=module, val=module, test=module)`. Each call sets up a shallow copy of it with
+    the same random draws, so `random_split` splits alike in every round. A client weighs as much as
+    its training rows.
+
+    | Split | Step | Metrics |
+    | --- | --- | --- |
+    | "train" | `training_step` | All that `fit` logs |
+    | "val" | `validation_step`, or else `test_step` | What it logs for the global model |
+    | "test" | `test_step`, or else `validation_step` | The same |
+
+    As in any `fit`, the "train" metrics include a validation of the client's own model on its
+    `val`. `limit_val_batches=0` leaves that out.
+
+    **Metrics** keep their names, and torchmetrics' objects work. A split's `loss` is the mean of
+    what `training_step` returned in the last epoch, or what is logged under a name such as
+    `val_loss` or `val/loss`. What Lightning hands to its logger is published as live progress, and
+    calls on `self.logger.experiment` do nothing.
+
+    These arguments are refused, because the federation decides them:
+
+    | Instead of | Use |
+    | --- | --- |
+    | `accelerator`, `devices`, `strategy`, `num_nodes` | `device=` and `executor=` |
+    | `logger` | `subscribers=` |
+    | `ModelCheckpoint`, `enable_checkpointing` | `checkpointing=` |
+    | `default_root_dir` | `run_dir=` |
+    | A `precision` that converts the weights, unlike a mixed one | `model.to(dtype)` first |
+
+    Args:
+        keep_state: Make a client's turns one long `fit`. Its optimizers, schedulers,
+            `current_epoch` and `global_step` go on from its last turn, through restarts too, and
+            `trainer.max_epochs` is that of the whole run. Callbacks still start afresh. Only
+            `max_epochs` and `limit_train_batches` may then set a turn's length. A changed
+            hyperparameter restarts the schedulers, and the optimizers keep their moments.
+        **trainer_arguments: Arguments of Lightning's `Trainer`. `max_epochs`, by default 1, and
+            `max_steps` count within a turn.
     """
 
     framework = "pytorch"
@@ -48,6 +95,7 @@ class LightningTask:
 
     @property
     def tests(self) -> bool:
+        """Whether the module has a `validation_step` or a `test_step`."""
         return bool({"validation_step", "test_step"} & self._hooks.keys())
 
     @property
@@ -57,6 +105,9 @@ class LightningTask:
         return self._hooks | {"Trainer": functools.partial(LightningTask, **own)}
 
     def bind(self, model: Any, clients: Mapping[Any, ClientData] | None, seed: int) -> Binding:
+        """Return a copy of the task that knows the module's steps, and the splits of each data
+        module.
+        """
         library, task = library_of(model), copy.copy(self)
         own = [hook for hook in _HOOKS if overrides(model, library.LightningModule, hook)]
         task._hooks = {hook: getattr(type(model), hook) for hook in own}
@@ -67,6 +118,7 @@ class LightningTask:
         return Binding(task, model, clients)
 
     def check(self, model: nn.Module, config: Mapping[str, Any]) -> None:
+        """Raise `InvalidTask` for an argument or a key of `config` that cannot take effect."""
         library, title = library_of(model), type(model).__name__
         arguments, values = self._split(model, config)
         known = hyperparameters.names_of(model)
@@ -96,6 +148,7 @@ class LightningTask:
     def train(
         self, model: nn.Module, data: ClientData, config: Mapping[str, Any], context: Context
     ) -> TrainResult:
+        """Run one `fit` on a client's data."""
         library = library_of(model)
         arguments, values = self._split(model, config)
         callbacks = [tally := extended(library.Callback, PassTally)()]
@@ -132,6 +185,7 @@ class LightningTask:
         config: Mapping[str, Any],
         context: Context,
     ) -> TestResult:
+        """Run `validate` or `test` on one split of a client's data."""
         library, rows = library_of(model), getattr(data, split)
         arguments, values = self._split(model, config)
         limit = arguments.get(f"limit_{split}_batches") or None  # 0 only spares `fit` its own.

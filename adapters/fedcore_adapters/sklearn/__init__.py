@@ -1,4 +1,4 @@
-"""scikit-learn's linear models and MLPs, federated as they are."""
+"""Federating scikit-learn's linear models and MLPs. It needs the `sklearn` extra."""
 
 from importlib.util import find_spec
 

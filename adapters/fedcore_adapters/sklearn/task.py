@@ -29,11 +29,50 @@ _STRUCTURAL = ("hidden_layer_sizes", "activation", "fit_intercept", "loss", "war
 
 
 class SklearnTask:
-    """Federates a linear model or an MLP, alone or at the end of a `Pipeline`.
+    """A task that trains a linear model or an MLP of scikit-learn, alone or at the end of a
+    `Pipeline`.
 
-    classes, features: the labels, and the columns' names or number. By default they are read from
-        the clients' data, which needs that in a dict or a list.
-    scoring: names of scikit-learn's scorers, for tests to report.
+    A turn is the estimator's own `fit`, started warm from the global weights, so `max_iter` is a
+    turn's length. The solver's state, such as Adam's moments or the step count of a falling
+    learning rate, starts afresh in each round. The federation's `config` sets the estimator's
+    parameters.
+
+    A fitted estimator starts the run with its weights. Otherwise a linear model starts at zero, and
+    an MLP as its `random_state`, or else the federation's `seed`, initializes it. The result is an
+    estimator too, without the attributes of a single `fit`, such as `sigma_`. Elsewhere its tensors
+    are called `coef` and `intercept`, or `layers.0.coef` and so on.
+
+    | Estimator | Is federated |
+    | --- | --- |
+    | `LogisticRegression`, `SGDClassifier`, `SGDRegressor`, `Perceptron` | Round by round |
+    | `Lasso`, `ElasticNet`, `HuberRegressor` | Round by round |
+    | `PoissonRegressor`, `GammaRegressor`, `TweedieRegressor` | Round by round |
+    | `MLPClassifier`, `MLPRegressor` | Round by round |
+    | `LinearRegression`, `Ridge`, `LinearSVC`, `solver="liblinear"` | Without a warm start |
+    | A `Pipeline` that ends in one of these | If its earlier steps are fitted. They stay fixed |
+    | Trees, kernel methods, `...CV` | Not at all |
+
+    Without a warm start, the result is a mean of the clients' own fits, which is not the fit of
+    their pooled rows, and a second round gives a warning.
+
+    **Data.** A split is `(X, y)` or `(X, y, sample_weight)` in arrays, tables or sparse matrices,
+    or a torch data set. Tables' columns are matched by name. A client weighs as much as its rows.
+
+    If a client lacks a class, `SGDClassifier`, `Perceptron` and `MLPClassifier` train as
+    `partial_fit(classes=...)` does. Any other classifier leaves that class's weights alone, since
+    its solver would push them down without bound. With one of only two classes it learns nothing,
+    and the run warns.
+
+    **Metrics.** A classifier reports its `accuracy`, and its log loss as `loss` if it gives
+    probabilities. A regressor's `loss` is the mean squared error.
+
+    Args:
+        classes: All labels. By default they are read from the clients' data, which must then be in
+            a dict or a list. No privacy mechanism hides which classes there are.
+        features: The columns' names, or their number. The default is read from the data too. A site
+            or a resumed run with other classes, columns or fitted steps is refused, with an error
+            about "frozen tensors".
+        scoring: Names of scikit-learn's scorers, for tests to report.
     """
 
     framework = "pytorch"
@@ -52,12 +91,18 @@ class SklearnTask:
             raise InvalidInput(f"scikit-learn has no scorer {name!r}.{did_you_mean(name, known)}")
 
     def bind(self, model: Any, clients: Mapping[Any, ClientData] | None, seed: int) -> Binding:
+        """Wrap the estimator in a module that holds its weights, shaped by the classes and
+        features.
+        """
         if not isinstance(model, EstimatorModel):
             held = clients if isinstance(clients, dict) else {}
             model = model_of(model, held, self._classes, self._features, seed)
         return Binding(self, model, clients)
 
     def check(self, model: nn.Module, config: Mapping[str, Any]) -> None:
+        """Raise `InvalidTask` unless `config` holds only parameters that may change between
+        rounds.
+        """
         template = cast(EstimatorModel, model).template
         known, title = template.get_params(deep=False), type(template).__name__
         for key in config:
@@ -72,6 +117,7 @@ class SklearnTask:
     def train(
         self, model: nn.Module, data: ClientData, config: Mapping[str, Any], context: Context
     ) -> TrainResult:
+        """Fit the estimator on one client's data, from the global weights."""
         holder = cast(EstimatorModel, model)
         estimator = holder.estimator().set_params(**copy.deepcopy(config))
         if context.round > 1 and not fitting.starts_warm(estimator):
@@ -96,6 +142,7 @@ class SklearnTask:
         config: Mapping[str, Any],
         context: Context,
     ) -> TestResult:
+        """Return the estimator's metrics on one split of a client's data."""
         holder = cast(EstimatorModel, model)
         estimator = holder.estimator()
         with _torchs_threads():

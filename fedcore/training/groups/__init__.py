@@ -3,6 +3,11 @@
 The model's own `forward` runs once for all of them, under `vmap`. Each client takes the steps that
 it would take alone, on the same batches and with the same random draws; only the rounding differs.
 
+Each client has its own copy of the small tensors. Of a large matrix the group shares one copy, and
+keeps each client's change as two thin factors, unless a client has so many rows that they would
+cost more. If a trial shows that rows do not affect each other, as they do under BatchNorm, short
+batches are filled up with rows that no loss sees, so that all clients step together.
+
     rows        a client's data as tensors
     steps       whose batches go together
     usage       one trial call, which shows what the model does with each of its tensors

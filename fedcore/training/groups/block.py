@@ -1,4 +1,6 @@
-"""One job's clients: those that can share a computation train in groups, the others are named."""
+"""Training one block: clients that can share a computation train in groups, and the others are
+handed back to train one by one.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
