@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fedcore.data import Preprocessing
@@ -16,17 +15,23 @@ from fedcore.data.tables.options import TableOptions
 from fedcore.data.targets import LabelColumns
 from fedcore.errors import InvalidInput, NewerFormat
 from fedcore.harness.assembly import seeded_model
-from fedcore.harness.exporting import FILE_NAME, FORMAT
+from fedcore.harness.exporting import FILE_NAME, FORMAT, load_state_dict
 from fedcore.harness.registry import PartSpec, describe, names_code
 
 _BATCH = 256
 
 
 class Predictor:
-    """An exported model with its preprocessing and label names.
+    """Predicts on raw rows with an exported model, its preprocessing and its label names.
 
-    A built-in model is rebuilt from the file. A file never runs code, so pass any other as
-    `model`: the module itself, or the `module:function` that made it.
+    Args:
+        path: The export of an experiment's run, or the folder that holds `model.safetensors`.
+        model: A module to load the weights into, or the `module:function` that made it. A built-in
+            model is rebuilt from the file, but a file never runs code, so any other needs this.
+
+    Attributes:
+        model: The module with the exported weights, in evaluation mode.
+        preprocessing: The run's [`Preprocessing`][fedcore.data.Preprocessing].
     """
 
     def __init__(self, path: str | Path, model: nn.Module | PartSpec | None = None) -> None:
@@ -39,30 +44,36 @@ class Predictor:
             part = _model_spec(json.loads(metadata["model"]), model)
             model = seeded_model(part, Path(), self.preprocessing.input_shape, outputs)
         try:
-            model.load_state_dict(load_file(path))
+            model.load_state_dict(load_state_dict(path))
         except RuntimeError as error:
             raise InvalidInput(f"{path} was not trained with this model. {error}") from None
         self.model = model.eval()
 
     def predict(self, rows: Any) -> list[Any]:
-        """A label's name, or a number, for each row: a dict by column, a list, or an image."""
+        """Give a class's name, or a number in the label's unit, for each row.
+
+        The rows are those of [`Preprocessing.encode`][fedcore.data.Preprocessing.encode].
+        """
         return self._decoded(self.preprocessing.encode(rows))
 
     def predict_file(self, path: str | Path) -> list[Any]:
-        """The same for each row of a file, which need not have the label's column."""
+        """Predict on a table, which need not have the label, or on a file of arrays or images."""
         return self._decoded(self.preprocessing.encode_file(path))
 
     def probabilities(self, rows: Any) -> list[dict[str, float]]:
-        """For each row, the probability of each class by its name; or with several label
-        columns, that of each column's second class."""
+        """Give the probability of each class by its name, for each row.
+
+        With several label columns, it is that of each column's second class.
+        """
         return self._probabilities(self.preprocessing.encode(rows))
 
     def probabilities_file(self, path: str | Path) -> list[dict[str, float]]:
+        """Give the probabilities for each row of a file."""
         return self._probabilities(self.preprocessing.encode_file(path))
 
     @property
     def table_options(self) -> TableOptions | None:
-        """How the training tables were read, and so how a file to predict on is."""
+        """The options that tables are read with, or None if the model takes arrays."""
         inputs = self.preprocessing.inputs
         return inputs.options if isinstance(inputs, Columns) else None
 

@@ -174,6 +174,24 @@ def test_an_export_never_runs_the_code_that_it_names(fedcore, run):
     assert len(Predictor(path, "fedcore.training:linear").predict(torch.zeros(2, 8, 8))) == 2
 
 
+class Versioned(nn.Sequential):
+    def __init__(self, version=1):
+        super().__init__(nn.Flatten(), nn.Linear(64, 10))
+        self.version = version
+
+    def get_extra_state(self):
+        return {"version": self.version}
+
+    def set_extra_state(self, state):
+        self.version = state["version"]
+
+
+def test_a_predictor_loads_a_models_extra_state(fedcore, run):
+    run("--rounds", 1, "--run-dir", "kept", "--model", f"{__name__}:Versioned")
+    predictor = Predictor(fedcore("export", "kept", "--json").json["path"], Versioned(version=0))
+    assert predictor.model.version == 1
+
+
 def test_damage_is_found_and_resuming_says_that_it_fell_back(fedcore, run):
     whole = run("--rounds", 3, "--run-dir", "kept", "--json").json
     assert fedcore("verify", "kept").status == 0
