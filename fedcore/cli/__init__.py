@@ -1,4 +1,4 @@
-"""The `fedcore` command. It is the one part of fedcore that prints, and that handles signals."""
+"""The `fedcore` command, which is the only part of fedcore that prints and handles signals."""
 
 from fedcore.cli.dispatch import main
 

@@ -15,15 +15,37 @@ from fedcore.harness import Experiment, federation
 from fedcore.harness.arguments import located
 from fedcore.harness.sweep import DataFactory, FederationFactory, data_cache, run_sweep
 
+_DESCRIPTION = """
+Run every strategy, setting and seed of an experiment's [sweep], and print a table that compares
+them. Run the command again to resume. Flags override the file, and --seed or --strategy narrows the
+sweep to that one.
+"""
+_EPILOG = """
+If a run fails, the others still run, and the exit status is 1. These files are written:
+
+  results.md          the table: mean and sample standard deviation over seeds
+  results.json        the same with every run's history; see harness.Report
+  rounds.png, time.png, bytes.png, simulated_time.png
+                      the metric against each cost, as the mean in a band of one
+                      standard deviation, over the costs that every seed spans
+  partition.png       each client's rows by label, for the first seed
+  runs/               an ordinary run folder for each run
+"""
+
 
 def main(argv: list[str]) -> int:
-    parser = parser_for("bench", "Compare strategies x settings x seeds. Run it again to resume.")
-    parser.add_argument("experiment", type=Path, metavar="EXPERIMENT.toml")
-    parser.add_argument(
-        "--out", "--run-dir", type=Path, metavar="DIR", help="(default: runs/NAME-bench)"
+    parser = parser_for("bench", _DESCRIPTION, _EPILOG)
+    add = parser.add_argument
+    add("experiment", type=Path, metavar="EXPERIMENT.toml", help="the file with the sweep")
+    add(
+        "--out",
+        "--run-dir",
+        type=Path,
+        metavar="DIR",
+        help="the folder for the report and the runs (default: runs/NAME-bench)",
     )
-    parser.add_argument("--json", action="store_true", help="print results.json, not the table")
-    parser.add_argument("--no-plots", action="store_true", help="do without matplotlib")
+    add("--json", action="store_true", help="print results.json instead of the table")
+    add("--no-plots", action="store_true", help="draw no plots, which need the `plots` extra")
     add_experiment_flags(parser)
     arguments = parser.parse_args(argv)
     experiment = swept(with_flags(Experiment.read(arguments.experiment), arguments), arguments)
@@ -32,8 +54,9 @@ def main(argv: list[str]) -> int:
 
 
 def swept(experiment: Experiment, arguments: argparse.Namespace) -> Experiment:
+    """Narrow the sweep to the one value of `--seed` or `--strategy`, if those were given."""
     for flag, axis in (("seed", "sweep.seeds"), ("strategy", "sweep.strategies")):
-        if getattr(arguments, flag) is not None:  # The flag narrows the sweep to its one value.
+        if getattr(arguments, flag) is not None:
             experiment = experiment.changed({axis: []})
     return experiment
 
@@ -45,7 +68,11 @@ def compare(
     data_of: DataFactory,
     build: FederationFactory,
 ) -> int:
-    """Run the sweep, and show its progress and its report."""
+    """Run a sweep as `fedcore bench` does, and return the exit status.
+
+    `data_of` gives the data of each run's experiment, and `build` takes the arguments of
+    [`federation`][fedcore.harness.federation].
+    """
     with output_to_stderr(), ExitStack() as shown, located(str(arguments.experiment or "")):
 
         def watcher(title: str) -> list[Callable[[Any], Any]]:

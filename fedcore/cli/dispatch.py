@@ -36,6 +36,16 @@ _SUMMARIES = {
     "audit": "print and verify a site's record of all that it sent",
     "credentials": "make the tokens and certificates of a served run",
 }
+_CLOSING = """
+Start with `fedcore run`. Each command has --help. `python -m fedcore` is
+the same program. In all JSON output, NaN and the infinities are null.
+
+exit status:
+      0  done
+      1  the run failed, no round changed the model, a replay differs, or a
+         folder is damaged
+      2  bad input; the message names the cause and the fix
+    130  stopped by Ctrl-C, SIGTERM or SIGUSR1; the run can be resumed"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -74,7 +84,7 @@ def _dispatch(argv: list[str]) -> int:
     elif name in ("help", "-h", "--help"):
         print("usage: fedcore COMMAND [OPTIONS]\n\nFederated learning.\n")
         print(*(f"  {c:<13}{_SUMMARIES.get(c, '')}".rstrip() for c in commands), sep="\n")
-        print("\nStart with `fedcore run`. Each command has --help.")
+        print(_CLOSING)
     elif name in commands:
         with postponed_stops():  # Interrupting a compiled module's import can abort the process.
             command = pkgutil.resolve_name(commands[name])

@@ -88,7 +88,7 @@ class Lines:
 
 
 class Bar(Lines):
-    """The same on a terminal, with a bar and each metric's course in place of the rounds' lines."""
+    """`Lines` for a terminal: a bar and a sparkline for each metric replace the rounds' lines."""
 
     def __init__(self, file: TextIO, console: Console) -> None:
         super().__init__(file)
@@ -105,7 +105,7 @@ class Bar(Lines):
         )
         self._task = self._progress.add_task("starting", total=None)
         self._cohort = self._answered = 0
-        self._courses: dict[str, _Course] = {}
+        self._sparklines: dict[str, _Sparkline] = {}
         self._live = Live(self, console=console, refresh_per_second=8)
 
     def __enter__(self) -> Self:
@@ -130,11 +130,11 @@ class Bar(Lines):
 
     def __rich__(self) -> RenderableType:
         table = Table.grid(padding=(0, 2))
-        for name, course in list(self._courses.items())[:_MAX_ROWS]:
-            spark = "" if self._console.options.ascii_only else course.spark()
+        for name, line in list(self._sparklines.items())[:_MAX_ROWS]:
+            spark = "" if self._console.options.ascii_only else line.drawn()
             table.add_row(
                 Text(f"  {printable(name)}", no_wrap=True),
-                Text(figure(course.newest), "bold", justify="right"),
+                Text(figure(line.newest), "bold", justify="right"),
                 Text(spark, "cyan", no_wrap=True),
             )
         return Group(self._progress, table)
@@ -149,10 +149,10 @@ class Bar(Lines):
         self._progress.update(self._task, completed=event.round)
         for split in ("test", "val", "train"):
             for name, value in event.metrics.get(split, {}).items():
-                self._courses.setdefault(f"{split} {name}", _Course()).add(value)
+                self._sparklines.setdefault(f"{split} {name}", _Sparkline()).add(value)
 
 
-class _Course:
+class _Sparkline:
     """A metric over the whole run, thinned to the width of its sparkline."""
 
     def __init__(self) -> None:
@@ -169,7 +169,7 @@ class _Course:
         if len(self._kept) > _SPARK_WIDTH:
             self._kept, self._stride = self._kept[::2], self._stride * 2
 
-    def spark(self) -> str:
+    def drawn(self) -> str:
         kept = list(self._kept)  # The screen is drawn from another thread.
         low, high = min(kept, default=0.0), max(kept, default=0.0)
         return "".join("▁▂▃▄▅▆▇█"[round((v - low) / (high - low or 1) * 7)] for v in kept)
@@ -177,7 +177,7 @@ class _Course:
 
 @contextmanager
 def warnings_on_stderr() -> Iterator[None]:
-    """For a command that has no display."""
+    """Print the block's warnings after it, for a command that has no progress display."""
     with warnings.catch_warnings(record=True, action="always", category=FedcoreWarning) as raised:
         yield
     for each in raised:
@@ -185,7 +185,7 @@ def warnings_on_stderr() -> Iterator[None]:
 
 
 def warnings_left_to_the_display() -> AbstractContextManager[object]:
-    """Or Python would print each of them too."""
+    """Keep Python from printing fedcore's warnings, which the command shows itself."""
     return warnings.catch_warnings(action="ignore", category=FedcoreWarning)
 
 

@@ -5,24 +5,39 @@ import time
 from pathlib import Path
 
 from fedcore import events, open_run
-from fedcore.cli.options import parser_for
+from fedcore.cli.options import add_run_dir, parser_for
 from fedcore.cli.text import json_line
 from fedcore.harness.history import ending, has_started
 from fedcore.settings.checks import did_you_mean
 
+_DESCRIPTION = """
+Print a run's events, one JSON object a line, with the event's class under "kind". The events of
+attempts that are already abandoned are left out.
+"""
+_EPILOG = """
+--follow waits up to 10 seconds for the run to begin, and exits with 1 if the run's process dies.
+For example:
+
+  fedcore events runs/first -f --kind RoundCompleted | jq .metrics.test.accuracy
+"""
 _PAGE = 10_000
 _POLL_SECONDS = 0.1
 _START_SECONDS = 10
 
 
 def main(argv: list[str]) -> int:
-    parser = parser_for("events", "Print a run's events, one JSON object a line.")
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    parser = parser_for("events", _DESCRIPTION, _EPILOG)
+    add_run_dir(parser)
     parser.add_argument("-f", "--follow", action="store_true", help="go on until the run ends")
     parser.add_argument(
-        "--kind", action="append", metavar="NAME", help="only these, such as RoundCompleted"
+        "--kind",
+        action="append",
+        metavar="NAME",
+        help="print only this kind, such as RoundCompleted; may be repeated",
     )
-    parser.add_argument("--after", type=int, default=0, metavar="SEQ", help="only later events")
+    parser.add_argument(
+        "--after", type=int, default=0, metavar="SEQ", help="print only the events after this seq"
+    )
     arguments = parser.parse_args(argv)
     after, doubtful = arguments.after, set(arguments.kind or ()) - set(events.__all__)
     if arguments.follow:
@@ -50,7 +65,7 @@ def main(argv: list[str]) -> int:
 
 
 def _hint(kind: str) -> None:
-    """It is no error, since a host program may publish kinds of its own."""
+    """An unknown kind is no error, since a host may publish kinds of its own."""
     if hint := did_you_mean(kind, events.__all__):
         print(f"fedcore: No event is a {kind!r}.{hint}", file=sys.stderr)
 

@@ -1,26 +1,33 @@
 """`fedcore export`: a run's model as safetensors."""
 
-from pathlib import Path
-
-from fedcore.cli.options import parser_for, round_named
+from fedcore.cli.options import add_json_flag, add_round_flag, add_run_dir, parser_for
 from fedcore.cli.text import json_line, printable
 from fedcore.harness import export
 
+_DESCRIPTION = """
+Write a run's model as safetensors, or a HuggingFace run's as a folder that its library loads. The
+export of a `fedcore run` also holds the model's name, the preprocessing and the label names, for
+`fedcore predict`.
+"""
+_EPILOG = """
+The JSON has the keys path, round and complete. The last is false if the model has tensors that the
+run does not hold, such as the clients' local ones.
+"""
+
 
 def main(argv: list[str]) -> int:
-    parser = parser_for("export", "Write a run's model as safetensors.")
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    parser = parser_for("export", _DESCRIPTION, _EPILOG)
+    add_run_dir(parser)
     parser.add_argument(
-        "destination", nargs="?", metavar="PATH", help="(default: RUN_DIR/model.safetensors)"
+        "destination",
+        nargs="?",
+        metavar="PATH",
+        help="the file to write; a folder, or a path without a suffix, stands for "
+        "model.safetensors in it (default: RUN_DIR)",
     )
     parser.add_argument("-o", "--out", "--output", metavar="PATH", help="the same, as a flag")
-    parser.add_argument(
-        "--round",
-        type=round_named,
-        default="last",
-        help="last (the default), best, or a kept round",
-    )
-    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    add_round_flag(parser)
+    add_json_flag(parser)
     arguments = parser.parse_intermixed_args(argv)  # So that PATH may follow a flag.
     done = export(arguments.run_dir, arguments.out or arguments.destination, round=arguments.round)
     if arguments.json:

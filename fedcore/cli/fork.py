@@ -15,6 +15,15 @@ from fedcore.events import RunConfigured
 from fedcore.harness import Experiment, federation
 from fedcore.harness.provenance import PREPROCESSING
 
+_DESCRIPTION = """
+Start a new run from a past round of another. It keeps the parent's settings, and follows what the
+parent's host commanded, except for the settings that flags give.
+"""
+_EPILOG = """
+The output and the JSON are those of `fedcore run`, which also resumes a fork. For example:
+
+  fedcore fork runs/a --at 5 --lr 0.01 --run-dir runs/b
+"""
 _INHERITED = (
     *("task", "model", "clients", "rounds", "cohort", "seed"),
     *("strategy", "sampler", "compression", "schedules"),
@@ -22,14 +31,23 @@ _INHERITED = (
 
 
 def main(argv: list[str]) -> int:
-    parser = parser_for("fork", "Go on from a past round in a new run. Flags change its settings.")
+    parser = parser_for("fork", _DESCRIPTION, _EPILOG)
     add_past_run_flags(parser)
     add = parser.add_argument
     add("--at", type=int, required=True, metavar="N", help="the last round that the two share")
     add(
-        "--without", nargs="+", default=[], metavar="CLIENT", help="these never answer from then on"
+        "--without",
+        nargs="+",
+        default=[],
+        metavar="CLIENT",
+        help="clients that never answer after that round",
     )
-    add("--run-dir", type=Path, metavar="DIR", help="the fork's (default: a new one under runs/)")
+    add(
+        "--run-dir",
+        type=Path,
+        metavar="DIR",
+        help="the fork's folder (default: a new one under runs/)",
+    )
     parser.set_defaults(profile=False)
     arguments = parser.parse_intermixed_args(argv)
     before = past_experiment(arguments)
@@ -59,7 +77,10 @@ def _flagged(arguments: argparse.Namespace) -> set[str]:
 def _over_commands(
     experiment: Experiment, flagged: set[str], run_dir: Path
 ) -> tuple[Experiment, set[str]]:
-    """A host changes the task's settings through `config`, so there a flag must undo that."""
+    """Move a flag's task setting to `config` if the parent's host changed it there.
+
+    A value in `config` wins over the task's, so the flag would otherwise have no effect.
+    """
     with open_run(run_dir) as store:
         changed = {key for command in store.events(RunConfigured) for key in command.config}
     if not isinstance(task := experiment.task, dict):
@@ -71,8 +92,11 @@ def _over_commands(
 
 
 def _given(parent: Federation, child: Federation, flagged: set[str]) -> dict[str, Any]:
-    """The child's settings, but for those that no flag touches: a fork that is given a setting
-    does not follow what its parent's host did to it."""
+    """The settings to pass to `fork`.
+
+    Inherited ones that no flag touches are left out, because a fork that is given a setting does
+    not follow what its parent's host did to it.
+    """
     touched = {key.partition(".")[0] for key in flagged}
     touched |= {"clients"} if touched & {"data", "seed"} else set()
     touched |= {"model"} if "seed" in touched else set()

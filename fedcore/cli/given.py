@@ -11,7 +11,12 @@ from fedcore.harness.registry import is_reference
 def given_settings(
     parser: argparse.ArgumentParser, arguments: argparse.Namespace, *, in_file: bool = True
 ) -> dict[str, str]:
-    """Each by its dotted key, with how it was written. A command's own flags are under "flag"."""
+    """List the settings that a user gave, so that a command can say which it does not use.
+
+    Returns:
+        How each was written, by its dotted key. A command's own flags are under `flag.NAME`. The
+            experiment file's keys are left out unless `in_file` is set.
+    """
     file, given = arguments.experiment if in_file else None, dict[str, str]()
     written = {} if file is None or is_reference(str(file)) else read_toml(file)
     for key, value in (*written.items(), *assignments(arguments)):
@@ -25,7 +30,7 @@ def given_settings(
 
 
 def _keys(key: str, value: Any) -> list[str]:
-    """The two ends share the keys of `[data]` and of `[task]` between them."""
+    """`[data]` and `[task]` go key by key, since a coordinator uses some and a site others."""
     if key in ("data", "task") and isinstance(value, dict):
         return [f"{key}.{inner}" for inner in value]
     return [key]

@@ -4,7 +4,7 @@ import argparse
 import os
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -16,16 +16,17 @@ from fedcore.settings.checks import did_you_mean
 from fedcore.stores.store import checked_folder
 
 _MANY = {"nargs": "+", "action": "extend"}
+_COLUMNS = {**_MANY, "metavar": "COLUMN"}
 _FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {
     # group, then flag: the experiment's key, argparse's settings, and the help
-    "data": {
+    "data (a column goes by its name, or by its number from 1)": {
         "--data": (
             "data.source",
             {**_MANY, "metavar": "PATH"},
-            "a folder of images or IDX files, or data files, which are one client each "
-            "(default: the embedded digits)",
+            "tables or other data files, which are one client each, or a folder of them or of "
+            "images (default: the embedded digits)",
         ),
-        "--label": ("data.label", {"metavar": "COLUMN"}, "a name, or a number from 1"),
+        "--label": ("data.label", {"metavar": "COLUMN"}, "the column to predict"),
         "--labels": (
             "data.label",
             {"nargs": "+", "metavar": "COLUMN"},
@@ -34,49 +35,62 @@ _FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {
         "--clients": (
             "data.clients",
             {"type": int},
-            "how many to split the data into (default: 10, or one for each file)",
+            "how many clients to split the data into (default: 10, or one for each file)",
         ),
-        "--partition": ("data.partition", {}, "iid, dirichlet, shards, quantity or file"),
+        "--partition": (
+            "data.partition",
+            {},
+            "how to split it: iid, dirichlet, shards, quantity, column or file (default: iid, or "
+            "file); give its settings as in --set data.partition.alpha=0.1",
+        ),
         "--test": (
             "data.test",
             {**_MANY, "metavar": "PATH"},
-            "the test set (default: a fifth of the rows)",
+            "the test set (default: the data's own, or else a fifth of the rows)",
         ),
         "--group": (
             "data.group",
             {"metavar": "COLUMN"},
-            "such as a patient's number: rows that share it stay on one side of every split",
+            "keep the rows that share a value, such as a patient's, on one side of every split",
         ),
-        "--ignore": (
-            "data.ignore",
-            {**_MANY, "metavar": "COLUMN"},
-            "columns to leave out",
-        ),
-        "--categorical": (
-            "data.categorical",
-            {**_MANY, "metavar": "COLUMN"},
-            "columns whose numbers are codes",
-        ),
+        "--ignore": ("data.ignore", _COLUMNS, "columns to leave out"),
+        "--categorical": ("data.categorical", _COLUMNS, "columns to read as categories"),
         "--numeric": (
             "data.numeric",
-            {**_MANY, "metavar": "COLUMN"},
-            "columns of numbers that only look like identifiers",
+            _COLUMNS,
+            "columns to read as numbers, even if they look like identifiers",
         ),
         "--image-size": ("data.image_size", {"type": int}, "resize images to N x N"),
         "--task": (
             "data.task",
             {"choices": ["classification", "regression"], "metavar": None},
-            "(default: told from the label)",
+            "what the label is (default: inferred from its values)",
         ),
     },
     "tables (each is worked out unless it is given)": {
-        "--separator": ("data.table.separator", {"metavar": "TEXT"}, "one character, or \\t"),
-        "--decimal": ("data.table.decimal", {"metavar": "TEXT"}, "a point or a comma"),
-        "--encoding": ("data.table.encoding", {}, "such as cp1252"),
-        "--header": ("data.table.header", {"metavar": "LINE"}, "true, false, or its line's number"),
-        "--sheet": ("data.table.sheet", {}, "a name, or a number from 1"),
-        "--missing": ("data.table.missing", {**_MANY, "metavar": "VALUE"}, "such as -9"),
-        "--dates": ("data.table.dates", {"metavar": "ORDER"}, "day-first or month-first"),
+        "--separator": (
+            "data.table.separator",
+            {"metavar": "TEXT"},
+            "the character between cells, or \\t",
+        ),
+        "--decimal": ("data.table.decimal", {"metavar": "TEXT"}, "the decimal mark: . or ,"),
+        "--encoding": ("data.table.encoding", {}, "the text's encoding, such as cp1252"),
+        "--header": (
+            "data.table.header",
+            {"metavar": "LINE"},
+            "whether the columns have names: true, false, or the number of their line",
+        ),
+        "--sheet": ("data.table.sheet", {}, "a workbook's sheet, by name or by number from 1"),
+        "--missing": (
+            "data.table.missing",
+            {**_MANY, "metavar": "VALUE"},
+            "further values that mean missing, such as -9",
+        ),
+        "--dates": (
+            "data.table.dates",
+            {"metavar": "ORDER"},
+            "how to read 01/02/2024: day-first or month-first",
+        ),
     },
     "training": {
         "--model": ("model", {}, "linear, mlp (the default), cnn, lenet or module:function"),
@@ -85,12 +99,20 @@ _FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {
             {},
             "such as FedAvg (the default), FedAdam, Median, or FedProx with --set strategy.mu=0.01",
         ),
-        "--rounds": ("rounds", {"type": int}, "(default: 20)"),
+        "--rounds": ("rounds", {"type": int}, "rounds to train in all (default: 20)"),
         "--cohort": ("cohort", {"type": int}, "clients in each round (default: all)"),
-        "--lr": ("task.lr", {"type": float, "metavar": "RATE"}, "the clients' rate (default: 0.1)"),
-        "--epochs": ("task.epochs", {"type": int}, "in each client's turn (default: 1)"),
-        "--batch-size": ("task.batch_size", {"type": int}, "(default: 10)"),
-        "--seed": ("seed", {"type": int}, "(default: 0)"),
+        "--lr": (
+            "task.lr",
+            {"type": float, "metavar": "RATE"},
+            "the clients' learning rate (default: 0.1, or 0.01 for regression)",
+        ),
+        "--epochs": ("task.epochs", {"type": int}, "epochs in each client's turn (default: 1)"),
+        "--batch-size": ("task.batch_size", {"type": int}, "rows in a batch (default: 10)"),
+        "--seed": (
+            "seed",
+            {"type": int},
+            "decides the split, the starting weights and the training (default: 0)",
+        ),
         "--strict": (
             "strict",
             {"action": "store_const", "const": True, "metavar": None},
@@ -103,18 +125,27 @@ _FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {
             {},
             "ExampleDP, which protects each row; or LocalDP, CentralDP or SecureAggregation",
         ),
-        "--epsilon": ("privacy.epsilon", {"type": float, "metavar": "X"}, "its budget, such as 3"),
-        "--delta": ("privacy.delta", {"type": float, "metavar": "X"}, "such as 1e-5"),
-        "--clip": ("privacy.clip", {"type": float, "metavar": "NORM"}, "such as 1"),
+        "--epsilon": (
+            "privacy.epsilon",
+            {"type": float, "metavar": "X"},
+            "the privacy budget's epsilon, such as 3",
+        ),
+        "--delta": ("privacy.delta", {"type": float, "metavar": "X"}, "its delta, such as 1e-5"),
+        "--clip": (
+            "privacy.clip",
+            {"type": float, "metavar": "NORM"},
+            "the norm that gradients or updates are clipped to, such as 1",
+        ),
     },
     "machine": {
         "--workers": (
             "workers",
             {"type": int},
-            "processes to train in (default: one a core); 0 trains in this one",
+            "worker processes (default: one for each core); 0 trains in this process. The weights "
+            "do not depend on it",
         ),
-        "--executor": ("executor", {}, "such as ray or distributed"),
-        "--device": ("device", {}, "such as cuda (default: cpu)"),
+        "--executor": ("executor", {}, "where the workers run, such as ray or distributed"),
+        "--device": ("device", {}, "the device to train on, such as cuda (default: cpu)"),
     },
 }
 FLAG_OF_KEY = {
@@ -154,22 +185,45 @@ def parser_for(command: str, description: str, epilog: str = "") -> argparse.Arg
     )
 
 
-def add_experiment_flags(parser: argparse.ArgumentParser) -> None:
+def add_run_dir(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="the run's folder")
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+
+def add_round_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--round",
+        type=_round_named,
+        default="last",
+        help="whose weights to use: last (the default), best, or the number of a kept round",
+    )
+
+
+def add_experiment_flags(parser: argparse.ArgumentParser, *, without: Collection[str] = ()) -> None:
+    """Add the flags that set an experiment's keys, such as `--data`, `--lr` and `--set`.
+
+    `without` names those that would have no effect on the command, which then refuses them.
+    """
     for title, flags in _FLAGS.items():
         group = parser.add_argument_group(title)
         for flag, (key, settings, text) in flags.items():
-            metavar = "N" if settings.get("type") is int else "NAME"
-            group.add_argument(flag, dest=key, help=text, **{"metavar": metavar, **settings})
+            if flag not in without:
+                metavar = "N" if settings.get("type") is int else "NAME"
+                group.add_argument(flag, dest=key, help=text, **{"metavar": metavar, **settings})
     parser.add_argument(
         "--set",
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="any key of an experiment file, such as strategy.mu=0.01",
+        help="set any key of an experiment file, such as strategy.mu=0.01",
     )
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `fedcore run`: an experiment file, `--run-dir` and all other flags."""
     parser.add_argument(
         "experiment",
         nargs="?",
@@ -183,34 +237,41 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="the run's folder (default: a new one under runs/); an existing run resumes",
     )
-    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
-    parser.add_argument("--profile", action="store_true", help="write trace.json for Perfetto")
+    add_json_flag(parser)
+    parser.add_argument(
+        "--profile",
+        action="store_true",
+        help="write a timeline for Perfetto to trace.json in the run folder, also when stopped",
+    )
     add_experiment_flags(parser)
 
 
 def experiment_of(arguments: argparse.Namespace) -> Experiment:
-    """The flags of `add_run_flags`, over the file, or else over what the run folder remembers."""
+    """Give the experiment that the arguments of `add_run_flags` describe.
+
+    The flags override the file, or without a file the settings that the run folder stores.
+    """
     if arguments.experiment is not None:
         return with_flags(Experiment.read(arguments.experiment), arguments)
     run_dir = getattr(arguments, "run_dir", None)
     return with_flags((run_dir and remembered(run_dir)) or Experiment(), arguments)
 
 
-def add_past_run_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN_DIR")
+def add_past_run_flags(parser: argparse.ArgumentParser, *, without: Collection[str] = ()) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN_DIR", help="the run's folder")
     parser.add_argument(
         "experiment",
         nargs="?",
         type=Path,
         metavar="EXPERIMENT.toml",
-        help="the run's settings, if they name code or hold a secret, which no folder keeps",
+        help="the run's experiment file, needed only if it names code or holds a secret",
     )
-    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
-    add_experiment_flags(parser)
+    add_json_flag(parser)
+    add_experiment_flags(parser, without=without)
 
 
 def past_experiment(arguments: argparse.Namespace) -> Experiment:
-    """That of the run which the flags of `add_past_run_flags` name."""
+    """The experiment of the run that the arguments of `add_past_run_flags` name."""
     checked_folder(arguments.run)
     if arguments.experiment is not None:
         return with_fast(Experiment.read(arguments.experiment), arguments.run, if_new=False)
@@ -222,7 +283,7 @@ def past_experiment(arguments: argparse.Namespace) -> Experiment:
     return experiment
 
 
-def round_named(text: str) -> int | Literal["last", "best"]:
+def _round_named(text: str) -> int | Literal["last", "best"]:
     if text.isdecimal():
         return int(text)
     if text in ("last", "best"):
@@ -231,9 +292,12 @@ def round_named(text: str) -> int | Literal["last", "best"]:
 
 
 def with_flags(experiment: Experiment, arguments: argparse.Namespace) -> Experiment:
+    """Give a copy of the experiment with what the flags of `add_experiment_flags` set."""
     # Sorted, so that a part is named before its settings are given.
     changes = {
-        key: value for key in sorted(FLAG_OF_KEY) if (value := getattr(arguments, key)) is not None
+        key: value
+        for key in sorted(FLAG_OF_KEY)
+        if (value := getattr(arguments, key, None)) is not None
     }
     if Path(experiment.folder).resolve() != Path.cwd():  # Typed paths start where the user is.
         for key in changes.keys() & {"data.source", "data.test"}:

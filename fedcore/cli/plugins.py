@@ -1,4 +1,9 @@
-"""What a command from a `fedcore.commands` entry point needs, to look like the built-in ones."""
+"""Helpers for adding a command that looks like the built-in ones.
+
+An entry point in the group `fedcore.commands` names a function `main(argv: list[str]) -> int`,
+which is imported only when its command is chosen. An `InvalidInput` from it exits with status 2,
+and any other `FedcoreError` with 1. The stop signals reach it as `KeyboardInterrupt`.
+"""
 
 from fedcore.cli.bench import compare, swept
 from fedcore.cli.given import given_settings

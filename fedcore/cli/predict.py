@@ -15,13 +15,31 @@ from fedcore.harness import Predictor
 Predictions = tuple[list[Any], list[dict[str, float]]]
 """For each row its label, and the probability of each class if that is wanted."""
 
+_DESCRIPTION = """
+Print a prediction for each row of a file, one a line: a class's name, or a number in the label's
+own unit. Rows are read and encoded as the training data was.
+"""
+_EPILOG = """
+In CSV, text that a spreadsheet would run as a formula gets an apostrophe before it.
+"""
+
 
 def main(argv: list[str]) -> int:
-    parser = parser_for("predict", "Print a prediction for each row of a file, one a line.")
+    parser = parser_for("predict", _DESCRIPTION, _EPILOG)
     add, one_of = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    add("export", type=Path, metavar="MODEL", help="an export, or the model.json of trees")
-    add("rows", type=Path, metavar="FILE", help="with the training data's columns")
-    add("--model", metavar="MODULE:FUNCTION", help="if it is not a built-in one")
+    add(
+        "export",
+        type=Path,
+        metavar="MODEL",
+        help="an export or its folder, or the model.json of boosted trees",
+    )
+    add(
+        "rows",
+        type=Path,
+        metavar="FILE",
+        help="a table, which need not have the label, an IDX or .npy file, or images",
+    )
+    add("--model", metavar="MODULE:FUNCTION", help="what builds the model, unless it is built in")
     add("--probabilities", action="store_true", help="add a column for each class, as CSV")
     add("--id", metavar="COLUMN", help="copy this column of FILE to the front, as CSV")
     one_of("--csv", action="store_true", help="print CSV with a header")

@@ -8,9 +8,16 @@ from fedcore.cli.text import json_line, printable
 from fedcore.data.wording import counted
 from fedcore.harness import federation
 
+_DESCRIPTION = """
+Run all of a folder's rounds again in memory, and name the first whose weights differ from the
+log's. The exit status is then 1. The settings must be the run's own, so flags are only for data
+that has moved, for the machine, and for what the run was given beside its experiment file.
+"""
+_EPILOG = "The JSON has the keys first_difference (a round, or null), cause and rounds."
+
 
 def main(argv: list[str]) -> int:
-    parser = parser_for("replay", "Run a folder's rounds again, and name the first that differs.")
+    parser = parser_for("replay", _DESCRIPTION, _EPILOG)
     add_past_run_flags(parser)
     arguments = parser.parse_intermixed_args(argv)
     experiment = with_flags(past_experiment(arguments), arguments)

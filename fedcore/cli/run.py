@@ -29,9 +29,42 @@ from fedcore.harness.registry import describe
 from fedcore.ports.executor import Executor
 from fedcore.stores.metric_table import paged
 
+_DESCRIPTION = """
+Train a federation. With no arguments, it trains on the embedded digits. A terminal shows a progress
+bar, and a pipe or a file gets one line for each round. The last and the best checkpoints are kept.
+"""
+_EPILOG = """
+To resume a run, give its --run-dir; to extend it, raise --rounds too. The folder stores the
+settings, but no secret, and it never runs code. So a run with a privacy key or a module:function
+needs its whole command or experiment file again.
+
+Under torchrun or srun, every rank runs the same command, --workers counts for each rank, and only
+rank 0 prints and writes.
+
+With --json, progress goes to standard error, and the result has these keys:
+
+  rounds, seconds  the completed rounds, and the time spent in them
+  reason           why the run ended
+  clients          the number of clients
+  examples         the number of training and test rows together
+  metrics          the last test's loss and accuracy, or the training's if there
+                   is no test set; for regression, the loss is the mean squared
+                   error of z-scores and the accuracy is null
+  splits           all the latest metrics, by split
+  sites            for `fedcore serve`, each site's newest test: round, rows and
+                   metrics. The sites' results then stand under `metrics` too,
+                   and `examples` counts only the coordinator's rows
+  weights_sha256   a digest of the final weights
+  run_dir, trace   the paths of the run folder and of --profile's file
+  best             the best checkpoint's round, metric, value and path
+  privacy          the epsilon and delta spent, or null
+  warnings         each one's code, message and round
+  notes            what was inferred about the data
+"""
+
 
 def main(argv: list[str]) -> int:
-    parser = parser_for("run", "Train a federation. With no arguments: on the embedded digits.")
+    parser = parser_for("run", _DESCRIPTION, _EPILOG)
     add_run_flags(parser)
     arguments = parser.parse_args(argv)
     experiment, leads = experiment_of(arguments), get_platform().get_distributed_addresses()[0] == 0
@@ -59,7 +92,18 @@ def conduct(
     data: FederatedData | None = None,
     adapt: Callable[[Federation], Federation] = lambda built: built,
 ) -> int:
-    """Train what the flags of `add_run_flags` describe, and show its progress and its outcome."""
+    """Train as `fedcore run` does, with its progress display and its outcome, and return 0.
+
+    Args:
+        arguments: The parsed arguments of `add_run_flags`.
+        argv: The words that they came from, to print the command that resumes a stopped run.
+        command: The name of that command.
+        executor: An executor to use instead of the experiment's.
+        sites: The names of real sites to use as the clients.
+        experiment: An experiment to use instead of the one that the arguments describe.
+        data: The experiment's data, if it is already loaded.
+        adapt: Given the federation that was built, it returns the one to run.
+    """
     experiment, place = experiment or experiment_of(arguments), str(arguments.experiment or "")
     with output_to_stderr() if arguments.json else nullcontext():
         with located(place), warnings_left_to_the_display():  # They are among the notes.
@@ -91,7 +135,7 @@ def conduct(
             raise
         finally:
             if arguments.run_dir is None:
-                with suppress(OSError):  # It is empty, and goes, only if the run never began.
+                with suppress(OSError):  # The folder is empty only if the run never began.
                     run_dir.rmdir()
             if trace is not None and has_started(run_dir):
                 with open_run(run_dir) as store:

@@ -12,7 +12,10 @@ _STOPS = [
 
 @contextmanager
 def on_stop(react: Callable[[int], None]) -> Iterator[None]:
-    """Call `react` with each stop signal. Only the main thread can hear of them."""
+    """Within the block, call `react` with the number of each SIGINT, SIGTERM or SIGUSR1.
+
+    Outside the main thread, which alone gets signals, it does nothing.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return

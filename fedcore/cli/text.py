@@ -8,7 +8,7 @@ import msgspec
 
 
 def printable(value: object) -> str:
-    """Text from data or from a site, with the control characters that steer a terminal escaped."""
+    """Escape the control characters in text from data or a site, which could steer a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
 
 
@@ -56,10 +56,10 @@ def duration(seconds: float) -> str:
 
 
 def command(*words: object) -> str:
-    """A command that can be pasted into a shell."""
+    """Write `fedcore` and these words as a command that can be pasted into a shell."""
     return shlex.join(["fedcore", *map(str, words)])
 
 
 def json_line(value: Any) -> str:
-    """Strict JSON, in which NaN and the infinities are null."""
+    """Write a value as strict JSON, in which NaN and the infinities are null."""
     return msgspec.json.encode(value).decode()

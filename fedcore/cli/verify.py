@@ -1,17 +1,19 @@
 """`fedcore verify`: check a run folder against its digests."""
 
-from pathlib import Path
-
-from fedcore.cli.options import parser_for
+from fedcore.cli.options import add_json_flag, add_run_dir, parser_for
 from fedcore.cli.text import json_line, printable
 from fedcore.data.wording import counted
 from fedcore.stores import verify
 
 
 def main(argv: list[str]) -> int:
-    parser = parser_for("verify", "Check the log and every digest. Exit with 1 if any is damaged.")
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser = parser_for(
+        "verify",
+        "Check a run folder's log and the digest of every file. Exit with 1 if any is damaged.",
+        "The JSON has the keys checked, which counts the parts, and problems, a list of sentences.",
+    )
+    add_run_dir(parser)
+    add_json_flag(parser)
     arguments = parser.parse_args(argv)
     verdict = verify(arguments.run_dir)
     if arguments.json:

@@ -76,10 +76,14 @@ def test_a_model_is_evaluated_on_new_rows_as_it_learnt_to_read_them(fedcore):
     write("old.csv", range(70, 99))
     flags = ("--data", "all.csv", "--label", "ill", "--clients", 2, "--workers", 0, "--rounds", 5)
     trained = fedcore("run", *flags, "--run-dir", "a", "--json").json
-    assert fedcore("evaluate", "a", "--json").json["metrics"]["test"] == trained["splits"]["test"]
+    same = fedcore("evaluate", "a", "--json")
+    assert same.json["metrics"]["test"] == trained["splits"]["test"]
     best = fedcore("evaluate", "a", "--round", "best", "--json").json
     assert best["round"] == trained["best"]["round"]
-    assert "accuracy 1" in fedcore("evaluate", "a", "--test", "old.csv").out
+    new = fedcore("evaluate", "a", "--test", "old.csv")
+    assert "accuracy 1" in new.out
+    assert "not the run's own" not in same.out + new.out
+    assert "not the run's own" in fedcore("evaluate", "a", "--data", "old.csv").out
     assert (
         "encoded otherwise" in fedcore("fork", "a", "--at", 1, "--data", "all.csv", "old.csv").err
     )
@@ -91,3 +95,8 @@ def test_a_folder_that_no_experiment_made_exits_2(fedcore, command):
     small.federation(run_dir="own").run()
     ended = fedcore(*command, "own")
     assert (ended.status, "Python program" in ended.err) == (2, True)
+
+
+def test_evaluate_refuses_a_flag_that_would_have_no_effect(fedcore):
+    ended = fedcore("evaluate", "a", "--lr", 1)
+    assert (ended.status, "There is no option --lr" in ended.err) == (2, True)

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -255,3 +256,8 @@ def test_a_warning_is_shown_once_by_run_and_by_show_and_ends_a_strict_run(fedcor
     assert warning["message"] in fedcore("show", "lax").out
     strict = run(*flags, "--strict")
     assert (strict.status, warning["message"] in strict.err) == (1, True)
+
+
+def test_the_help_explains_every_key_of_the_result(fedcore, run):
+    listed = re.findall(r"^  (\w+)(?:, (\w+))?  ", fedcore("run", "--help").out, re.MULTILINE)
+    assert {key for pair in listed for key in pair if key} == set(run("--rounds", 1, "--json").json)
