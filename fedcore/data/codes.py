@@ -1,4 +1,16 @@
-"""Codes that look like numbers. As diagnoses 250.1 and 250.10 differ, and as doses they do not."""
+"""Codes that look like numbers. As diagnoses 250.1 and 250.10 differ, and as doses they do not.
+
+Among categories and classes, numbers are compared by value unless one of these shows them to be
+codes:
+
+- One file has a number in two spellings: 250.1 and 250.10, or 007 and 7.
+- One file has a closing zero that is no fixed format: 250.10 beside 401.9.
+- Such a zero, or a leading one, stands beside a code with a letter, such as V45.1.
+- The column has fractions, and a name such as `code`, `dx`, `diagnosis` or `icd9`.
+
+A column of numbers alone stays numeric unless it is listed in `categorical`, or has such a name and
+repeats two spellings of a number.
+"""
 
 import re
 from collections import defaultdict

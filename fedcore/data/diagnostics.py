@@ -12,16 +12,21 @@ from fedcore.data.wording import counted, listed
 from fedcore.seeds import numpy_generator
 
 _LEAK = 0.02
-"""The error of a prediction from one column, as a share of that by chance."""
+"""A column leaks the label if it predicts it with under this share of the errors of chance."""
 _ENOUGH = 10
 _MOST_SITES = 100
-"""More are devices or people, and those do differ."""
+"""More clients than this are devices or people, whose labels are expected to differ."""
 
 
 def leaks(
     features: Sequence[Feature], x: NDArray[Any], y: NDArray[Any], *, classification: bool
 ) -> str | None:
-    """A sentence on the columns that give the label away, judged by a sample of encoded rows."""
+    """A sentence on the columns that give the label away, as a date of death gives away death.
+
+    A sample of the encoded rows is sorted by each column of numbers or categories, and each row's
+    label is compared with its neighbour's. A leak through free text, or through several columns
+    together, is not found.
+    """
     if len(y) < 2 * _ENOUGH or len(features) == 1:  # The only input is meant to tell the label.
         return None
     # In a file that is sorted by its label, neighbours would agree whatever the column.
@@ -74,7 +79,11 @@ class _Neighbours:
 
 
 def apart_classes(classes: Mapping[str, NDArray[Any]], names: Sequence[str]) -> str | None:
-    """A sentence on two sites whose classes barely overlap, given each site's class numbers."""
+    """A sentence on two sites whose classes barely overlap, given each site's class numbers.
+
+    Either they have under a fifth of their rows in each other's classes (yes, no and 0, 1), or each
+    has classes of its own and they share at most a third (0, 1 and 1, 2).
+    """
     large = _comparable(classes)
     shares = {s: np.bincount(own, minlength=len(names)) / len(own) for s, own in large.items()}
 
@@ -96,7 +105,7 @@ def apart_classes(classes: Mapping[str, NDArray[Any]], names: Sequence[str]) -> 
 
 
 def apart_quantities(values: Mapping[str, NDArray[np.float64]], label: str) -> str | None:
-    """The same for a label that is a quantity, given each site's values."""
+    """A sentence on two sites where the middle 90% of a quantity's values do not meet."""
     if not (large := _comparable(values)):
         return None
     ranges = {site: np.quantile(own, [0.05, 0.95]) for site, own in large.items()}

@@ -11,25 +11,30 @@ from fedcore.data.targets import LabelColumns
 
 
 class FederatedData(msgspec.Struct, frozen=True, kw_only=True):
-    """A data set that is ready for a `Federation`.
+    """Clients, a test set and the preprocessing that made them, as `load` returns them.
 
-    Every set is a `TensorDataset(x, y)`. `x` is float32. `y` holds int64 class numbers, or for
-    regression float32 z-scores in one column. With several label columns it has a float32 column
-    for each: 0 or 1, or a z-score.
+    Pass `clients=data.clients` and `test_data=data.test` to a `Federation`.
+
+    Every set is a `TensorDataset(x, y)`. `x` is float32, or int64 for token numbers. `y` holds
+    int64 class numbers. For regression it holds float32 z-scores of the shape (rows, 1), so the
+    loss is in units of the label's variance. With several label columns it has a float32 column for
+    each: 0 or 1, or a z-score.
     """
 
     clients: Mapping[str, ClientData]
+    """Each client's training rows, by its name."""
     test: TensorDataset | None
-    """The central test set; None if no rows are held out."""
+    """The central test set, or None if no rows are held out."""
     client_tests: Mapping[str, TensorDataset]
     """The rows of `test` by the client they came from, where files or a column name clients."""
     preprocessing: Preprocessing
+    """Turns new rows into inputs, and the model's outputs into labels."""
     examples: int
-    """Rows read and used, for training and testing together."""
+    """The number of rows used, for training and testing together."""
     label_counts: Mapping[str, tuple[int, ...]]
     """Each client's training rows by class, or for regression by tenth of the label's values."""
     notes: tuple[str, ...]
-    """What was inferred or left out, in sentences for the user."""
+    """Sentences on what was inferred or left out. `load` prints nothing, so show them."""
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -43,11 +48,12 @@ class FederatedData(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def classification(self) -> bool:
+        """True if the label has classes, and False for regression."""
         return bool(self.labels)
 
     @property
     def multilabel(self) -> bool:
-        """Whether each output says yes or no to a label column of its own."""
+        """Whether there are several label columns, each with an output that says yes or no."""
         return self.classification and isinstance(self.preprocessing.target, LabelColumns)
 
     @property

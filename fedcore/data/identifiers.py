@@ -1,4 +1,25 @@
-"""Columns that name a row or a person. They teach nothing, and must not leave their site."""
+"""Recognizing columns that name a row or a person, which `load` leaves out.
+
+An identifier teaches nothing, and as a category or a range it would travel to every site in the
+preprocessing. A table of over 10,000 rows is judged by a fixed sample of that many. A column is an
+identifier if it has:
+
+- the name of a person or a row (`id`, `patient_id`, `MRN`, `rownames`, `surname`, `email`), and
+  more than two values;
+- a name such as `patient` or `user`, and more than four values, each with a digit;
+- such a name, any other `..._id`, `index`, `name`, `address` or a gap in the header, and a value
+  for nearly each row, over 100 values, or over 20 with under 10 rows each. With fewer, `ward_id` is
+  a category;
+- a name that ends in `number`, `no` or `key`, and over 20 whole numbers that are consecutive or
+  have one length of 4 digits or more;
+- whole numbers that count up from 0 or 1, or in equal steps from 100,000 on, or that differ in
+  nearly every row and have one length of 7 digits or more;
+- short text that differs in nearly every row, or over 20 codes such as `P0417`, UUIDs or e-mail
+  addresses with under 20 rows each.
+
+Fractions are never identifiers. Nor are numbers under a name for a time, such as `day`, or a
+table's only input under a name that says nothing.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -40,7 +61,7 @@ def named_as_key(name: str) -> bool:
 
 
 def named_as_identifier(sites: Sequence[Column], *, numeric: bool) -> bool:
-    """By the name, if the values allow: "ward_id" may be a category, and "index" a measure."""
+    """Whether the name is that of an identifier, and the values bear it out."""
     name = "index" if sites[0].nameless else name_words(sites[0].name)
     if not (_PERSONAL.fullmatch(name) or _KEY.fullmatch(name) or _BARE.fullmatch(name)):
         return False

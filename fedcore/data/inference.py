@@ -46,7 +46,7 @@ def holds_numbers(sites: Sequence[Column]) -> bool:
 
 
 def _is_plainly_text(samples: Sequence[Column]) -> bool:
-    """It spares reading a million identifiers as numbers, one by one."""
+    """A quick test on a sample, which saves parsing a million identifiers as numbers."""
     has_number = any(site.has_number.any() for site in samples)
     return not has_number and len(identifiers.distinct_keys(samples)) > 5 * _FEW
 
@@ -105,7 +105,7 @@ def _fit_unknown(
         (s.numbers % 1 > 0).any() for s in sites
     ):
         return _fit_category(sites, training)
-    # A table's only input is one, whatever it looks like.
+    # A table's only input is kept, even if it looks like serial numbers.
     if not alone and identifiers.are_serial_numbers(sites):
         return _IDENTIFIERS
     return _fit_number(sites, training, how)
@@ -173,7 +173,7 @@ def _commonest(counts: Counter[str], limit: int, *, at_least: int) -> tuple[str,
 
 
 def _in_order(fitted: Sequence[tuple[Feature, Sequence[Column]]]) -> list[Feature]:
-    """By content, so that neither moving columns nor dropping names changes a run."""
+    """Sort features by content, so that neither moving columns nor dropping names changes a run."""
     ranks = [(f.fill, ()) if isinstance(f, Number) else (np.inf, f.values) for f, _ in fitted]
     counts = Counter(ranks)
 

@@ -1,7 +1,7 @@
 """Partitioners: which client gets which rows.
 
-Every partition is disjoint and complete, and leaves no client empty. None draws again until it
-likes the result, so the time depends on the sizes alone.
+It is common to draw a partition again until no client is empty. These do not, because that can take
+for ever.
 """
 
 import math
@@ -25,7 +25,11 @@ class _Drawn(_Named, frozen=True):
     """A partition that is drawn at random, for a chosen number of clients."""
 
     def split(self, labels: ArrayLike, clients: int, *, seed: int = 0) -> dict[str, Rows]:
-        """Each client's row numbers, ascending, given one label for each row."""
+        """Split rows of your own among `clients`, given one label for each row.
+
+        Returns:
+            Each client's row numbers in ascending order, by the client's name.
+        """
         values = np.asarray(labels)
         if clients < 1:
             raise InvalidInput(f"clients is {clients}, but must be at least 1.")
@@ -44,21 +48,25 @@ class _Drawn(_Named, frozen=True):
 
 
 class IID(_Drawn, frozen=True, tag="iid"):
-    """Equal shares, drawn without regard to the label."""
+    """Gives each client an equal, random share of the rows.
+
+    An experiment file calls it `iid`.
+    """
 
     def _owners(self, labels: NDArray[Any], clients: int, random: np.random.Generator) -> Rows:
         return random.permutation(len(labels)) % clients
 
 
 class Dirichlet(_Drawn, frozen=True, tag="dirichlet"):
-    """Label skew: each class is shared out in proportions drawn from Dirichlet(`alpha`).
+    """Skews the labels: each class is split in proportions drawn from a Dirichlet distribution.
 
-    A small `alpha` leaves each class with few clients. With `balance`, a client that has reached
-    the mean size gets none of the remaining classes, as in NIID-Bench.
+    An experiment file calls it `dirichlet`.
     """
 
     alpha: float = 0.5
+    """The concentration. A small one leaves each class with few clients."""
     balance: bool = False
+    """Whether a client that has reached the mean size gets no further class, as in NIID-Bench."""
 
     def __post_init__(self) -> None:
         _check_alpha(self.alpha)
@@ -75,9 +83,13 @@ class Dirichlet(_Drawn, frozen=True, tag="dirichlet"):
 
 
 class LabelShards(_Drawn, frozen=True, tag="shards"):
-    """McMahan et al.'s split: sort by label, cut into equal shards, deal `per_client` to each."""
+    """Sorts the rows by label and cuts them into equal shards, as in the FedAvg paper.
+
+    An experiment file calls it `shards`.
+    """
 
     per_client: int = 2
+    """How many shards each client gets."""
 
     def __post_init__(self) -> None:
         if self.per_client < 1:
@@ -99,9 +111,13 @@ class LabelShards(_Drawn, frozen=True, tag="shards"):
 
 
 class QuantitySkew(_Drawn, frozen=True, tag="quantity"):
-    """The same mix of labels everywhere, in sizes drawn from Dirichlet(`alpha`)."""
+    """Gives all clients the same mix of labels, in sizes drawn from a Dirichlet distribution.
+
+    An experiment file calls it `quantity`.
+    """
 
     alpha: float = 0.5
+    """The concentration. A small one makes the sizes very unequal."""
 
     def __post_init__(self) -> None:
         _check_alpha(self.alpha)
@@ -111,16 +127,31 @@ class QuantitySkew(_Drawn, frozen=True, tag="quantity"):
 
 
 class ByColumn(_Named, frozen=True, tag="column"):
-    """One client for each value of `column` (a name, or a number from 1), which is no input."""
+    """Makes a client of the rows that share a value of one column.
+
+    An experiment file calls it `column`.
+    """
 
     column: str | int
+    """The column's name, or its number from 1. It is not an input of the model."""
 
 
 class ByFile(_Named, frozen=True, tag="file"):
-    """One client for each file, or for each group of an HDF5 file."""
+    """Makes a client of each file, HDF5 group, LEAF user or site's image folder.
+
+    A client is named by what sets its path apart: `va` for `processed.va.data` beside
+    `processed.cleveland.data`. An experiment file calls it `file`.
+    """
 
 
 Partitioner: TypeAlias = IID | Dirichlet | LabelShards | QuantitySkew | ByColumn | ByFile
+"""Any of the ways to split rows among clients.
+
+Every training row goes to exactly one client. A client that a random draw leaves empty gets one row
+from a client that can spare it, and more clients than rows is an error. For regression, the tenths
+of the label's values stand in for classes. With several label columns, a row's set of labels does,
+or the first quantity.
+"""
 
 
 def rows_by_owner(owners: Rows) -> list[Rows]:

@@ -25,19 +25,45 @@ from fedcore.formats import decode_versioned
 
 _VERSION = 1
 _NEWEST_VERSION = 3
-"""It adds several label columns, and categories that are matched as they are written."""
 _GIVEN = "The input"
 
 
 class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
-    """Everything besides the weights that a prediction needs."""
+    """Turns raw examples into a model's inputs, and its outputs into labels.
+
+    `load` fits one. A run from an experiment stores it, and an export carries it. It holds scales,
+    categories and common words, which a run's differential privacy does not cover.
+
+    A table's columns become inputs as follows:
+
+    - **Numbers** give one normalized input. A missing value gets the mean. If any training row
+      lacks the value, a second input says whether it is missing.
+    - **Dates** are numbers: days since 30 December 1899, as spreadsheets count.
+    - **Categories** give an input for each of the 256 commonest. Case, spacing and a closing full
+      stop do not count, and a missing or new value sets no input. Numbers among them are compared
+      by value, unless their zeros show them to be codes, as `250.10` beside `250.1`.
+    - **Free text** gives an input for each of the 2,000 commonest words that occur in two rows or
+      more. Numbers of five digits or more do not count as words.
+    - **Identifiers** and columns that never vary give none.
+
+    Inputs are ordered by their content, not by their place or name, so moving columns or dropping
+    the header does not change a run's weights.
+    """
 
     version: int = _VERSION
+    """The version of the JSON, which is the oldest that can hold it.
+
+    Every release reads 1. Version 2 adds a site's column map, and 3 adds codes, the classes of
+    image folders and several label columns. A stored preprocessing keeps its meaning, even where a
+    later release would fit another.
+    """
     inputs: Inputs | MappedColumns
+    """What was fitted to the inputs. Its type is internal."""
     target: Target
+    """What was fitted to the label. Its type is internal."""
 
     def __post_init__(self) -> None:
-        # What an earlier release can read stays in its version, and the rest it must refuse.
+        # An earlier release must refuse what it would misread, and read all the rest.
         features = self.inputs.features if isinstance(self.inputs, Columns) else ()
         matches = {p.match for p in (*features, self.target) if isinstance(p, Category | Classes)}
         if matches - {"value"} or isinstance(self.target, LabelColumns):
@@ -45,6 +71,7 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def input_shape(self) -> tuple[int, ...]:
+        """The shape of one encoded example."""
         return self.inputs.shape
 
     @property
@@ -65,20 +92,23 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
         return len(target.columns if isinstance(target, LabelColumns) else target.names) or 1
 
     def to_json(self) -> str:
+        """Write it as JSON, to store it or to give it to a site."""
         return msgspec.json.encode(self).decode()
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
+        """Read what `to_json` wrote."""
         try:
             return decode_versioned(text, cls, "The preprocessing", _NEWEST_VERSION, "version")
         except msgspec.DecodeError as error:
             raise InvalidInput(f"This is not what Preprocessing.to_json wrote: {error}.") from None
 
     def encode(self, rows: Any) -> torch.Tensor:
-        """A batch of inputs from one raw example or several.
+        """Make a batch of inputs from one raw example or several.
 
-        A table's row is a dict by column name, or a list in the training table's order, with or
-        without the label; a DataFrame works too. Arrays come in the form they were trained on.
+        For a table, give a DataFrame, dicts by column name, or lists in the training table's order.
+        The label may be left out, but not a column that the model uses. Give arrays in the form
+        that the training data had.
         """
         if isinstance(self.inputs, Columns):
             return _encode_table(self.inputs, _as_table(rows, self.inputs.options))
@@ -88,9 +118,11 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
     def encode_file(
         self, path: str | PathLike[str], *, table: TableOptions | None = None
     ) -> torch.Tensor:
-        """A batch of inputs from every row of a table, or every array of an IDX or .npy file.
+        """Make a batch of inputs from a table, an IDX or `.npy` file, an image or a folder of
+        images.
 
-        An image, or a folder of them in the order of their paths, gets the training images' size.
+        Images get the training images' size, and come in the order of their paths. A table is read
+        with the training tables' options, unless `table` gives others.
         """
         if not isinstance(self.inputs, Columns):
             if images := find_images(Path(path)):
@@ -100,9 +132,10 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
         return _encode_table(self.inputs, read_table(Path(path), options, self.inputs.header))
 
     def decode(self, outputs: torch.Tensor) -> list[str] | list[float] | list[dict[str, Any]]:
-        """The label for each row of a model's outputs: a class's name, or a number in its unit.
+        """Give the label for each row of a model's outputs.
 
-        With several label columns, it is a dict of those by column.
+        That is a class's name, a number in the label's own unit, or with several label columns a
+        dict of those by column.
         """
         values = np.atleast_2d(outputs.detach().cpu().double().numpy())
         width = self.outputs

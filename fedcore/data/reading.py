@@ -13,9 +13,7 @@ from fedcore.data.sources.images import ImageForm
 from fedcore.data.sources.opening import Source, read_source, read_test_source
 from fedcore.data.sources.splits import without_unlabelled_tests
 from fedcore.data.tables.options import TableOptions
-from fedcore.data.targets import (
-    Task,
-)
+from fedcore.data.targets import Task
 from fedcore.errors import InvalidInput
 
 

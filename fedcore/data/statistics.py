@@ -15,23 +15,41 @@ _RANKS = (np.arange(_POINTS) + 0.5) / _POINTS
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
-    """One column's statistics, in a size that does not depend on its rows.
+    """The statistics of one column, in a size that does not depend on its rows.
 
-    Values that are not finite count as missing. With no values at all, every figure is 0.
+    Each site sums up its own values, and only the summaries are pooled. Pooled quantiles are within
+    0.01 in rank, and the rest is exact up to rounding.
+
+    ```python
+    from fedcore.data import Summary, ZScore
+
+    north, south = Summary.of([61.0, 72.5, 80.0]), Summary.of([55.0, 90.0])
+    normalize = ZScore.fit(Summary.pool([north, south]))
+    print(normalize([70.0, 95.0]))
+    ```
+
+    A summary is not private. It holds the extremes and 200 quantiles, which at a site of up to 200
+    rows is every value of the column.
     """
 
     count: int = 0
+    """The number of finite values. If there are none, all the figures below are 0."""
     missing: int = 0
+    """The number of values that are NaN or infinite."""
     mean: float = 0.0
+    """The mean of the finite values."""
     variance: float = 0.0
-    """Of the population: the mean squared distance from the mean."""
+    """The population variance: the mean squared distance from the mean."""
     minimum: float = 0.0
+    """The smallest finite value."""
     maximum: float = 0.0
+    """The largest finite value."""
     points: tuple[float, ...] = ()
     """Ascending values that each stand for an equal share of the rows."""
 
     @classmethod
     def of(cls, values: ArrayLike) -> Self:
+        """Sum up one column of numbers."""
         column = np.asarray(values, np.float64)
         if column.ndim != 1:
             raise InvalidInput(f"A summary is of one column, not of the shape {column.shape}.")
@@ -52,7 +70,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def pool(cls, summaries: Iterable["Summary"]) -> Self:
-        """The summary of all sites' rows together, whatever their order."""
+        """Give the summary of all sites' rows together, whatever the order of the sites."""
         every = list(summaries)
         missing = sum(site.missing for site in every)
         sites = [site for site in every if site.count]
@@ -76,7 +94,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def quantile(self, share: float) -> float:
-        """A value with about this share of the rows below it: within 0.01 after one pooling."""
+        """Give a value that has about this share of the rows below it."""
         if not 0 <= share <= 1:
             raise InvalidInput(f"A quantile's share must be from 0 to 1, not {share}.")
         if share in (0, 1) or not self.count:

@@ -1,4 +1,10 @@
-"""Experiments in plain values: one run, a sweep with its report, and the trained model."""
+"""Run experiments that are described in plain values, and use the models that they train.
+
+This is what `fedcore run`, `bench`, `export` and `predict` call. An
+[`Experiment`][fedcore.harness.Experiment] has the keys of an experiment file.
+[`federation`][fedcore.harness.federation] builds its one run, and [`bench`][fedcore.harness.bench]
+runs its sweep.
+"""
 
 from fedcore.harness.assembly import federation
 from fedcore.harness.experiment import Experiment, Sweep

@@ -48,10 +48,18 @@ def federation(
     executor: Executor | None = None,
     sites: Sequence[str] | None = None,
 ) -> Federation:
-    """The federation that an experiment describes.
+    """Build the `Federation` that an experiment describes.
 
-    `data` saves loading its data again. `executor` replaces its own, and `sites`, the names of
-    clients that hold their own rows, replace its clients.
+    Args:
+        experiment: The settings.
+        data: The experiment's data, if it is already loaded.
+        run_dir: The run folder. A run that it holds is resumed.
+        subscribers: Further subscribers, beside the experiment's own.
+        executor: An executor to use instead of the experiment's.
+        sites: The names of real sites, which hold their own rows, to use as the clients.
+
+    Raises:
+        RunMismatch: The run in `run_dir` began with other settings or other rows.
     """
     experiment = with_fast(experiment, None if run_dir is None else Path(run_dir), if_new=False)
     data = load_data(experiment) if data is None else data
@@ -124,6 +132,7 @@ def _began_unmarked(run_dir: Path) -> bool:
 
 
 def parts_of(experiment: Experiment, kind: str) -> list[Any]:
+    """Build the parts that an experiment lists under one key, such as `"privacy"`."""
     folder = Path(experiment.folder)
     return [build(kind, each, folder) for each in as_list(getattr(experiment, kind))]
 
@@ -137,6 +146,10 @@ def _named_executor(experiment: Experiment, folder: Path) -> Executor | None:
 def seeded_model(
     part: PartSpec, folder: Path, input_shape: Sequence[int], outputs: int, seed: int = 0
 ) -> nn.Module:
+    """Build an experiment's `model` with the starting weights of `seed`.
+
+    The caller's random state is left as it was.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive(seed, "model"))
         model = build("model", part, folder, input_shape=input_shape, outputs=outputs)
@@ -146,6 +159,7 @@ def seeded_model(
 
 
 def task_of(experiment: Experiment, data: FederatedData) -> Any:
+    """Build an experiment's task, with the loss that suits the data's label."""
     folder, table = Path(experiment.folder), experiment.task
     if isinstance(table, dict) and table.keys() & {"trainer", "tester"}:
 

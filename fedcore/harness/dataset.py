@@ -29,6 +29,7 @@ class _Selection(Struct, frozen=True, kw_only=True):
 
 
 def load_data(experiment: Experiment) -> FederatedData:
+    """Load the data that an experiment's `[data]` table describes."""
     folder, table = Path(experiment.folder), dict(experiment.data)
     with located("data" if experiment.name else ""):
         if "label" in table and "source" not in table:

@@ -23,19 +23,27 @@ _SECRET = re.compile(r"(^|[._])(key|tokens?|secret|password)$")
 
 
 class Sweep(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What `fedcore bench` varies, and what it compares."""
+    """What `fedcore bench` varies and compares: the `[sweep]` table of an experiment file.
+
+    The runs are all combinations of `strategies`, `cases`, `grid` and `seeds`, up to 10,000.
+    """
 
     strategies: list[PartSpecs] = []
+    """The strategies to compare. The default is the experiment's own."""
     grid: dict[str, Any] = {}
-    """Dotted keys, each with a list of values; every combination is run."""
+    """Dotted keys, each with a list of values, as in `{"task.lr": [0.1, 0.01]}`."""
     cases: dict[str, dict[str, Any]] = {}
-    """Named sets of changes to the experiment."""
+    """Named sets of changes to the experiment, for settings that go together."""
     seeds: list[int] = []
+    """The seeds to repeat each run with. The default is the experiment's own."""
     metric: str | None = None
-    """None is the accuracy if there is one, and otherwise the loss."""
+    """The metric to compare. The default is the accuracy if there is one, or else the loss."""
     direction: Direction | None = None
+    """Whether `"highest"` or `"lowest"` is best. Any metric but those two needs it."""
     split: Split = "test"
+    """Where the metric is measured: `"train"`, `"val"` or `"test"`."""
     target: float | None = None
+    """A value of the metric. The report gives the cost of first reaching it; no run stops there."""
 
     def __post_init__(self) -> None:
         for seed in self.seeds:
@@ -55,35 +63,108 @@ _RunSettings: Any = msgspec.defstruct(
 
 
 class Experiment(_RunSettings, Struct, frozen=True, kw_only=True, omit_defaults=True):  # type: ignore[misc]
-    """The fields are the keys of an experiment file, and most are `Federation`'s arguments."""
+    """A federation described in plain values. The fields are the keys of an experiment file.
+
+    ```python
+    from fedcore.harness import Experiment, federation
+
+    experiment = Experiment(rounds=2, model="linear", task={"batch_size": 50}, workers=0)
+    result = federation(experiment.changed({"task.lr": 0.5})).run()
+    ```
+
+    Besides the fields below, it has these arguments of [`Federation`][fedcore.Federation], with the
+    same meanings and defaults: `seed`, `cohort`, `quorum`, `over_select`, `round_deadline`,
+    `client_timeout`, `test_timeout`, `test_every`, `max_examples`, `measure_bytes`, `overlap`,
+    `block_size`, `threads`, `also_federate`, `strict` and `baseline`. Here the `seed` also draws
+    the test rows, the partition and the starting weights.
+
+    Many keys take a *part*: a name, or a table of its `name` and the keywords of its Python
+    constructor. Case, `-` and `_` do not matter in a name. Where a policy has an argument `name`,
+    the table spells it `metric`.
+
+    The name `module:function` is code of your own, from a module that is installed or lies in
+    `folder` or the working folder. It is called with the table's keywords. The value of a part's
+    setting may name code too, as in `loss = "mine:focal_loss"`.
+
+    A package adds names through entry points, in the groups `fedcore.strategies`, `.samplers`,
+    `.partitioners`, `.models`, `.tasks`, `.stopping`, `.schedules`, `.checkpointing`,
+    `.compression`, `.privacy`, `.executors`, `.platforms` and `.subscribers`.
+    """
 
     name: str = ""
+    """Names the run's folder and the report. The default is the file's name."""
     folder: str = "."
-    """Where relative paths start, and where modules are looked for."""
+    """Where relative paths start and modules are looked for. The default is the file's folder."""
     data: dict[str, Any] = {}
+    """The keywords of [`load`][fedcore.data.load], with its table options under `[data.table]`.
+
+    Paths may have `~`, `$VARIABLES` and wildcards. `partition` is a part: `iid`, `dirichlet`,
+    `shards`, `quantity`, `column` or `file`. Three more keys rearrange the clients, and keep the
+    test rows the same:
+
+    - `only = ["north"]` trains on these clients alone.
+    - `pooled = true` trains on all rows as one client.
+    - `test_on_clients = true` tests each client on its own held-out rows, for personalized models.
+      Files or a column must name the clients.
+    """
     schema: str | None = None
     """A file that describes the sites' table, for `fedcore serve` to use in place of `data`."""
     model: PartSpec = "mlp"
+    """A part: `linear`, `mlp`, `cnn`, `lenet`, or a function of your own that returns a module.
+
+    The function is called under the run's seed, and also gets `input_shape` and `outputs` if it has
+    parameters of those names.
+    """
     task: dict[str, Any] | str = {}
+    """The settings of [`LocalSGD`][fedcore.training.LocalSGD], or a task of your own.
+
+    For regression the defaults are the mean squared error, a rate of 0.01 and gradients clipped to
+    a norm of 10. For several labels of two classes the loss is binary cross-entropy, and the
+    accuracy is over all cells. `fedcore run` starts a new run with `fast = true` unless you set it;
+    `bench` and `federation` do not.
+
+    For your own loop, write `{ trainer = "mine:train", tester = "mine:test" }`, and put their
+    arguments in `config`. Any other task is a part.
+    """
     config: dict[str, Any] = {}
+    """Values for the trainer's and tester's arguments, as in `Federation`."""
     strategy: PartSpecs = "FedAvg"
+    """A part of `fedcore.strategies`, or a list of them, which are combined as by `|`."""
     rounds: int = 20
+    """How many rounds to train."""
     sampler: PartSpec | None = None
+    """A part of `fedcore.samplers`. By default each cohort is drawn uniformly."""
     stopping: PartSpecs = []
+    """One or more parts of `fedcore.stopping`."""
     schedules: PartSpecs = []
+    """One or more parts of `fedcore.schedules`."""
     compression: PartSpecs = []
+    """One or more parts of `fedcore.compression`."""
     privacy: PartSpecs = []
+    """One or more parts of `fedcore.privacy`."""
     checkpointing: PartSpecs = []
+    """One or more parts of `fedcore.checkpointing`. The default keeps the last and the best."""
     snapshots: PartSpecs = []
+    """Parts of `fedcore.checkpointing` that say which whole states to keep, to fork from."""
     merge: dict[str, str] = {}
+    """How the clients' values of a metric are merged, by its name, such as `{ errors = "sum" }`."""
     storage: str | None = None
+    """The URL of a remote copy of the run folder. A sweep gives each run a folder under it."""
     workers: int | None = None
-    """Worker processes; None is one for each core, and 0 trains in this process."""
+    """How many worker processes train. The default is one for each core.
+
+    With 0 the calling process trains, which is quicker for tiny runs.
+    """
     executor: PartSpec | None = None
+    """A part of `fedcore.executors`, or of an adapter, as in `{ name = "ray", workers = 4 }`."""
     device: str | None = None
+    """Where to train, such as `"cuda"`."""
     platform: PartSpec | None = None
+    """A part: `generic`, `slurm`, `kubernetes` or `torchrun`. By default it is detected."""
     subscribers: PartSpecs = []
+    """Parts that are given every event, such as `csv`, `tensorboard` or `mlflow`."""
     sweep: Sweep = Sweep()
+    """What `fedcore bench` varies. `fedcore run` trains once, without it."""
 
     def __post_init__(self) -> None:
         whole_number("rounds", self.rounds, at_least=1)
@@ -93,7 +174,7 @@ class Experiment(_RunSettings, Struct, frozen=True, kw_only=True, omit_defaults=
 
     @classmethod
     def read(cls, path: str | Path) -> "Experiment":
-        """Read a TOML file."""
+        """Read an experiment file with [`read_toml`][fedcore.harness.read_toml], and check it."""
         path = Path(path)
         with located(str(path)):
             if not (written := read_toml(path)):
@@ -104,7 +185,10 @@ class Experiment(_RunSettings, Struct, frozen=True, kw_only=True, omit_defaults=
 
     @classmethod
     def of(cls, table: Mapping[str, Any]) -> "Experiment":
-        """Check plain values, as a file holds them."""
+        """Make an experiment from a dict such as a file holds.
+
+        An unknown key is refused with the nearest valid one, and a wrong value with its range.
+        """
         check_limits(table)
         if "study" in table:
             raise InvalidInput(
@@ -122,17 +206,17 @@ class Experiment(_RunSettings, Struct, frozen=True, kw_only=True, omit_defaults=
         return call(cls, table)
 
     def table(self) -> dict[str, Any]:
-        """The inverse of `of`."""
+        """Give the experiment as a dict of plain values, which `of` takes."""
         table: dict[str, Any] = msgspec.to_builtins(self, enc_hook=str)
         return table
 
     def public(self) -> dict[str, Any]:
-        """The table without its secrets, such as a privacy key, for run folders and reports."""
+        """Give `table()` without secrets, such as a privacy key, for run folders and reports."""
         table: dict[str, Any] = _without_secrets(self.table())
         return table
 
     def changed(self, changes: Mapping[str, Any]) -> "Experiment":
-        """A copy with other values for dotted keys, such as `{"task.lr": 0.01}`."""
+        """Give a copy with other values for dotted keys, such as `{"task.lr": 0.01}`."""
         table = {key: getattr(self, key) for key in ("model", "strategy")} | self.table()
         for key, value in flattened(changes).items():
             *parents, last = key.split(".")

@@ -30,8 +30,12 @@ _EXTRA_STATE = "extra_state"
 
 
 class Exported(Struct, frozen=True):
+    """What `export` wrote."""
+
     path: Path
+    """The file or folder."""
     round: int
+    """The round whose weights it holds."""
     complete: bool
     """False if the model has more: frozen or local tensors, or dynamic state."""
 
@@ -42,7 +46,23 @@ def export(
     *,
     round: int | Literal["last", "best"] = "last",
 ) -> Exported:
-    """Write a kept round as safetensors, or as the folder that the run's framework loads."""
+    """Write a kept round of a run as safetensors, or as the folder that HuggingFace loads.
+
+    The file has every name of a tied tensor, so `load_state_dict` can be strict. The export of an
+    experiment also holds the model's name and the preprocessing, for
+    [`Predictor`][fedcore.harness.Predictor].
+
+    Args:
+        run_dir: The run folder. The run may still be going.
+        destination: The file to write. A folder, or a path without a suffix, stands for
+            `model.safetensors` in it. The default is the run folder, or `export` in it for
+            HuggingFace.
+        round: `"last"`, `"best"`, or the number of a round that was kept.
+
+    Returns:
+        The `path` and the `round` that were written, and whether the model is `complete`. It is not
+            if it has tensors that the run does not hold, such as the clients' local ones.
+    """
     with open_run(run_dir) as store:
         started = store.last(events.RunStarted)
         if started is None or store.last(events.RoundCompleted) is None:
@@ -103,7 +123,10 @@ def save_model(
 
 
 def load_state_dict(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """An exported model's tensors, and its extra state that is no tensor. Nothing is unpickled."""
+    """Read an export as a `state_dict`, with any extra state that is not a tensor.
+
+    Nothing is unpickled.
+    """
     with safe_open(path, "pt") as file:
         packed = (file.metadata() or {}).get(_EXTRA_STATE)
     try:

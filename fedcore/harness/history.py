@@ -98,7 +98,7 @@ def history(store: Store) -> list[RoundSummary]:
 
 
 def ending(store: EventStore) -> events.RunFinished | None:
-    """How the newest start ended; None if it is still going, or was killed."""
+    """Give the event that ended a run's newest start, or None if it is going or was killed."""
     started, finished = store.last(events.RunStarted), store.last(events.RunFinished)
     return finished if started and finished and finished.seq > started.seq else None
 

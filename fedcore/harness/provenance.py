@@ -118,7 +118,10 @@ class CheckedStorage(Struct, frozen=True):
 
 
 def remembered(run_dir: Path) -> Experiment | None:
-    """A run's experiment, unless it lacks a secret, or names code, which no folder may run."""
+    """The experiment that a run folder stores, if it is enough to resume the run.
+
+    It is not if a secret was removed from it, or if it names code, since a folder never runs code.
+    """
     earlier = Provenance.of_run(run_dir)
     if earlier is None or names_code(earlier.experiment) or HIDDEN in str(earlier.experiment):
         return None
@@ -135,7 +138,7 @@ def restore(experiment: Experiment, run_dir: Path) -> None:
 
 
 def with_fast(experiment: Experiment, run_dir: Path | None, *, if_new: bool) -> Experiment:
-    """Where the experiment leaves `task.fast` open, a run that has begun keeps its own."""
+    """Set `task.fast` if the experiment leaves it open: as the run began, or else `if_new`."""
     task = {"name": experiment.task} if isinstance(experiment.task, str) else experiment.task
     if task.keys() & {"fast", "trainer"} or task.get("name", "LocalSGD") != "LocalSGD":
         return experiment

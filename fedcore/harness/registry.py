@@ -74,13 +74,13 @@ def catalog(kind: str) -> dict[str, Any]:
 
 
 def is_reference(text: Any) -> bool:
-    """Whether the text has the form `module:function`."""
+    """Say whether a value is text of the form `module:function`."""
     pattern = r"(?!hf:)[^\W\d][\w.]*:[^\W\d][\w.]*"
     return isinstance(text, str) and re.fullmatch(pattern, text) is not None
 
 
 def resolve(reference: str, folder: Path) -> Any:
-    """What `module:function` names. The module may lie in `folder` or the working folder."""
+    """Import what `module:function` names. The module may lie in `folder` or the working folder."""
     module, _, name = reference.partition(":")
     top = module.partition(".")[0]
     for place in (folder.resolve(), Path.cwd()):

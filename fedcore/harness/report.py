@@ -28,8 +28,6 @@ class Trial(Struct, frozen=True, kw_only=True):
     reason: str
     error: str | None = None
     figures: dict[str, float | None] = {}
-    """`final` and `best`, the costs `rounds`, `seconds`, `bytes` and perhaps `simulated_time`, and
-    each cost `_to_target`. None is a value that the run never had."""
     history: list[RoundSummary] = []
 
 
@@ -51,16 +49,36 @@ class ReportRow(Struct, frozen=True, kw_only=True):
 
 
 class Report(Struct, frozen=True, kw_only=True):
+    """The results of a sweep, as `bench` returns them and `results.json` holds them."""
+
     format: int = FORMAT
+    """The version of `results.json`."""
     name: str
+    """The experiment's name."""
     experiment: dict[str, Any]
+    """The experiment's settings, without secrets."""
     measure: Measure
+    """The metric that is compared: its `name`, `direction` and `split`."""
     target: float | None
+    """The sweep's target for that metric, if it has one."""
     rows: list[ReportRow]
+    """One row for each `strategy` and `setting`, with its numbers of `seeds` and of `failed` runs.
+
+    Its `figures` give each figure of the runs as a `mean`, a sample `std`, and the `count` of seeds
+    that have it.
+    """
     runs: list[Trial]
+    """Each run's `strategy`, `setting`, `seed`, `run_dir`, `reason`, `error` and `history` by
+    round.
+
+    Its `figures` are the metric's `final` and `best` values, and the costs `rounds`, `seconds`,
+    `bytes` (of accepted updates) and `simulated_time`. With a target, each cost is also given up to
+    there, as in `rounds_to_target`. A value that the run never had is None.
+    """
 
     @classmethod
     def of(cls, experiment: Experiment, trials: Sequence[Trial]) -> "Report":
+        """Sum up the runs of a sweep."""
         measure, target = _measure(experiment, trials), experiment.sweep.target
         runs = [structs.replace(t, figures=_figures(t.history, measure, target)) for t in trials]
         return cls(
@@ -73,6 +91,10 @@ class Report(Struct, frozen=True, kw_only=True):
         )
 
     def markdown(self) -> str:
+        """Give the rows as a Markdown table of means and standard deviations.
+
+        `(2 of 3)` marks a figure that only some of the seeds have.
+        """
         shown = [key for key in _COLUMNS if any(key in row.figures for row in self.rows)]
         if self.target is not None and "rounds_to_target" not in shown:
             shown.append("rounds_to_target")
@@ -89,6 +111,7 @@ class Report(Struct, frozen=True, kw_only=True):
         return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
 
     def write(self, folder: Path) -> None:
+        """Write `results.json` and `results.md` into a folder."""
         legend = "Mean ± sample standard deviation over seeds."
         page = f"# {_escaped(self.name or 'Results')}\n\n{self.markdown()}\n{legend}\n"
         files = {"results.json": msgspec.json.encode(self), "results.md": page.encode()}

@@ -56,10 +56,17 @@ def bench(
     plots: bool = True,
     watcher: SubscriberFactory = lambda title: (),
 ) -> Report:
-    """Run an experiment's sweep and write its report into `out`.
+    """Run an experiment's sweep, and write its report as `fedcore bench` does.
 
-    Runs that are already done there are kept, and an interrupted one goes on. A run that fails is
-    reported as failed, and the others still run.
+    All settings are checked before the first run. Runs that are already done in `out` are kept, and
+    an interrupted one goes on. A run that fails is reported as failed, and the others still run.
+
+    Args:
+        experiment: An experiment, or the path of its file.
+        out: The folder for the report, the plots and the run folders.
+        plots: Whether to draw plots, which needs the `plots` extra.
+        watcher: Called with the title of each run that has to train. It returns subscribers for
+            that run.
     """
     if not isinstance(experiment, Experiment):
         experiment = Experiment.read(experiment)
@@ -121,7 +128,10 @@ def run_sweep(
 
 
 def cells(experiment: Experiment) -> list[SweepRun]:
-    """Seed by seed, so that an interrupted sweep already compares everything once."""
+    """List the runs of an experiment's sweep.
+
+    They go seed by seed, so that an interrupted sweep has already compared everything once.
+    """
     sweep, found = experiment.sweep, []
     grid = {key: as_list(values) for key, values in flattened(sweep.grid).items()}
     count = 1
@@ -157,7 +167,7 @@ def _settings(
 
 
 def data_cache() -> DataFactory:
-    """Neighbouring runs mostly share their data, and only one set is held at a time."""
+    """A loader that keeps the last data set, since neighbouring runs mostly share theirs."""
 
     @lru_cache(maxsize=1)
     def loaded(key: str) -> FederatedData:
@@ -203,7 +213,7 @@ def _trial(
 
 
 def _warm(built: Federation, pools: Callable[[int | None], Processes]) -> Federation:
-    """One that would start worker processes of its own gets the sweep's pool instead."""
+    """Give a federation the sweep's pool, if it would start worker processes of its own."""
     if type(built.executor) is Processes:
         return dataclasses.replace(built, executor=pools(built.executor.workers))
     alone = len((built.platform or get_platform()).get_distributed_addresses()[1] or ()) < 2

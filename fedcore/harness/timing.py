@@ -12,7 +12,7 @@ from fedcore.ports.store import EventStore
 from fedcore.stores.metric_table import paged
 
 STRAGGLES_AT = 1.5
-"""Times the median client's seconds."""
+"""A client is a straggler if its median turn takes this many times the median client's."""
 
 
 class Straggler(Struct, frozen=True):

@@ -29,8 +29,16 @@ _HINTS = {
 }
 
 
-def read_toml(path: Path, kind: str = "experiment") -> dict[str, Any]:
-    """`kind` is what the file is for, such as "schema"."""
+def read_toml(path: str | Path, kind: str = "experiment") -> dict[str, Any]:
+    """Read a TOML file as editors save it, with a hint for each common mistake.
+
+    A file may have up to 1 MiB, 32 levels of nesting, and signed whole numbers of 64 bits.
+
+    Args:
+        path: The file.
+        kind: What an error calls the file, such as `"schema"`.
+    """
+    path = Path(path)
     if path.is_dir():
         fix = " Resume a run with --run-dir, or give data with --data." * (kind == "experiment")
         raise InvalidInput(f"This is a folder, not the {kind} file.{fix}")

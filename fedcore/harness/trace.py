@@ -16,6 +16,12 @@ _ROUNDS, _PHASES = 1, 2
 
 
 def write_trace(store: EventStore, path: str | Path) -> None:
+    """Write a run's timeline as JSON that [Perfetto](https://ui.perfetto.dev) opens.
+
+    It has a track of rounds, one of the server's phases, one for each worker with its clients'
+    turns, and the test metrics as counters. It is made from the log afterwards, so it costs the run
+    nothing and works for any run: `write_trace(open_run(folder), "trace.json")`.
+    """
     with Path(path).open("wb") as file:
         file.write(b'{"displayTimeUnit": "ms", "otherData": {"fedcore_trace": 1}, "traceEvents": [')
         for number, record in enumerate(_records(store)):

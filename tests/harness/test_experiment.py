@@ -1,3 +1,4 @@
+import dataclasses
 import re
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from fedcore.harness import Experiment, federation
 from fedcore.harness.dataset import load_data
 from fedcore.harness.registry import build, catalog
 from fedcore.harness.sweep import cells
+from fedcore.settings.run import RunSettings
 
 CLEAN = """\
 # Café
@@ -203,10 +205,15 @@ schedules = { name = "Plateau", setting = "lr", patience = 0, threshold = 100 }
 
 
 def test_the_manuals_files_are_valid(read):
-    page = (Path(__file__).parents[2] / "docs/experiments.md").read_text()
-    blocks = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
-    usable = [re.sub(r".*mine:.*", "", block) for block in blocks if "trainer" not in block]
-    assert len(usable) == 3
+    page = (Path(__file__).parents[2] / "docs/guides/experiments.md").read_text()
+    blocks = re.findall(r"```toml.*?\n(.*?)```", page, re.DOTALL)
+    usable = [block for block in blocks if "mine:" not in block]
+    assert len(usable) == 4
     for text in usable:
         for cell in cells(read(text))[:3]:
             federation(cell.experiment)
+
+
+def test_the_docstring_names_the_keys_that_are_taken_from_federation():
+    shared = {each.name for each in dataclasses.fields(RunSettings)}
+    assert shared <= set(re.findall(r"`(\w+)`", Experiment.__doc__))

@@ -13,7 +13,7 @@ from fedcore.data.normalizers import ZScore
 from fedcore.data.tables.cells import Match, as_text, key_of, name_key
 from fedcore.data.tables.column import Column
 from fedcore.data.tables.conversion import as_texts
-from fedcore.data.tables.matching import by_position, choices, find_column
+from fedcore.data.tables.matching import by_position, choices, find_column, key_in
 from fedcore.data.tables.options import TableOptions
 from fedcore.data.tables.table import Table
 from fedcore.data.wording import counted, listed
@@ -72,7 +72,7 @@ class ColumnMap(Struct, frozen=True, kw_only=True, omit_defaults=True):
         columns = {key: column for key, column in table.columns.items() if key not in hidden}
         made = {}
         for name, rule in self.rules.items():
-            source = _key_in(table, name if rule.source is None else rule.source)
+            source = key_in(table, name if rule.source is None else rule.source)
             if source is not None and not rule.absent and source not in hidden:
                 made[name_key(name)] = replace(rule.apply(table.columns[source]), name=name)
             for gone in (source, name_key(name)):
@@ -93,14 +93,14 @@ class ColumnMap(Struct, frozen=True, kw_only=True, omit_defaults=True):
         unfilled = {
             key
             for key, rule in rules.items()
-            if rule.absent or _key_in(table, rule.source or key) in hidden
+            if rule.absent or key_in(table, rule.source or key) in hidden
         }
         return named | unfilled | (hidden - rules.keys())
 
     def _hidden(self, table: Table) -> set[str]:
         named = {name_key(str(name)) for name in self.withheld}
         sources = (rule.source for name, rule in self.rules.items() if name_key(name) in named)
-        found = (_key_in(table, each) for each in (*self.withheld, *sources) if each is not None)
+        found = (key_in(table, each) for each in (*self.withheld, *sources) if each is not None)
         return {key for key in found if key is not None}
 
 
@@ -143,7 +143,7 @@ class MappedColumns(Columns, frozen=True, tag="mapped-columns"):
         """The columns that no rule claims go, in their order, to the names that none places."""
         given = {name_key(name): rule for name, rule in self.column_map.rules.items()}
         rules = {name: given.get(name_key(name), ColumnRule()) for name in self.header}
-        claimed = {_key_in(table, r.source) for r in rules.values() if r.source is not None}
+        claimed = {key_in(table, r.source) for r in rules.values() if r.source is not None}
         free = {key: column for key, column in table.columns.items() if key not in claimed}
         names = [name for name, rule in rules.items() if rule.source is None and not rule.absent]
         if len(free) == len(unlabelled := [name for name in names if name not in self.labels]):
@@ -160,20 +160,13 @@ def scale_of_range(low: float, high: float) -> ZScore:
     return ZScore((low + high) / 2, (high - low) / _DEVIATIONS_IN_RANGE)
 
 
-def _key_in(table: Table, wanted: str | int) -> str | None:
-    keys, key = list(table.columns), name_key(str(wanted))
-    if isinstance(wanted, str) and key in table.columns:
-        return key
-    return keys[int(key) - 1] if key.isdecimal() and 1 <= int(key) <= len(keys) else None
-
-
 def _recoded(column: Column, recode: Mapping[str, object]) -> Column:
     texts = column.texts
     match = "code" if twins(recode) else match_among([texts.levels], column.name)
     meanings = {key_of(old, match): as_text(new) for old, new in recode.items()}
     filled = texts.counts(column.keys.filled)
     levels = [meanings.get(key_of(t, match), t if t in filled else "") for t in texts.levels]
-    # The file's signs for "missing" are spent: a 0 that a rule gives is a value.
+    # The file's own values for "missing" no longer apply: a 0 that a rule gives is a value.
     origin = replace(column.origin, options=replace(column.origin.options, missing=()))
     return Column(column.name, as_texts(levels).take(texts.codes), origin)
 

@@ -77,7 +77,7 @@ def read_array(path: Path) -> NDArray[Any]:
     shape = [int.from_bytes(data[at : at + 4], "big") for at in range(4, start, 4)]
     limits.array_bytes(path, shape, dtype.itemsize)
     if len(data) != (expected := start + math.prod(shape) * dtype.itemsize):
-        raise _broken_promise(path, len(data), expected)
+        raise _wrong_size(path, len(data), expected)
     values = np.frombuffer(data, dtype, offset=start).reshape(shape)
     return values.astype(dtype.newbyteorder("="), copy=False)
 
@@ -93,7 +93,7 @@ def read_npy(file: IO[bytes], size: int, what: str) -> NDArray[Any]:
             )
         limits.array_bytes(what, shape, dtype.itemsize)
         if size < (expected := file.tell() + math.prod(shape) * dtype.itemsize):
-            raise _broken_promise(what, size, expected)
+            raise _wrong_size(what, size, expected)
         file.seek(0)
         return np.asarray(npy.read_array(file, allow_pickle=False))
     except InvalidInput:
@@ -102,7 +102,7 @@ def read_npy(file: IO[bytes], size: int, what: str) -> NDArray[Any]:
         raise InvalidInput(f"{what} is not a plain array ({error}). Save it again.") from None
 
 
-def _broken_promise(what: object, size: int, expected: int) -> InvalidInput:
+def _wrong_size(what: object, size: int, expected: int) -> InvalidInput:
     return InvalidInput(
         f"{what} holds {size:,} bytes, but its header promises {expected:,}. Copy it again."
     )

@@ -135,7 +135,7 @@ def _expand(entry: str | PathLike[str], labelled: bool, notes: list[str]) -> lis
 
 def _data_files(folder: Path) -> tuple[list[Path], list[Path]]:
     """The data files nearest to the top, and the other files beside them."""
-    for place in (folder, folder / "data"):  # LEAF keeps the steps of its making beside these.
+    for place in (folder, folder / "data"):  # LEAF keeps intermediate files beside the splits.
         splits = [each for each in sorted(place.glob("*/")) if role_of(each.name)]
         paired = len({role_of(each.name) for each in splits}) > 1
         if paired and (files := [file for each in splits for file in _data_files(each)[0]]):

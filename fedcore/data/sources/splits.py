@@ -64,11 +64,15 @@ def common_folder(paths: Sequence[Path]) -> Path:
 
 
 def assign_roles(paths: Sequence[Path], root: Path, notes: list[str]) -> dict[Path, Placed]:
-    """Each path that is to be read. Validation data is the test set where there is no other."""
+    """Give each path that is to be read its role. Validation data tests where nothing else does.
+
+    A test file belongs to the client whose path is the same without that word. The word counts only
+    if it is a whole name, if such a client exists, or if some other path says "train". So north.csv
+    and test_lab.csv are two clients.
+    """
     placed = [Placed.of(path, root) for path in paths]
     training = {each.plain for each in placed if each.role in (None, "train")}
     paired = any(each.role == "train" for each in placed)
-    # A site may be called "test_lab" or "val-de-marne".
     held = {
         each.path: each.role
         for each in placed

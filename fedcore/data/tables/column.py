@@ -61,7 +61,7 @@ class Column(msgspec.Struct, frozen=True, dict=True):
 
     @property
     def sample(self) -> "Column":
-        """The column, or some thousand of its rows: enough to tell what kind it is."""
+        """The column, or 10,000 of its rows, which are enough to tell what kind it is."""
         return self if len(self) <= _SAMPLE_ROWS else self._sample
 
     @cached_property
@@ -177,7 +177,7 @@ class Column(msgspec.Struct, frozen=True, dict=True):
 
 
 def sample_rows(count: int) -> NDArray[np.int64]:
-    """All rows, or some thousand that are the same in every run, in their order."""
+    """All row numbers, or 10,000 that are the same in every run, in ascending order."""
     if count <= _SAMPLE_ROWS:
         return np.arange(count)
     return np.sort(numpy_generator(0, "sample").choice(count, _SAMPLE_ROWS, replace=False))

@@ -1,7 +1,8 @@
 """CSV and its relatives: from text to cells.
 
-Arrow splits a whole file into columns. Python's `csv` splits the first rows, which show the
-layout, and all of a file whose quotes or separator Arrow would read otherwise.
+Arrow splits a whole file into columns. Python's `csv` splits the first rows, which show the layout.
+It also splits all of a file that Arrow would read otherwise, such as one with stray quotes or a
+space before a quoted cell, which is slower.
 """
 
 import csv

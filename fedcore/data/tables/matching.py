@@ -14,18 +14,24 @@ from fedcore.errors import InvalidInput
 from fedcore.settings.checks import did_you_mean
 
 
-def find_column(table: Table, wanted: str | int, role: str) -> str:
-    """The key of the column that a user named, or numbered from 1."""
+def key_in(table: Table, wanted: str | int) -> str | None:
+    """The key of the column that a user named, or numbered from 1, if the table has it."""
     keys, key = list(table.columns), name_key(str(wanted))
-    if isinstance(wanted, str) and key in keys:
-        if name_key(f"{wanted} #2") in keys:
+    if isinstance(wanted, str) and key in table.columns:
+        return key
+    return keys[int(key) - 1] if key.isdecimal() and 1 <= int(key) <= len(keys) else None
+
+
+def find_column(table: Table, wanted: str | int, role: str) -> str:
+    """`key_in`, but a column that is not there, or is there twice, is an error."""
+    if (key := key_in(table, wanted)) is not None:
+        if isinstance(wanted, str) and name_key(f"{wanted} #2") in table.columns:
             raise InvalidInput(
                 f"{table.origin.source} has two columns named {wanted!r}. Rename one of them."
             )
         return key
-    if key.isdecimal() and 1 <= int(key) <= len(keys):
-        return keys[int(key) - 1]
-    hint = "" if key.isdecimal() else did_you_mean(wanted, (c.name for c in table.columns.values()))
+    names = (column.name for column in table.columns.values())
+    hint = "" if name_key(str(wanted)).isdecimal() else did_you_mean(wanted, names)
     raise InvalidInput(
         f"{table.origin.source} has no column {wanted!r} for `{role}`.{hint} {choices(table)}"
     )

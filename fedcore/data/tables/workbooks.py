@@ -52,7 +52,10 @@ def read_workbook(data: bytes, source: str, options: TableOptions, names: Collec
 
 
 def _measure(data: bytes, source: str) -> None:
-    """calamine keeps a sheet as a full rectangle, and ends the process if that does not fit."""
+    """Refuse an .xlsx sheet that is too large. The extent of other workbooks is not checked.
+
+    calamine keeps a sheet as a full rectangle, and ends the process if that does not fit.
+    """
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         members = archive.infolist()
         limits.check_unpacked(source, sum(each.file_size for each in members), len(data))
