@@ -1,4 +1,4 @@
-"""What keeps stored and sent things readable: identifiers, versions, and text that stays text."""
+"""Identifiers and versions, which keep stored and sent things readable across releases."""
 
 import csv
 import io
@@ -22,9 +22,11 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def identifier(name: str) -> Callable[[C], C]:
-    """A class decorator: the name under which a stage, strategy or event is stored and sent.
+    """A class decorator that fixes the name under which a stage, strategy or event is stored.
 
-    The class can then be renamed or moved. One without it goes by its own name.
+    A class without it is stored and sent under its own name. To rename such a class, keep the old
+    name with `@identifier("OldName")`. A new field with a default blocks neither a resume nor a
+    site that has the older class, as long as it keeps that default.
     """
 
     def mark(kind: Any) -> Any:
@@ -35,7 +37,7 @@ def identifier(name: str) -> Callable[[C], C]:
 
 
 def identifier_of(kind: type) -> str:
-    """A subclass does not inherit its base's."""
+    """Give the name under which a class is stored. A subclass does not inherit its base's."""
     name: str = kind.__dict__.get("_identifier", kind.__name__)
     return name
 
@@ -43,7 +45,11 @@ def identifier_of(kind: type) -> str:
 def decode_versioned(
     text: bytes | str, kind: type[T], what: object, newest: int, key: str = "format"
 ) -> T:
-    """Decode a JSON object, unless its `key` holds a version above `newest`."""
+    """Decode a JSON object as `kind`, unless its `key` holds a version above `newest`.
+
+    Raises:
+        NewerFormat: A later release wrote it. The message calls it `what`.
+    """
     head = json.decode(text, type=defstruct("Head", [(key, int)]))
     if (version := getattr(head, key)) > newest:
         raise NewerFormat(

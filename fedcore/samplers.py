@@ -1,6 +1,8 @@
-"""Samplers choose each round's cohort, as a function of the seed, the round and the log.
+"""Samplers choose each round's cohort, for `Federation(sampler=...)`.
 
-One that sets `reads_store = False` lets a round begin while the last one is still being tested.
+The choice follows from the seed, the round and the log. Updates count by their examples under every
+sampler, so `Weighted` and `ByLoss` favour the clients that they draw more often. To write your own,
+see [`Sampler`][fedcore.ports.policy.Sampler].
 """
 
 import math
@@ -22,24 +24,30 @@ __all__ = ["ByLoss", "Poisson", "Uniform", "Weighted"]
 
 
 class Uniform(Struct, frozen=True):
-    """Every set of `cohort` clients is equally likely. The default."""
+    """Draws any `cohort` clients with equal chance. This is the default.
+
+    A draw's cost grows with the cohort, and not with the population.
+    """
 
     reads_store: ClassVar[bool] = False
 
     def sample(self, draw: SampleRequest) -> list[ClientId]:
+        """Draw the round's cohort."""
         return _named(draw, _places(draw, draw.size, _generator(draw)))
 
 
 class Poisson(Struct, frozen=True):
-    """Each client takes part by a coin of its own, with chance `cohort` / population.
+    """Draws each client independently, with chance `cohort / population`.
 
-    So `cohort` is only the mean size, and a round may be empty.
+    So `cohort` is only the mean size, and a round may be empty. A draw's cost grows with the
+    cohort, and not with the population.
     """
 
     reads_store: ClassVar[bool] = False
     independent: ClassVar[bool] = True
 
     def sample(self, draw: SampleRequest) -> list[ClientId]:
+        """Draw the round's cohort."""
         # The same distribution as a coin for each client, without a million coins.
         generator = _generator(draw)
         count = generator.binomial(len(draw.clients), draw.size / len(draw.clients))
@@ -49,10 +57,12 @@ class Poisson(Struct, frozen=True):
 class Weighted(Struct, frozen=True):
     """Draws clients one by one without replacement, with chances in proportion to `weights`.
 
-    A client of weight 0 is never drawn, even if that leaves the cohort short.
+    A draw's cost grows with the population.
     """
 
     weights: Mapping[ClientId, float]
+    """Every client's weight, by name, including those that a host will add later. One of 0 is never
+    drawn, even if the cohort is then short."""
     reads_store: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -63,6 +73,7 @@ class Weighted(Struct, frozen=True):
             raise InvalidInput("No client has a weight above 0. Give at least one a chance.")
 
     def sample(self, draw: SampleRequest) -> list[ClientId]:
+        """Draw the round's cohort."""
         weights = np.fromiter(map(self._weight, draw.clients), np.float64, len(draw.clients))
         eligible = np.flatnonzero(weights)
         # The largest log weights, after Gumbel noise, are such a draw.
@@ -70,6 +81,7 @@ class Weighted(Struct, frozen=True):
         return _named(draw, eligible[np.argsort(-keys)[: draw.size]].tolist())
 
     def check_clients(self, clients: Sequence[ClientId], cohort: int) -> None:
+        """Refuse a change that adds a client without a weight, or leaves none above 0."""
         if not sum(map(self._weight, clients)):
             raise InvalidInput("No client with a weight above 0 would be left.")
 
@@ -81,16 +93,20 @@ class Weighted(Struct, frozen=True):
 
 
 class ByLoss(Struct, frozen=True, kw_only=True):
-    """Of `candidates` times `cohort` random clients, those with the highest recent loss.
+    """Prefers the clients whose recent loss was highest.
 
-    This is Power-of-Choice (Cho et al., 2022) with the losses that clients last reported. One that
-    has reported none in the last `window` rounds goes first, so that none is left out for ever.
+    This is Power-of-Choice (Cho et al., 2022), with the losses that clients last reported. Each
+    draw reads `window` rounds of the log.
     """
 
     candidates: float = 2.0
+    """It ranks this many times `cohort` random clients."""
     window: int = 20
+    """A client that reported no loss in so many rounds goes first, so none is left out for ever."""
     metric: str = "loss"
+    """The metric to rank by."""
     split: Split = "train"
+    """That metric's split."""
 
     def __post_init__(self) -> None:
         number("candidates", self.candidates, at_least=1)
@@ -98,6 +114,7 @@ class ByLoss(Struct, frozen=True, kw_only=True):
         check_split(self.split)
 
     def sample(self, draw: SampleRequest) -> list[ClientId]:
+        """Draw the round's cohort."""
         losses = {
             event.client: event.value
             for round in range(max(draw.round - self.window, 1), draw.round)

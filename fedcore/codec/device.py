@@ -1,8 +1,8 @@
 """Planes made and merged on an accelerator, a bucket of chunks at a time.
 
 All device work runs on a side stream, through two pinned buffers that take turns: while the host
-codes one bucket, the device works on another. Only torch's device-neutral modules are used, so
-the same code runs on a CPU.
+codes one bucket, the device works on another. The base's bytes are copied to the host too, for
+their digest. Only torch's device-neutral modules are used, so the same code runs on a CPU.
 """
 
 import itertools

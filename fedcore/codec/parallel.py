@@ -43,8 +43,8 @@ def run(jobs: Iterable[Job], work: Callable[[Job, Workspace], Finish | None], th
     give_back(space)
 
 
-class _OrderedQueue:
-    """What stays with one thread, because its core has that memory in cache."""
+class _ThreadState:
+    """One thread's workspaces and pending steps, kept with it because its core has cached them."""
 
     def __init__(self) -> None:
         self.spaces: list[Workspace] = []
@@ -66,43 +66,43 @@ class _ThreadPool(Generic[Job]):
     ) -> None:
         self._jobs = enumerate(jobs)
         self._work = work
-        self._queues = [_OrderedQueue() for _ in range(threads)]
+        self._states = [_ThreadState() for _ in range(threads)]
         self._taking = threading.Lock()
         self._room = threading.Semaphore(2 * threads)
         self._handing = threading.Lock()
-        self._waiting: dict[int, tuple[Finish, Workspace, _OrderedQueue]] = {}
+        self._waiting: dict[int, tuple[Finish, Workspace, _ThreadState]] = {}
         self._turn = 0
         self._errors: list[BaseException] = []
 
     def run(self) -> None:
         started = []
         try:
-            for ordered in self._queues[1:]:
-                thread = threading.Thread(target=self._serve, args=[ordered], name="fedcore-codec")
+            for state in self._states[1:]:
+                thread = threading.Thread(target=self._serve, args=[state], name="fedcore-codec")
                 thread.start()
                 started.append(thread)
-            self._serve(self._queues[0])
+            self._serve(self._states[0])
         except BaseException as error:
             self._fail(error)
         for thread in started:
             thread.join()
         if self._errors:
             raise self._errors[0]
-        for ordered in self._queues:
-            ordered.clear()
-            for space in ordered.spaces:
+        for state in self._states:
+            state.clear()
+            for space in state.spaces:
                 give_back(space)
 
-    def _serve(self, ordered: _OrderedQueue) -> None:
+    def _serve(self, state: _ThreadState) -> None:
         try:
             while taken := self._take():
                 number, job = taken
-                space = ordered.spaces.pop() if ordered.spaces else borrow()
+                space = state.spaces.pop() if state.spaces else borrow()
                 if finish := self._work(job, space):
-                    self._hand_in(number, finish, space, ordered)
-                    ordered.clear()
+                    self._hand_in(number, finish, space, state)
+                    state.clear()
                 else:
-                    ordered.spaces.append(space)
+                    state.spaces.append(space)
                     self._room.release()
         except BaseException as error:
             self._fail(error)
@@ -112,15 +112,13 @@ class _ThreadPool(Generic[Job]):
         with self._taking:
             return None if self._errors else next(self._jobs, None)
 
-    def _hand_in(
-        self, number: int, finish: Finish, space: Workspace, ordered: _OrderedQueue
-    ) -> None:
+    def _hand_in(self, number: int, finish: Finish, space: Workspace, state: _ThreadState) -> None:
         with self._handing:
-            self._waiting[number] = finish, space, ordered
+            self._waiting[number] = finish, space, state
             due = self._waiting.pop(self._turn, None)
         while due and not self._errors:
-            finish, space, ordered = due
-            ordered.finished.append((finish(), space))
+            finish, space, state = due
+            state.finished.append((finish(), space))
             self._room.release()
             with self._handing:
                 self._turn += 1
@@ -128,4 +126,4 @@ class _ThreadPool(Generic[Job]):
 
     def _fail(self, error: BaseException) -> None:
         self._errors.append(error)
-        self._room.release(len(self._queues))
+        self._room.release(len(self._states))

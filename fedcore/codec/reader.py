@@ -19,6 +19,7 @@ from fedcore.errors import CodecError
 from fedcore.weights import devices
 
 MAX_BYTES = 4 * 2**30
+"""The default limit on the size of decoded tensors: 4 GiB."""
 
 _CPU = torch.device("cpu")
 
@@ -32,10 +33,31 @@ def decode(
     threads: int | None = None,
     max_bytes: int | None = MAX_BYTES,
 ) -> dict[str, Tensor]:
-    """The tensors that `encode` was given, in their order: writable, contiguous and still tied.
+    """Decode the tensors that `encode` was given, in their order.
 
-    `names` picks some of them, and the others are neither decoded nor checked. Tensors of over
-    `max_bytes` in all are refused before anything is allocated; None lifts the limit.
+    They are contiguous, writable, aligned to 64 bytes and without `requires_grad`. Names that were
+    the same view come back as one tensor, while views that only overlapped come back apart. A
+    tensor of 64 KiB or more cannot grow by `resize_`. Those under 8 MiB may share blocks of up to
+    32 MiB, so clone one if you keep it long after the others.
+
+    The bytes need not be trusted. The size limit is checked against the index before anything is
+    allocated, a tensor is allocated only when its first chunk has arrived, and a zstd frame may
+    only yield the size that the index implies. The checksums find accidents, and do not prove who
+    wrote a message.
+
+    Args:
+        data: One whole message.
+        base: What `encode` was given as its base. A difference of one bit is detected.
+        names: Decode only these tensors. Chunks that hold none of them are not checked. A message
+            with differences still needs its whole base.
+        device: Where the tensors go.
+        threads: As for `encode`.
+        max_bytes: The most that the tensors may take, with tied names counted each. None lifts the
+            limit.
+
+    Raises:
+        CodecError: The bytes are truncated, changed or too large, or the base is another.
+        NewerFormat: A later release wrote them.
     """
     source = MemorySource(data)
     reader = _Reader(read_header(source), base, names, max_bytes)
@@ -55,7 +77,10 @@ def read(
     threads: int | None = None,
     max_bytes: int | None = MAX_BYTES,
 ) -> dict[str, Tensor]:
-    """`decode`, streamed from a binary file, which is left just after the message."""
+    """Decode one message from a binary file, as `decode` does, a few chunks at a time.
+
+    The file need not be seekable, and is left just after the message.
+    """
     source = FileSource(file)
     reader = _Reader(read_header(source), base, names, max_bytes)
     return reader.tensors(reader.records(source), _available(device), threads)

@@ -1,7 +1,24 @@
-"""Nested tensors and plain values as bytes, without pickle.
+"""Nested tensors and plain values as bytes, without pickle. Saved states have this form.
 
-A state is one codec container. Its tensor "tree" holds a format byte and then MessagePack, in
-which each tensor stands as the name of another tensor of the container.
+A state is one [codec][fedcore.codec] message. Its uint8 tensor "tree" holds a format byte and then
+MessagePack. There None, a bool, a number, text and bytes stand for themselves, and anything else is
+a list that starts with a tag.
+
+Format 1, which server states have, has these tags:
+
+- `["dict", [key, value], ...]`, and `["list", item, ...]`, as well as "tuple" and "set".
+- `["int", hex digits]`, for an integer beyond 64 bits.
+- `["tensor", name]`, with the name of another tensor of the message. "array" and "scalar" are the
+  same for NumPy's values.
+
+Format 2, which client states have, also keeps exact types and devices:
+
+- `["Counter", inner]`, as well as "OrderedDict", "frozenset" and "Size", where `inner` is the value
+  as a dict, list or tuple of format 1.
+- `["deque", maxlen, inner]`, `["defaultdict", factory's name, inner]` and
+  `["namedtuple", name, fields, inner]`.
+- A tensor's name may be followed by whether it is a parameter, whether it needs a gradient, and
+  whether it was on an accelerator.
 """
 
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
@@ -25,8 +42,11 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, dict
 
 
 def pack(state: Any, *, exact: bool = False) -> bytes:
-    """If `exact`, every part comes back with its own type and device, or is refused now. If not,
-    any mapping comes back as a dict, and a subclass as its base."""
+    """Encode a state as bytes.
+
+    If `exact`, every part comes back with its own type and device, or is refused now. If not, any
+    mapping comes back as a dict, and a subclass as its base.
+    """
     return codec.encode(flatten(state, exact=exact))
 
 
@@ -36,13 +56,14 @@ def unpack(data: bytes, device: torch.device | None = None) -> Any:
 
 
 def flatten(state: Any, *, exact: bool = False) -> Weights:
+    """Give the named tensors that `pack` encodes."""
     writer = _StateWriter(exact)
     tree = bytes([_FORMAT if exact else 1]) + msgpack.encode(writer.tag(state, "state"))
     return {"tree": torch.frombuffer(bytearray(tree), dtype=torch.uint8), **writer.tensors}
 
 
 def unflatten(tensors: Mapping[str, Tensor], device: torch.device | None = None) -> Any:
-    """What an exact state had on an accelerator goes to `device`."""
+    """Rebuild a state from `flatten`'s tensors. Those of an accelerator go to `device`."""
     try:
         tree = raw_bytes(tensors["tree"])
         if tree[0] > _FORMAT:

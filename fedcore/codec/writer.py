@@ -24,10 +24,20 @@ def encode(
     *,
     threads: int | None = None,
 ) -> bytes:
-    """Encode tensors, from any device, so that `decode` gives back every bit.
+    """Encode named tensors, from any device, so that `decode` gives back every bit.
 
-    A tensor that `base` has with the same name, dtype and shape costs only what differs from it.
-    `threads` defaults to torch's count, at most 8, and never changes the bytes.
+    Every dtype is exact, NaN payloads and negative zero included. Names that are the same view of
+    the same memory are stored once.
+
+    Args:
+        tensors: Tensors by name, such as a `state_dict()`.
+        base: A tensor that this has with the same name, dtype and shape is stored as a difference
+            of bit patterns, and so costs only what changed. Others are stored whole.
+        threads: The default is `torch.get_num_threads()`, and at most 8. It never changes the
+            bytes.
+
+    Raises:
+        CodecError: A tensor is sparse, nested or of a `qint` dtype. Encode its parts.
     """
     writer = _Writer(tensors, base, threads)
     if writer.nbytes < HUGE_BYTES:
@@ -48,8 +58,9 @@ def write(
 ) -> int:
     """Stream what `encode` returns to a binary file, and return its length.
 
-    The file need not be seekable, and is neither flushed nor closed. It must be done with what
-    it is given when its `write` returns, as Python's files are.
+    It works in chunks of 2 MiB and holds a few for each thread, whatever the tensors' sizes and
+    strides. The file may be a pipe or a socket's `makefile("wb")`, and is neither flushed nor
+    closed. Its `write` must not keep the buffer that it is given.
     """
     if isinstance(file, io.TextIOBase) or not hasattr(file, "write"):
         raise CodecError(f"write takes a file opened with 'wb', not {type(file).__name__}.")

@@ -16,9 +16,10 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 @identifier("Half")
 class Half(Rounding, frozen=True):
-    """Round to the nearest 16-bit float. Values past its range are sent as its largest."""
+    """Sends each value as the nearest 16-bit float. One past its range is sent as its largest."""
 
     dtype: Literal["bfloat16", "float16"] = "bfloat16"
+    """Which 16-bit float to use."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -26,9 +27,11 @@ class Half(Rounding, frozen=True):
             raise InvalidInput(f'dtype must be "bfloat16" or "float16", not {self.dtype!r}.')
 
     def pack(self, name: str, values: Tensor, generator: torch.Generator) -> Weights:
+        """Round one tensor's values, as a vector, to 16 bits."""
         dtype = _DTYPES[self.dtype]
         largest = torch.finfo(dtype).max
         return {f"half:{name}": values.clamp(-largest, largest).to(dtype)}
 
     def unpack(self, name: str, sent: Weights, length: int) -> Tensor:
+        """Take a tensor's `length` values from what was sent."""
         return take(sent, f"half:{name}", length, _DTYPES[self.dtype])

@@ -22,8 +22,10 @@ class Lossy(Stage, frozen=True, kw_only=True):
     capabilities = Capability.SENDS | Capability.RECEIVES
 
     error_feedback: bool = True
-    """Keep what was lost in the client's state, and add it to its next update (Seide et al.
-    2014; Karimireddy et al. 2019). That costs one copy of the parameters for each client."""
+    """Keep what was lost, and add it to the client's next update (Seide et al., 2014; Karimireddy
+    et al., 2019). The error is client state: it survives a restart, and is rolled back with a
+    rejected update. It costs one float32 copy of the parameters for each client that has trained.
+    Only the first stage of a list keeps an error."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.error_feedback, bool):

@@ -1,4 +1,4 @@
-"""Block-wise integers with stochastic rounding (QSGD, Alistarh et al. 2017, in the max norm)."""
+"""Updates as small integers, block by block."""
 
 from typing import Literal
 
@@ -16,13 +16,17 @@ from fedcore.weights import Weights
 
 @identifier("Quantize")
 class Quantize(Rounding, frozen=True):
-    """Round each value up or down, at random and without bias, to one of `2**bits - 1` levels.
+    """Sends 8-bit or 4-bit integers, rounded at random and without bias.
 
-    The levels are spread evenly over a block's largest magnitude, which goes along in 16 bits.
+    This is QSGD (Alistarh et al., 2017) in the max norm. The `2**bits - 1` levels are spread evenly
+    over a block's largest magnitude, which is sent in 16 bits. The random draws follow from the
+    seed, the round and the client.
     """
 
     bits: Literal[4, 8] = 8
+    """The bits for each value."""
     block: int = 128
+    """How many values share a scale."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -31,6 +35,7 @@ class Quantize(Rounding, frozen=True):
         whole_number("block", self.block, at_least=1)
 
     def pack(self, name: str, values: Tensor, generator: torch.Generator) -> Weights:
+        """Turn one tensor's values, as a vector, into codes and scales."""
         blocks = self._blocks(values.float())
         scales = _rounded_up(blocks.abs().amax(dim=1))
         levels = blocks / scales.float().where(scales > 0, 1).unsqueeze(1) * self._top
@@ -44,6 +49,7 @@ class Quantize(Rounding, frozen=True):
         return {f"codes:{name}": codes, f"scales:{name}": scales}
 
     def unpack(self, name: str, sent: Weights, length: int) -> Tensor:
+        """Take a tensor's codes and scales from what was sent, check them and decode them."""
         codes = take(sent, f"codes:{name}", -(-length * self.bits // 8), torch.uint8)
         scales = take(sent, f"scales:{name}", -(-length // self.block), torch.bfloat16).float()
         if self.bits == 4:

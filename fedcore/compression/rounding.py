@@ -26,6 +26,7 @@ class Rounding(Lossy, frozen=True, kw_only=True):
         raise NotImplementedError
 
     def compress(self, tensors: Weights, visit: ClientContext) -> Weights:
+        """Replace each tensor with the parts that `pack` makes of it."""
         seed = seeds.derive(visit.seed, "rounding", visit.round, visit.context.client)
         generators: dict[torch.device, torch.Generator] = {}
         sent: Weights = {}
@@ -37,6 +38,7 @@ class Rounding(Lossy, frozen=True, kw_only=True):
         return sent
 
     def restore(self, sent: Weights, layout: Layout) -> Weights:
+        """Take those parts from what was sent, and rebuild the tensors."""
         restored: Weights = {}
         for key in [key for key in sent if key.startswith(self._prefix)]:
             name, like = key.removeprefix(self._prefix), sent.pop(key)

@@ -1,4 +1,4 @@
-"""Only the largest changes (Aji and Heafield 2017; Stich et al. 2018)."""
+"""Updates as their largest values alone."""
 
 import torch
 
@@ -14,19 +14,21 @@ _GAPS, _VALUES = "TopK:gaps", "TopK:values"
 
 @identifier("TopK")
 class TopK(Lossy, frozen=True):
-    """Send the `fraction` of all parameters' changes that are largest in magnitude.
+    """Sends only the largest changes (Aji and Heafield, 2017; Stich et al., 2018).
 
-    Positions go as gaps, which the codec shrinks well. Put `Quantize` or `Half` after this stage
-    to shrink the values too.
+    Their positions go as gaps, which the codec shrinks well. It must come first in a list; put
+    `Quantize` or `Half` after it to shrink the values too.
     """
 
     fraction: float = 0.01
+    """The share of all the parameters' changes to send, by magnitude."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         number("fraction", self.fraction, above=0, at_most=1)
 
     def compress(self, tensors: Weights, visit: ClientContext) -> Weights:
+        """Replace the parameters' changes with the largest values and their gaps."""
         specs = _parameters(visit.layout)
         if tensors.keys() != specs.keys():
             raise InvalidInput("TopK needs the whole update. Put it first in compression=.")
@@ -39,6 +41,7 @@ class TopK(Lossy, frozen=True):
         return {_GAPS: gaps.to(_gap_dtype(len(vector))), _VALUES: vector[positions]}
 
     def restore(self, sent: Weights, layout: Layout) -> Weights:
+        """Take those from what was sent, check them, and rebuild the tensors with zeros between."""
         if not (specs := _parameters(layout)):
             return {}
         lengths = [count_reals(spec.shape, spec.torch_dtype) for spec in specs.values()]

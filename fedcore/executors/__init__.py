@@ -1,4 +1,7 @@
-"""The executors that need nothing but this machine, and the parts that all executors share."""
+"""Executors that run clients on this machine, and the parts for writing your own.
+
+Pass `Processes` or `InProcess` as `Federation(executor=...)`. Both give the same bytes.
+"""
 
 from fedcore.executors.broadcasts import BroadcastCache, Encoded
 from fedcore.executors.in_process import InProcess

@@ -11,7 +11,7 @@ _KEYS = itertools.count()
 
 
 class Encoded(Generic[T]):
-    """An object in the form in which it travels. That form is made when it is first needed."""
+    """An object as it is sent to workers. Its `key` tells it apart from all others."""
 
     def __init__(self, source: object, cache: "BroadcastCache[T]") -> None:
         self.key = next(_KEYS)
@@ -21,6 +21,7 @@ class Encoded(Generic[T]):
 
     @property
     def value(self) -> T:
+        """The encoded form, which is made when it is first needed."""
         if not self._made:
             self._made.append(self._cache.encode(self._source))
             if self._cache.release is not None:
@@ -29,7 +30,12 @@ class Encoded(Generic[T]):
 
 
 class BroadcastCache(Generic[T]):
-    """Gives one `Encoded` for one object, as long as a job holds it or it is the newest."""
+    """Encodes an object once, however many jobs share it.
+
+    Args:
+        encode: Makes the form in which an object is sent.
+        release: Is given that form once no job holds it and it is not the newest.
+    """
 
     def __init__(
         self, encode: Callable[[Any], T], release: Callable[[T], object] | None = None
@@ -40,10 +46,12 @@ class BroadcastCache(Generic[T]):
         self._newest: Encoded[T] | None = None
 
     def get(self, source: object) -> Encoded[T]:
+        """Give the `Encoded` of this very object, by identity."""
         self._newest = self._held.get(id(source))
         if self._newest is None:
             self._newest = self._held[id(source)] = Encoded(source, self)
         return self._newest
 
     def clear(self) -> None:
+        """Let go of the newest object."""
         self._newest = None

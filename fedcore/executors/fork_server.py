@@ -1,4 +1,9 @@
-"""The host's end of the fork server (`launch.py`), and keeping one from run to run."""
+"""The host's end of the fork server (`launch.py`), and keeping one from run to run.
+
+Workers are forks of one new interpreter. A fork of the host could deadlock, because the host's
+other threads may hold locks, and `multiprocessing`'s spawn would run the user's script again.
+Nothing that the fork server imports may start a thread.
+"""
 
 import json
 import os
@@ -23,9 +28,9 @@ _INHERITED = ("Umask", "Uid", "Gid", "Groups", "Cap", "NoNewPrivs", "Seccomp", "
 
 
 class ForkServer:
-    """A new interpreter, never a copy of the host, whose other threads may hold locks.
+    """A running fork server. It ends when the last of its users has released it.
 
-    It ends when the last of its users has released it. The first is its maker.
+    Whoever makes it is the first user.
     """
 
     def __init__(self, threads: int, *, optimizers: bool) -> None:

@@ -18,14 +18,19 @@ from fedcore.work.seeding import borrowed_globals
 
 
 class InProcess:
-    """One client at a time, on a thread of this process: for debuggers and for a single GPU.
+    """Runs one client at a time on a thread of this process, for debuggers and a single GPU.
 
-    The host's generators and thread count are put back after each call. A call cannot be ended
-    from outside, so stopping waits for it, and `client_timeout` is applied once it returns.
+    It takes a process-wide lock, and puts the global generators and torch's thread count back after
+    each block of clients. A thread of the host that draws from those generators meanwhile changes
+    the result.
+
+    It cannot end a call. So stopping waits for the client under way, and `client_timeout` fails a
+    slow call only once it returns.
     """
 
     @contextmanager
     def open(self, setup: WorkerConfig, venue: ClusterInfo) -> Iterator["_InProcessSession"]:
+        """Start the thread of one run. The engine calls this."""
         require_data(setup, "InProcess")
         session = _InProcessSession(setup)
         try:

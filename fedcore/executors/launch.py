@@ -1,9 +1,14 @@
 """The script of the fork server, the parent of all workers. It never imports the host's `__main__`.
 
-It imports torch once, runs no code of the user's, and forks a worker for each request. A request
-is one byte with four descriptors: a control socket, and the three that `worker.serve` takes. On the
-control socket the host writes a `Place`, as a line of JSON. It reads two lines there: the worker's
-process id, and later how the worker ended. When the host shuts its end, the worker is killed.
+It imports torch once, runs no code of the user's, has a single thread, and forks a worker for each
+request. Where a fork would not be sound, the worker becomes a new interpreter and imports torch
+itself, with the same results: on macOS, if importing torch has started a thread or a GPU's driver,
+and if `sys.path` now leads to other files for a module that is already imported.
+
+A request is one byte with four descriptors: a control socket, and the three that `worker.serve`
+takes. On the control socket the host writes a `Place`, as a line of JSON. It reads two lines there:
+the worker's process id, and later how the worker ended. When the host shuts its end, the worker is
+killed.
 """
 
 import ctypes
@@ -210,7 +215,8 @@ def _watch(parent: int) -> None:
 
 
 def _yield_on_waking() -> None:
-    """A worker that took the host's core on getting a job would keep the next one from its own."""
+    """Make workers batch processes. Otherwise one that gets a job could take the host's core before
+    the host has given the next worker its job."""
     if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -43,7 +43,12 @@ class PickleLocation(Struct, frozen=True):
 
 
 class Payload(Struct, frozen=True):
-    """A `WorkerConfig` as written to a file, from which a worker builds its `Runner`."""
+    """The model, the task and the data, written once for all workers.
+
+    The host calls `write` or `as_bytes`, and each worker calls `runner`. It also carries torch's
+    global settings and the levels of loggers. It uses pickle, so send it only to workers that you
+    started.
+    """
 
     model: PickleLocation
     rest: PickleLocation
@@ -52,6 +57,7 @@ class Payload(Struct, frozen=True):
 
     @classmethod
     def write(cls, setup: WorkerConfig, file: int) -> "Payload":
+        """Write `setup` to an open file descriptor, which workers on this machine then map."""
         spread = is_spread(setup.model, torch.device(setup.device))
         writer, live = PayloadWriter(file, keeps_cards=spread), dict(named_tensors(setup.model))
         model = writer.pack("The model", setup.model, [live[n] for n in setup.terms.layout.tensors])
@@ -60,7 +66,7 @@ class Payload(Struct, frozen=True):
 
     @classmethod
     def as_bytes(cls, setup: WorkerConfig) -> tuple["Payload", bytes]:
-        """For a worker on another machine."""
+        """Give the payload and its file's bytes, for a worker on another machine."""
         with os.fdopen(nameless_file(), "rb") as file:
             return cls.write(setup, file.fileno()), file.read()
 

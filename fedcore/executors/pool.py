@@ -76,8 +76,11 @@ class ProcessPool(Supervisor):
         self._processes[worker].send(run, at_once=len(worker.jobs) == 1)
 
     def poll(self, timeout: float | None) -> Sequence[Progress | Finished]:
-        """Each waking takes a core from a worker. So while all have short jobs queued, their
-        results gather until one is about to begin its last."""
+        """Wait for news, but let short jobs' results gather first.
+
+        Each time the host wakes, it takes a core from a worker. So while all workers have short
+        jobs queued, it sleeps until one is about to begin its last.
+        """
         if (pause := self._next_read - time.monotonic()) > 0 and timeout is None:
             time.sleep(pause)
         news = super().poll(timeout)
@@ -113,6 +116,12 @@ class ProcessPool(Supervisor):
         return structs.replace(result, total=structs.replace(result.total, delta=delta))
 
     def hand_over(self) -> Weights | None:
+        """Lend the driver the shared memory of a round's first sum.
+
+        The driver adds the other blocks' sums to it and steps it in place, and workers then read it
+        as the next weights. So the host neither allocates nor copies a model. The region is used
+        again once its last tensor is gone, and what a run in memory keeps is copied out at its end.
+        """
         if self.taken is None or not self.taken.report.summed:
             return None
         if (delta := self._tensors.lend(self._totals[self.taken.job.id])) is not None:

@@ -23,13 +23,45 @@ from fedcore.work.runner import require_data
 
 
 class Processes:
-    """Workers that share the weights and the data, and each sum their own blocks of clients.
+    """Runs clients in worker processes, on Linux and macOS.
 
-    Without `workers`, there is one for each `threads` usable cores, or one for each visible GPU,
-    and never more than a round has clients.
+    Workers are never forks of your process. They get your functions through cloudpickle, so a
+    script needs no `__main__` guard, and notebooks and closures work. A script's own classes also
+    reach the processes that a trainer starts, as a `DataLoader` does. The weights, the data's
+    tensors and frozen tensors are in shared memory once. Among the blocks of clients that wait, the
+    one with the most rows goes first.
 
-    Inside `with Processes() as pool`, torch is imported once for all federations that are given
-    `executor=pool`. Each still gets new workers, and so inherits nothing from another.
+    **Starting** takes a few seconds, nearly all of it to import torch. The host starts one new
+    interpreter, the *fork server*, which imports torch and fedcore, and every worker is a fork of
+    that. Other libraries, such as transformers, are imported by each worker.
+
+    **A pool** pays for that start once. Inside `with Processes() as pool`, the fork server is kept
+    for every federation that is given `executor=pool`, and its import begins while your program
+    goes on. Federations may use a pool one after another or at once. Each gets new workers of its
+    own, so it inherits no model, global variable, patched library or since edited module from
+    another. In a notebook, enter the pool with a `contextlib.ExitStack`, and close that in a later
+    cell or leave it to the kernel's end.
+
+    **From the host**, a worker takes these as they are when the run starts:
+
+    - `sys.path`, the working directory and the levels of loggers.
+    - torch's default dtype, determinism, anomaly detection and the flags in `torch.backends`, such
+      as cuDNN's and TF32's. Workers on a cluster get these too.
+    - Environment variables, `threads`, standard output and error, the user, limits and CPU
+      affinity. If one of these has changed, a pool starts a new fork server.
+
+    A worker has glibc keep freed memory for the next step: `MALLOC_MMAP_THRESHOLD_` is 32 MiB and
+    `MALLOC_TRIM_THRESHOLD_` 256 MiB, unless you set them. If a step makes tensors above 32 MiB, 1
+    GiB for both saves more time, for a somewhat higher peak.
+
+    **Ending.** Workers, and all that a trainer has started, end with the run or the host, even if
+    that is killed by `SIGKILL`. The shared memory has no name that could outlive them. If the fork
+    server is killed, its workers die with it; the run starts another, and blames no client.
+
+    Args:
+        workers: How many processes. The default is one for each `threads` usable cores (CPU
+            affinity and cgroup quotas count), or with `device="cuda"` one for each visible GPU, and
+            no more than the cohort.
     """
 
     SUPPORTED = os.name == "posix"
@@ -63,6 +95,7 @@ class Processes:
 
     @contextmanager
     def open(self, setup: WorkerConfig, venue: ClusterInfo) -> Iterator[ProcessPool]:
+        """Start the workers of one run. The engine calls this."""
         require_data(setup, "Processes")
         device = torch.device(setup.device)
         devices = spread(device, _visible(device))
@@ -97,7 +130,7 @@ class Processes:
 
 
 def uses_optimizers(task: Task) -> bool:
-    """What the task declares. One that makes no `torch.optim` optimizer starts a second sooner."""
+    """Say what the task declares. Without `torch.optim`, workers start a second sooner."""
     return bool(getattr(task, "uses_optimizers", True))
 
 

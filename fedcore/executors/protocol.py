@@ -1,4 +1,8 @@
-"""What the host and a worker process say to each other. Each message follows its length."""
+"""What the host and a worker process say to each other. Each message follows its length.
+
+Pickle goes one way only, from the host to the workers that it started. What comes back is
+MessagePack.
+"""
 
 import struct
 

@@ -38,7 +38,8 @@ class Region(Struct, frozen=True, array_like=True):
 class SharedTensorPool:
     """Regions of a shared file, each of which holds a model's weights or a sum of its deltas.
 
-    A tensor has the same place in both, so a sum can become the next weights where it lies.
+    A tensor has the same offset in both, so the driver can turn a sum into the next weights in
+    place, and no model is copied.
     """
 
     def __init__(self, file: int, layout: Layout) -> None:

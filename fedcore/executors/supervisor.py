@@ -1,6 +1,9 @@
 """Which worker runs which job, and what becomes of the job when its worker dies or hangs.
 
-There is no I/O here. A subclass says how a job travels, and none of these choices changes a sum.
+`Processes`, Ray and torch.distributed all use this, and differ only in how a job travels. There is
+no I/O here, and none of these choices changes a sum. Real sites cannot stand in for each other, so
+their coordinator has nothing to balance or rerun and shares only the broadcast cache; each site's
+own `Processes` supervises its trainer.
 """
 
 import math
@@ -36,12 +39,15 @@ class PendingJob:
 
     job: Job
     rows: int
+    """How much work it is, for balancing."""
     weights: Encoded[Any] | None
-    """None if the broadcast has none."""
+    """The broadcast's weights, or None if it has none."""
     broadcast: Encoded[Any]
+    """All the rest of the broadcast."""
     seconds: float = math.inf
     """How long it should take, going by the last of its kind."""
     deaths: int = 0
+    """How many workers have died on it."""
     drop_at: float | None = None
     """It was abandoned, and its worker is ended at this time if it is still busy with it."""
     report: Any = None
@@ -50,14 +56,17 @@ class PendingJob:
 
 @dataclass(slots=True, eq=False)
 class WorkerSlot:
-    """One worker, and then each that replaces it."""
+    """A supervisor's record of one worker, and then of each that replaces it."""
 
     number: int
     capacity: int = 1
+    """How many jobs it runs at once."""
     accepts_jobs: bool = False
+    """Whether jobs may be sent to it, which may be before it is `ready`."""
     ready: bool = False
     jobs: dict[int, PendingJob] = field(default_factory=dict)
     has: dict[str, int] = field(default_factory=dict)
+    """For each role of `lacks`, the key of what it was last sent."""
     failed_starts: int = 0
     stopped: bool = False
     overdue: tuple[int, int] | None = None
@@ -70,11 +79,19 @@ class WorkerSlot:
 
 
 class Supervisor(ABC):
-    """A `Session` over workers, any of which can run any job."""
+    """A base class for a [`Session`][fedcore.ports.executor.Session] over a pool of workers.
+
+    It balances the jobs, encodes each broadcast once, enforces `client_timeout`, replaces a lost
+    worker and decides which client, if any, is to blame. Any worker must be able to run any job.
+
+    A subclass says only how a job travels. It implements `send`, `receive`, `result` and `wake`,
+    and if it can replace workers, `start_worker`, `stop_worker` and `status`. It reports back
+    through `worker_ready`, `job_progress`, `job_done` and `worker_lost`.
+    """
 
     overlaps = True
     deaths_to_blame = 1
-    """A client fails once a worker dies in its turn, if so many have died on its job."""
+    """A client in whose turn a worker dies fails once this many workers have died on its job."""
     queues_ahead = True
     """A busy worker may be sent its next job."""
 
@@ -104,42 +121,47 @@ class Supervisor(ABC):
 
     @abstractmethod
     def receive(self, timeout: float) -> None:
-        """Wait for word from workers, and pass it to the four methods that take it."""
+        """Wait up to `timeout` seconds for messages from workers, and report each."""
 
     @abstractmethod
     def result(self, pending: PendingJob) -> Result:
-        """A finished job's, from its `report`."""
+        """Build a finished job's result from its `report`."""
 
     @abstractmethod
     def wake(self) -> None:
         """Make the current or next `receive` return. Any thread may call it."""
 
     def start_worker(self, worker: WorkerSlot) -> None:
-        """Start one in place of one that was lost, and call `worker_ready` once it is up."""
+        """Start a worker in place of a lost one, and call `worker_ready` once it is up."""
         raise NotImplementedError
 
     def stop_worker(self, worker: WorkerSlot) -> None:
-        """End it, and call `worker_lost` now or later."""
+        """End a worker, and call `worker_lost` now or later."""
         raise NotImplementedError
 
     def status(self, worker: WorkerSlot) -> tuple[int, int, float]:
-        """Its job, its position in that, and for how many seconds timed user code has run."""
+        """Give a worker's job, its position in that, and the seconds that its call has run."""
         return -1, -1, 0.0
 
     def release(self, pending: PendingJob) -> None:  # noqa: B027 - most hold nothing
-        """Nothing more will be asked about this job."""
+        """Free what is held for a job, about which nothing more will be asked."""
 
     # What a subclass reports.
 
     def worker_ready(self, worker: WorkerSlot) -> None:
+        """Report that a worker has started."""
         worker.ready, worker.accepts_jobs, worker.failed_starts = True, True, 0
 
     def job_progress(self, worker: WorkerSlot, progress: Progress) -> None:
+        """Report a client's call of `Context.log`."""
         if (pending := worker.jobs.get(progress.job)) and pending.drop_at is None:
             self._news.append(progress)
 
     def job_done(self, worker: WorkerSlot, job: int, report: Any, seconds: float = 0.0) -> None:
-        """If told the `seconds` that a job took, it sends workers short jobs several at a time."""
+        """Report that a job has ended, with whatever `result` will need.
+
+        If you give the `seconds` that it took, workers are sent short jobs several at a time.
+        """
         if (pending := worker.jobs.pop(job, None)) is not None and pending.drop_at is None:
             if seconds:
                 self._seconds_a_row[pending.job.kind] = seconds / pending.rows
@@ -149,7 +171,10 @@ class Supervisor(ABC):
             self.release(pending)
 
     def worker_lost(self, worker: WorkerSlot, cause: str, *, blameless: bool = False) -> None:
-        """Replace it and rerun its jobs. If `blameless`, no client can have been the cause."""
+        """Report a worker's end, so that it is replaced and its jobs run again.
+
+        If `blameless`, no client can have been the cause.
+        """
         worker.failed_starts += not worker.ready
         if worker.failed_starts >= _ATTEMPTS:
             raise RunFailed(f"Workers do not start: {cause}. Is the machine out of memory?")
@@ -173,20 +198,26 @@ class Supervisor(ABC):
 
     @property
     def capacity(self) -> int:
+        """How many jobs can run at once."""
         return sum(worker.capacity for worker in self.workers)
 
     @property
     def starting(self) -> bool:
+        """Whether any worker is not ready yet."""
         return not all(worker.ready for worker in self.workers)
 
     def submit(self, job: Job) -> None:
-        """The largest job goes first, so that workers end together; but tests go before that,
-        since a round's commit waits for them."""
+        """Queue a job.
+
+        Tests go first, since a round's commit waits for them. Then the largest job goes first, so
+        that workers end together.
+        """
         weights = self._weights.get(job.broadcast.weights) if job.broadcast.weights else None
         pending = PendingJob(job, self._rows(job), weights, self._broadcasts.get(job.broadcast))
         insort(self._waiting, pending, key=lambda each: (each.job.kind == "train", -each.rows))
 
     def poll(self, timeout: float | None) -> Sequence[Progress | Finished]:
+        """Send waiting jobs, stop workers that are late, and return the news."""
         self._release_taken()
         self._dispatch()
         self.receive(TICK if timeout is None else min(timeout, TICK))
@@ -198,6 +229,7 @@ class Supervisor(ABC):
         return news
 
     def take(self, job: int) -> Result:
+        """Give a finished job's result, once."""
         self._release_taken()
         self.taken = self._finished.pop(job)
         if _all_excused(self.taken.job):
@@ -205,6 +237,7 @@ class Supervisor(ABC):
         return self.result(self.taken)
 
     def abandon(self) -> None:
+        """Drop every job not yet taken. A worker that is still on one a second later is ended."""
         for pending in (*self._waiting, *self._finished.values()):
             self.release(pending)
         self._waiting, self._finished = [], {}
@@ -213,6 +246,7 @@ class Supervisor(ABC):
                 pending.drop_at = pending.drop_at or time.monotonic() + _GRACE
 
     def add_clients(self, names: Sequence[ClientId], data: Mapping[Any, ClientData]) -> None:
+        """Refuse new clients whose data cannot be sent to a worker."""
         pickling.dumps("The data", data)
 
     def close(self) -> None:
@@ -252,17 +286,14 @@ class Supervisor(ABC):
 
     def _stop_if_late(self, worker: WorkerSlot) -> None:
         pending = next(iter(worker.jobs.values()))
-        drop_at, timeout = (
-            pending.drop_at,
-            self._setup.timeout_for(pending.job.assignments[0].client)[0],
-        )
+        timeout, _ = self._setup.timeout_for(pending.job.assignments[0].client)
         if (
             timeout is not None
             and (status := self.status(worker))[2] > timeout
             and status[0] == pending.job.id
         ):
             worker.overdue = status[:2]
-        elif drop_at is None or time.monotonic() < drop_at:
+        elif pending.drop_at is None or time.monotonic() < pending.drop_at:
             return
         worker.stopped, worker.accepts_jobs = True, False
         self.stop_worker(worker)

@@ -10,7 +10,10 @@ from anyio.lowlevel import current_token
 
 
 class Wakeup:
-    """Made and awaited in an event loop of either kind, and set once from any thread."""
+    """An event that a task of asyncio or trio awaits, and that any thread may set once.
+
+    Make it inside the event loop.
+    """
 
     def __init__(self) -> None:
         self._event = anyio.Event()
@@ -21,14 +24,17 @@ class Wakeup:
 
     @classmethod
     def after(cls, future: Future[Any]) -> "Wakeup":
+        """Make one that is set when `future` is done."""
         wakeup = cls()
         future.add_done_callback(lambda _: wakeup.set())
         return wakeup
 
     def set(self) -> None:
+        """Wake the task, without waiting for its loop."""
         with suppress(RuntimeError):  # The loop has closed, so no one is waiting.
             self._call_soon(self._event.set)
 
     async def wait(self, timeout: float | None = None) -> None:
+        """Return once it is set, or after `timeout` seconds."""
         with anyio.move_on_after(timeout):
             await self._event.wait()

@@ -1,4 +1,18 @@
-"""Executors run jobs: in this process, in workers, on a cluster or at real sites."""
+"""Executors run jobs: in this process, in workers, on a cluster or at real sites.
+
+A job is a block of clients. The engine adds the blocks' sums in a fixed order, so where and when a
+job runs cannot change the result. For a pool of workers, subclass
+[`Supervisor`][fedcore.executors.Supervisor]. An executor that starts from nothing finds these parts
+in `fedcore.work`:
+
+- `runner.Runner(setup).perform(job)` runs a job in a worker.
+- A `client.Observer`, given to the `Runner`, learns which client is running and hears
+  `Context.log`. Its `log_entry` gets log records, on which the host should call `handle`.
+- `pickling.dumps` sends the user's code to a worker that you started.
+- `messages.encode` and `messages.decode` bring a result back without pickle.
+
+To rerun a block without a client that crashed or hung, use `Job.excusing`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -51,7 +65,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     test_timeout: float | None = None
 
     def timeout_for(self, client: ClientId | None) -> tuple[float | None, str]:
-        """The limit on a call, and the name of its setting. None is the central test."""
+        """Give the time limit of a call, and its setting's name. None is the central test."""
         if client is None:
             return self.test_timeout, "test_timeout"
         return self.client_timeout, "client_timeout"
@@ -72,9 +86,10 @@ class ClusterInfo(Struct, frozen=True, kw_only=True):
 
 
 class Session(Protocol):
-    """An open executor. One thread calls all of these but `wake`.
+    """An open executor, which the engine drives: `submit` jobs, `poll` for news, `take` results.
 
-    One that sets `overlaps = True` may get a round's training while the last round's test runs.
+    One thread calls every method but `wake`. A session that sets `overlaps = True` may get a
+    round's training while the last round's test runs.
     """
 
     @property
@@ -106,15 +121,18 @@ class Session(Protocol):
 
 
 def overlaps(session: Session) -> bool:
-    """What the session declares. One that does not is given a round at a time."""
+    """Say whether the session declares `overlaps`. Otherwise it gets one round at a time."""
     return bool(getattr(session, "overlaps", False))
 
 
 class Executor(Protocol):
-    def open(self, setup: WorkerConfig, venue: ClusterInfo) -> AbstractContextManager[Session]:
-        """Start without waiting for workers. Leaving stops them all within a second.
+    """Where clients run, for `Federation(executor=...)`."""
 
-        It is left with an exception if the run failed, and without one if it ended or was stopped.
+    def open(self, setup: WorkerConfig, venue: ClusterInfo) -> AbstractContextManager[Session]:
+        """Start a session for one run, without waiting for its workers.
+
+        Leaving the context must stop all workers within a second. It is left with an exception if
+        the run failed, and without one if it ended or was stopped.
         """
 
 
@@ -127,6 +145,8 @@ class ChecksDevice(Protocol):
 
 
 class FinalState(Struct, frozen=True):
+    """How a run ended: its last weights, how many rounds it completed, and why it stopped."""
+
     weights: Weights
     rounds: int
     reason: str
@@ -134,9 +154,13 @@ class FinalState(Struct, frozen=True):
 
 @runtime_checkable
 class Collective(Protocol):
-    """An executor for one script that runs on many ranks, of which one leads and owns the log."""
+    """An executor for one script that runs on many ranks, of which one leads and owns the log.
 
-    def leads(self, venue: ClusterInfo) -> bool: ...
+    Its session also implements `SupportsFinish`, to tell the followers how the run ended.
+    """
+
+    def leads(self, venue: ClusterInfo) -> bool:
+        """Say whether this rank is the leader."""
 
     def follow(self, setup: WorkerConfig, venue: ClusterInfo) -> FinalState:
         """Work for the leader until it ends the run. Followers call this instead of `open`."""
@@ -144,10 +168,13 @@ class Collective(Protocol):
 
 @runtime_checkable
 class SupportsZeroCopy(Protocol):
-    """A session whose sums lie where workers can read them, and so can become the next weights."""
+    """A session whose sums are in memory that workers share.
+
+    The driver updates such a sum in place to make the next weights, so no model is copied.
+    """
 
     def hand_over(self) -> Weights | None:
-        """The delta of the total just taken, for the caller to change and keep; or None."""
+        """Give away the delta of the total just taken, to change and keep; None declines."""
 
 
 @runtime_checkable
@@ -155,7 +182,7 @@ class SupportsSpilling(Protocol):
     """A session that keeps large weights on disk. Each of its totals is the caller's to keep."""
 
     def spill(self, weights: Weights) -> None:
-        """Move these very tensors there, if that is worth it. No other thread may be using them."""
+        """Move these tensors' memory to disk, if that is worth it. No other thread may use them."""
 
 
 @runtime_checkable
@@ -171,11 +198,12 @@ class SupportsRetirement(Protocol):
     """A session whose clients may stop working for good."""
 
     def reason_to_end(self, quorum: int) -> str | None:
-        """Asked before each round: why there can be no more, if too few clients are left."""
+        """Say why no further round can reach `quorum`, if so. It is asked before each round."""
 
 
 @runtime_checkable
 class SupportsFinish(Protocol):
     """A session that wants to know how the run ended, just before it is left."""
 
-    def conclude(self, ending: FinalState) -> None: ...
+    def conclude(self, ending: FinalState) -> None:
+        """Take note of the run's end."""

@@ -9,10 +9,13 @@ from fedcore.weights import Layout, Specs, TensorSpec, Weights
 
 @runtime_checkable
 class SizesExtras(Protocol):
-    """A stage whose extras depend on what it announces. `Stage.extras` is then their upper limit,
-    by which a transport bounds an upload."""
+    """A stage whose extras depend on what it announces.
 
-    def extras_for(self, announced: Weights) -> Specs: ...
+    `Stage.extras` is then their upper limit, by which a transport bounds an upload.
+    """
+
+    def extras_for(self, announced: Weights) -> Specs:
+        """Declare the extras of a round in which the stage announced these tensors."""
 
 
 def extras_in_round(
@@ -22,7 +25,7 @@ def extras_in_round(
     *,
     but: Stage | None = None,
 ) -> Specs:
-    """`announced` is by the stages' places."""
+    """Gather one round's extras of all stages but one. `announced` is keyed by a stage's index."""
     found: dict[str, TensorSpec] = {}
     for place, stage in enumerate(stages):
         if stage is but:

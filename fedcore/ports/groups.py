@@ -16,10 +16,11 @@ class TrainedGroup(Protocol):
     """Clients that have taken their steps. Their weights need not exist one by one."""
 
     @property
-    def results(self) -> Sequence[TrainResult]: ...
+    def results(self) -> Sequence[TrainResult]:
+        """Each client's result, in order."""
 
     def norms(self) -> list[float]:
-        """For each client, no less than the norm of its update; NaN if that has one."""
+        """Give an upper bound on the norm of each client's update, or NaN if it has a NaN."""
 
     def total(self, into: Weights) -> Weights:
         """Write the sum of `examples * update`, and return the counters' maximum."""
@@ -37,10 +38,12 @@ class BlockPart(Struct, frozen=True):
     group: TrainedGroup | None = None
     """None has them trained one by one."""
     considered: bool = False
-    """Without one of them, the others might have been grouped otherwise."""
+    """They were candidates for a group, so without one of them the others might have been grouped
+    otherwise."""
 
 
 def one_by_one(places: Sequence[int], reason: str, *, considered: bool = False) -> BlockPart:
+    """Make a part whose clients train one by one, for this reason."""
     return BlockPart(places, f"one by one, because {reason}", considered=considered)
 
 
@@ -54,7 +57,10 @@ class GroupTrainer(Protocol):
         cohort: int,
         config: Mapping[str, Any],
     ) -> int | None:
-        """From a sample of the clients, which is empty if they are lazy. None changes nothing."""
+        """Suggest how many clients a block should have, or None for the usual number.
+
+        `clients` is a sample, which is empty if their data is loaded lazily.
+        """
 
     def train_block(
         self,
@@ -65,16 +71,23 @@ class GroupTrainer(Protocol):
         config: Mapping[str, Any],
         proximal: float,
     ) -> Iterator[BlockPart]:
-        """Each client is in one part. The model is not changed, and `start` has the weights."""
+        """Split a block into parts, each client in one, and train those that are groups.
+
+        `start` has the global weights, and the model must not be changed. `proximal` is FedProx's
+        `mu`, or 0.
+        """
 
 
 class ProximalStage(Stage, frozen=True, kw_only=True):
-    """All that it does is add `mu * (weights - start)` to the gradients, as a group can itself."""
+    """A stage that only adds `mu * (weights - start)` to the gradients.
+
+    A group can do that by itself, so such a stage does not make clients train one by one.
+    """
 
     mu: float
 
 
 def stage_against_groups(stages: Sequence[Stage]) -> Stage | None:
-    """One that has to see each client train."""
+    """Find a stage that must see each client train, and so rules out groups."""
     others = (stage for stage in stages if not isinstance(stage, ProximalStage))
     return next((s for s in others if Capability.WRAPS_TRAINING in capabilities_of(s)), None)

@@ -12,10 +12,11 @@ from fedcore.ports.stage import Total, Update
 from fedcore.weights import Weights
 
 Kind = Literal["train", "test", "ask"]
+"""What a job's clients do: train, test, or answer a stage's message."""
 T = TypeVar("T")
 
 IN_GROUP = -1
-"""The position of a worker that trains several of a job's clients at once."""
+"""The position that a worker reports while it trains several of a job's clients at once."""
 _SINGLES = 16
 
 
@@ -27,14 +28,16 @@ class Broadcast(Struct, frozen=True, kw_only=True, eq=False):
 
     round: int
     weights: Weights
+    """The weights to start from or to test. An "ask" job has none."""
     staleness: int = 0
+    """How many rounds older than the newest those weights are."""
     announced: dict[int, Weights] = {}
-    """By the stage's place in the plan, as are notes."""
+    """What each stage's `announce` returned, by the stage's index in the plan."""
     config: Mapping[str, Any] = {}
     rounds: int = 0
     """The run's last round, where that is not the one that the workers started with."""
     clients: Mapping[Any, ClientData] = {}
-    """The data of those that were added after the workers started."""
+    """The data of clients that were added after the workers started."""
 
 
 class Assignment(Struct, frozen=True, omit_defaults=True):
@@ -44,15 +47,16 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     state: bytes | None = None
     """The `Outcome.state` of its last update that counted. The engine never looks inside."""
     memory: bytes | None = None
-    """Its last `Outcome.memory` in this round. A real site keeps its own instead."""
+    """The client's last `Outcome.memory` in this round. A real site keeps its own instead."""
     notes: dict[int, bytes] = {}
-    """Stages' briefs, or in an "ask" job the one message to answer."""
+    """Each stage's `brief` by its index, or in an "ask" job the one message to answer."""
     excuse: str | None = None
     """If set, the client is not run, and fails with this error."""
     alone: bool = False
     """It may not train in a group, since a worker's death must be traced to its client."""
 
     def excused(self) -> "Outcome":
+        """Give the outcome of a client that is not run because it has an `excuse`."""
         return Outcome(client=self.client, status="failed", problem=self.excuse or "")
 
 
@@ -65,11 +69,12 @@ class Job(Struct, frozen=True, kw_only=True):
     assignments: tuple[Assignment, ...]
 
     def training(self, *, alone: bool) -> "Job":
+        """Give this job again, with every client's `alone` set to this value."""
         assignments = (structs.replace(each, alone=alone) for each in self.assignments)
         return structs.replace(self, assignments=tuple(assignments))
 
     def excusing(self, position: int, error: str) -> "Job":
-        """This job again, without the client that killed its worker or ran out of time."""
+        """Give this job again, without the client that killed its worker or ran out of time."""
         assignments = list(self.training(alone=False).assignments)
         assignments[position] = structs.replace(assignments[position], excuse=error)
         return structs.replace(self, assignments=tuple(assignments))
@@ -81,7 +86,7 @@ class Notice(Struct, frozen=True):
     code: str
     message: str
     subject: str = ""
-    """What tells it from other causes with the same code."""
+    """What tells this cause apart from others with the same code."""
 
 
 class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -90,8 +95,9 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
     client: ClientId | None
     status: Literal["done", "rejected", "failed"] = "done"
     problem: str = ""
+    """Why it failed or was rejected."""
     refused: str = ""
-    """It failed because of this rule of a site's policy, and `problem` holds no data."""
+    """The rule of a site's policy that made it fail, if any. `problem` then holds no data."""
     absent: bool = False
     """It failed because the client is away or takes no more turns: the trainer is not to blame."""
     metrics: Metrics = {}
@@ -107,7 +113,7 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
     unchanged: bool = False
     """The trainer changed no parameter."""
     method: str = ""
-    """How it trained and why, if the task chooses. Only the first of a group says so."""
+    """How it trained and why, if the task has a choice. Only a group's first client says."""
     dynamic: bytes | None = None
     """The model's dynamic state, encoded."""
     notices: tuple[Notice, ...] = ()
@@ -117,6 +123,8 @@ class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Result(Struct, frozen=True, kw_only=True):
+    """What a job gives back."""
+
     outcomes: tuple[Outcome, ...]
     """One for each assignment, in order."""
     total: Total | None = None
@@ -126,7 +134,7 @@ class Result(Struct, frozen=True, kw_only=True):
 
 
 class Progress(Struct, frozen=True):
-    """A call of `Context.log`."""
+    """A value that a client reported with `Context.log` while its job runs."""
 
     job: int
     client: ClientId | None
@@ -136,7 +144,7 @@ class Progress(Struct, frozen=True):
 
 
 class Finished(Struct, frozen=True):
-    """The job's result is ready to take."""
+    """The news that a job's result is ready to take."""
 
     job: int
 

@@ -14,7 +14,7 @@ class ModelHolder(nn.Module):
     """Another library's model, with its numbers as this module's parameters and buffers."""
 
     def held(self) -> Any:
-        """A new model of that library, with this module's numbers."""
+        """Build a new model of that library, with this module's numbers."""
         raise NotImplementedError
 
     def hold(self, model: Any) -> None:
@@ -23,7 +23,7 @@ class ModelHolder(nn.Module):
 
 
 def as_given(module: nn.Module) -> Any:
-    """The model in the form in which its user handed it in."""
+    """Give the model in the form in which its user handed it in."""
     return module.held() if isinstance(module, ModelHolder) else module
 
 
@@ -40,6 +40,8 @@ class BindsModel(Protocol):
     """A task that must see the model, and perhaps the data, before a run."""
 
     def bind(self, model: Any, clients: Mapping[Any, ClientData] | None, seed: int) -> Binding:
-        """It changes nothing that it is given. `clients` is None unless all their data is on this
-        machine, and loads it on each access unless it is a dict. `seed` is the federation's.
+        """Convert the model, and perhaps the data, to what the engine runs.
+
+        It must change nothing that it is given. `clients` is None unless all their data is on this
+        machine, and loads the data on each access unless it is a dict. `seed` is the federation's.
         """

@@ -7,6 +7,14 @@ from typing import Any, Protocol, runtime_checkable
 
 @runtime_checkable
 class Platform(Protocol):
+    """What a run needs from the place where it runs.
+
+    Subclass [`GenericPlatform`][fedcore.platform.GenericPlatform] and override what differs. A
+    platform that is registered in the entry points `fedcore.platforms` also has the class method
+    `detected()`. That is asked for every federation, so it must be quick and stay off the network.
+    If `get_distributed_addresses` then gives several addresses, the run spans those ranks.
+    """
+
     def consume_metrics(
         self, metrics: Mapping[str, float], iteration: int, context: Mapping[str, Any] | None = None
     ) -> None:

@@ -1,4 +1,17 @@
-"""The earlier names of public classes. They go on working; docs/extending.md lists them too."""
+"""The earlier names of classes in `fedcore.ports`. They go on working.
+
+| Module | Earlier name | Name |
+| --- | --- | --- |
+| `stage` | `Visit`, `Receipt`, `Server` | `ClientContext`, `ReceiveContext`, `ServerContext` |
+| `plan` | `Pacing`, `Lineup`, `Strategy` | `CohortScheduler`, `Cohort`, `StrategyLike` |
+| `policy` | `Draw` | `SampleRequest` |
+| `executor` | `Terms`, `Setup`, `Venue` | `ProtocolConfig`, `WorkerConfig`, `ClusterInfo` |
+| `executor` | `Ending`, `Donor` | `FinalState`, `SupportsZeroCopy` |
+| `executor` | `Farewell` | `SupportsFinish` |
+
+A plain `Stage` may also still define `seals`, `sealed`, `brief` and `answer`, which now belong to
+`InteractiveStage`.
+"""
 
 from fedcore.ports import executor, plan, policy, stage
 
@@ -15,6 +28,7 @@ RENAMED = {
         "Farewell": "SupportsFinish",
     },
 }
+"""For each module, its earlier names and what they are called now."""
 
 for module, names in RENAMED.items():
     for old, new in names.items():

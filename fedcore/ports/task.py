@@ -15,11 +15,18 @@ from fedcore.weights import Layout, Weights
 
 
 class Task(Protocol):
-    """One that sets `pure = True` has no side effects, so rounds overlap unless told not to."""
+    """A trainer and a tester, behind the methods that the engine calls.
+
+    A task may also declare these attributes:
+
+    - `pure = True`: its calls have no side effects, so rounds overlap unless told not to.
+    - `uses_optimizers = False`: it makes no `torch.optim` optimizer, so workers start sooner.
+    - `grouping`: a [`GroupTrainer`][fedcore.ports.groups.GroupTrainer].
+    """
 
     @property
     def framework(self) -> str:
-        """ "pytorch", or the name of a `fedcore.frameworks` entry point."""
+        """The model's library: "pytorch", or the name of a `fedcore.frameworks` entry point."""
 
     @property
     def tests(self) -> bool:
@@ -30,7 +37,8 @@ class Task(Protocol):
 
     def train(
         self, model: nn.Module, data: ClientData, config: Mapping[str, Any], context: Context
-    ) -> TrainResult: ...
+    ) -> TrainResult:
+        """Train `model` in place on `data.train`, for one turn."""
 
     def test(
         self,
@@ -39,7 +47,8 @@ class Task(Protocol):
         split: Split,
         config: Mapping[str, Any],
         context: Context,
-    ) -> TestResult: ...
+    ) -> TestResult:
+        """Test `model` on one split of `data`, which is "val" or "test"."""
 
 
 class BlockTask(Protocol):
@@ -63,6 +72,7 @@ class BlockTask(Protocol):
 
 
 def together_of(task: Task) -> int:
+    """Give a `BlockTask`'s `together`, or 1 for any other task."""
     return int(getattr(task, "together", 1))
 
 
@@ -70,7 +80,7 @@ class Framework(Protocol):
     """What a model library needs beyond plain PyTorch. A module can implement it."""
 
     def calling(self, model: nn.Module, context: Context) -> AbstractContextManager[None]:
-        """Wraps each call of the trainer and the tester, in the process that makes it."""
+        """Give a context manager for each call of the trainer or tester, where that runs."""
 
     def assets(self, model: nn.Module, layout: Layout) -> Mapping[str, bytes]:
         """Small files to keep with a new run, from which `export` can rebuild the model."""

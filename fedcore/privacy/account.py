@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from fedcore.privacy.accountant import Releases, epsilon_of_all
 
-_CRUMBS = 0.01
+_NEGLIGIBLE = 0.01
+"""The share of a budget that counts as too little to spread over further turns."""
 
 
 class Account(Struct, frozen=True):
@@ -25,10 +26,14 @@ class Account(Struct, frozen=True):
         return epsilon_of_all(self.charges, delta)
 
     def affords(self, turn: Releases, epsilon: float | None, delta: float) -> bool:
-        """The crumbs of a budget buy no new noise, which would have to drown the model."""
+        """Whether one more turn stays within the budget.
+
+        A budget that is all but spent buys no turn with more noise than the last: enough noise to
+        fit would only ruin the model.
+        """
         if epsilon is None:
             return True
         louder = self.last is not None and turn.multiplier > self.last.multiplier
-        if louder and self.epsilon(delta) > (1 - _CRUMBS) * epsilon:
+        if louder and self.epsilon(delta) > (1 - _NEGLIGIBLE) * epsilon:
             return False
         return self.plus(turn).epsilon(delta) <= epsilon

@@ -1,8 +1,7 @@
 """Epsilon for repeated Gaussian releases on Poisson samples, from Google's `dp-accounting`.
 
 A multiplier here is the noise's deviation over the most that one client, or one row, can change a
-release.
-Every answer is an upper bound.
+release. Every answer is an upper bound.
 """
 
 import math

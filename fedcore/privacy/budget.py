@@ -1,4 +1,10 @@
-"""The privacy budget. It is kept in the log alone, where a charge outlives an abandoned round."""
+"""A run's privacy budget. It is kept in the log alone, where a charge outlives an abandoned round.
+
+The last `PrivacySpent` holds all that was spent. In format 1, its `details` have `format`,
+`releases`, `noise_multiplier` and `sampling_rate`, and perhaps `simulated_epsilon`. `ExampleDP`
+writes `accounts` (each client's `Account`) and `paid` (this round's turns) in place of the last
+three. Under a key, both add the marks `draw` and `release`, which `repeats` explains.
+"""
 
 from typing import Any
 
@@ -45,7 +51,8 @@ class Budget(Struct, frozen=True, kw_only=True):
     def multiplier(self, store: EventStore) -> float:
         """A run keeps the noise of its first charge.
 
-        Spreading the crumbs of a budget over the rounds of an extension would drown the model.
+        Spreading the little that is left of a budget over an extension's rounds would take so much
+        noise that it would ruin the model.
         """
         if (earlier := last_charge(store)) is not None:
             return float(earlier.details["noise_multiplier"])

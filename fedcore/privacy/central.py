@@ -24,10 +24,17 @@ from fedcore.weights import Weights, as_real
 
 
 class SimulatedCohort(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Gives the mean the noise that it would have in a larger deployment, and not its privacy."""
+    """Gives the mean only the noise that it would have in a larger deployment.
+
+    The run trains with your real cohort. **This is a simulation, and the model is not private at
+    the stated epsilon.** The budget applies to the metric `simulated_epsilon`, while `PrivacySpent`
+    and `epsilon` still tell the true, far larger loss.
+    """
 
     cohort: int
+    """The expected cohort of that deployment."""
     population: int
+    """Its number of clients."""
 
     def __post_init__(self) -> None:
         whole_number("cohort", self.cohort, at_least=1)
@@ -35,11 +42,38 @@ class SimulatedCohort(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
 
 class CentralDP(ClientLevelMechanism, frozen=True, kw_only=True):
-    """The server adds noise to the sum of clipped updates, so the models hide each client."""
+    """Hides each client from whoever sees the models. The server is trusted to add the noise.
+
+    Clients are drawn by secret coins, so `cohort` is the expected size. Their clipped updates are
+    summed with equal weights, and the noised sum is divided by `cohort` (McMahan et al., 2018).
+    `quorum` does not apply. The noise in the mean falls with the cohort's size, so useful models
+    need cohorts of hundreds.
+
+    It logs these "train" metrics, all computed from noised values:
+
+    - `epsilon`: what has been spent so far.
+    - `clip`: this round's clip.
+    - `clipped_fraction`: the share of the expected cohort that was clipped. With a fixed clip it
+      costs no budget, because the count travels in the room that an unclipped update leaves under
+      the clip. In return its noise is `3 * noise_multiplier / cohort`, a missing client counts as
+      clipped, and an update above 94% of the clip counts as partly clipped.
+    - `signal_to_noise`: the norm of the sum over that of its noise. The estimate is rough below
+      about `(2 / parameters) ** 0.25`.
+
+    It raises `UnsoundMix` with:
+
+    - Robust rules, `FedBuff` and `FedDyn`, which use single updates while only the sum is noised.
+    - Any sampler but `Poisson`, which would earn no amplification and let one client displace
+      others.
+    - Deadlines, over-selection and other pacing, where one client's speed decides whether another
+      counts. `client_timeout` is fine.
+    - A schedule for the cohort, since the noise and the divisor are fixed for one rate.
+    """
 
     adaptive: AdaptiveClipping | None = None
-    """Makes `clip` only the first round's."""
+    """Moves the clip from round to round, so that `clip` is only the first round's."""
     simulate: SimulatedCohort | None = None
+    """Adds only the noise of a larger deployment, and so gives up the guarantee."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -48,6 +82,7 @@ class CentralDP(ClientLevelMechanism, frozen=True, kw_only=True):
                 raise InvalidInput(f"{name} must be {kind.__name__}(...) or None, not {value!r}.")
 
     def adapt(self, plan: Plan) -> Plan:
+        """Add secret sampling, clipping and noise to a plan. The engine calls this."""
         plan = self._prepare(plan)
         require_plain_sum("CentralDP", plan)
         _require_independent_clients(plan)

@@ -39,13 +39,19 @@ _FREE_VOTE_WEIGHT = 1 / 3
 
 
 class AdaptiveClipping(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Moves the clip towards a quantile of the updates' norms, which it estimates privately."""
+    """Moves `CentralDP`'s clip towards a quantile of the updates' norms (Andrew et al., 2021).
+
+    Each round multiplies the clip by `exp(-rate * (unclipped - quantile))`, where `unclipped` is a
+    private estimate of the share of updates that fitted.
+    """
 
     quantile: float = 0.5
+    """The share of updates that should fit unclipped."""
     rate: float = 0.2
     """A round changes the clip by a factor of at most exp(`rate`)."""
     share: float = 0.05
-    """The part of each round's privacy that the estimate takes."""
+    """The part of each round's privacy that the estimate takes. Epsilon is unchanged, and the noise
+    on the update grows by `1 / sqrt(1 - share)`, which is 2.6% by default."""
 
     def __post_init__(self) -> None:
         number("quantile", self.quantile, above=0, below=1)

@@ -20,16 +20,32 @@ from fedcore.weights.modules import named_tensors
 
 class GaussianMechanism(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     delta: float
+    """The delta of the guarantee, at least 1e-11. Keep it well below one over the number of
+    clients, or for `ExampleDP` of a client's rows."""
     clip: float
-    """The largest L2 norm of an update, or of a row's gradient, over all its tensors."""
+    """The largest L2 norm of an update, or for `ExampleDP` of a row's gradient, over all its
+    tensors. Tied weights count once."""
     epsilon: float | None = None
-    """The budget of the whole run. Alone, it also sets the noise."""
+    """The budget of the whole run. Without `noise_multiplier`, the noise is calibrated so that
+    `rounds` spend it."""
     noise_multiplier: float | None = None
-    """The noise's deviation over `clip`. Alone, epsilon is reported and has no limit."""
+    """The noise's standard deviation, divided by `clip`. Without `epsilon`, the loss is reported
+    and has no limit; with it, the run goes on until the budget ends. 0 only clips, and epsilon is
+    then infinite."""
     client_metrics: bool = False
-    """Lets clients report their losses and example counts, which no noise protects."""
+    """Lets clients report their metrics, progress and example counts, which no noise protects."""
     key: bytes | str | None = None
-    """A secret that makes the run repeatable. Whoever has it can remove the noise."""
+    """A secret, such as `secrets.token_hex(32)`, from which noise and sampling are derived, so that
+    the same run gives the same bytes. Whoever has it can test guesses about the data. It is never
+    logged or sent to a site, so for `LocalDP` and `ExampleDP` it works only in simulation. Use a
+    new key for each run whose model you release, since runs with one key draw the same cohorts.
+
+    The noise also depends on the values that it hides, so two different sums never get the same
+    noise. After a crash, the abandoned round is repeated exactly and at no further cost. Under
+    `CentralDP`, a round whose sum has changed by then is skipped instead, and that it was skipped
+    is outside the guarantee. Under the other two, change neither the data nor the trainer before
+    you resume.
+    """
 
     def __post_init__(self) -> None:
         number("delta", self.delta, at_least=SMALLEST_DELTA, below=1)
@@ -81,10 +97,14 @@ class GaussianMechanism(Struct, frozen=True, kw_only=True, forbid_unknown_fields
 
 
 class ClientLevelMechanism(GaussianMechanism, frozen=True, kw_only=True):
-    """It hides all of a client's data, by clipping its update."""
+    """A mechanism that hides all of a client's data, by clipping its update."""
 
     buffers: Literal["shared", "local"] = "shared"
-    """Whether float buffers are clipped and noised with the parameters, or never sent."""
+    """With "shared", float buffers are clipped and noised with the parameters, and a `running_var`
+    that noise takes below zero is reflected. With "local" they are never sent, and the global model
+    keeps their starting values; use `FedBN` for clients to keep their own. Integer buffers are
+    never updated. Buffers change much more than parameters and use up the clip, so prefer GroupNorm
+    or LayerNorm to BatchNorm."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,4 +1,12 @@
-"""A site's ledger: what it has released under each local mechanism, over all runs."""
+"""A site's privacy ledger: what it has released under each local mechanism, over all runs.
+
+Format 1 is the SQLite file `privacy-ledger.sqlite` in the site's `state_dir`, with the format as
+its `user_version`. The table `accounts(mechanism, account)` has a row for "ExampleDP" and one for
+"LocalDP", once they are used. An account is JSON: `charges` lists a `multiplier`, a `rate` and a
+`count` for each kind of release, and `last` has the same for the last turn.
+
+A charge is on disk before its turn begins. A ledger that cannot be read or written stops the site.
+"""
 
 import sqlite3
 from collections.abc import Iterator
@@ -15,7 +23,7 @@ _FORMAT = 1
 
 
 class Ledger:
-    """One row for each mechanism: its name, and its `Account` in JSON."""
+    """The accounts in a folder's ledger, or in memory if there is no folder."""
 
     def __init__(self, folder: Path | None) -> None:
         self._path = folder and folder / FILE

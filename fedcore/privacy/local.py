@@ -35,9 +35,18 @@ SENSITIVITY = 2.0
 
 
 class LocalDP(ClientLevelMechanism, frozen=True, kw_only=True):
-    """Hides which of any two data sets a client has, even if it takes part in every round."""
+    """Hides all of a client's data, from the server too: each client noises its own update.
+
+    Any change to a client's data is hidden, so the sensitivity is twice the clip. Sampling earns
+    nothing, and every round is charged as if each client took part. Expect far more noise than with
+    `CentralDP`.
+
+    Sites take the noise multiplier from the coordinator. So this resists a server that is curious,
+    and not one that lies, unless the site's policy requires the mechanism or has its own.
+    """
 
     def adapt(self, plan: Plan) -> Plan:
+        """Add clipping and noise at the client to a plan. The engine calls this."""
         plan = self._prepare(plan)
         budget = self._budget(plan, Exposure(sensitivity=SENSITIVITY))  # The server sampled them.
         stage = LocalNoise(

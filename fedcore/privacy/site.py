@@ -1,4 +1,13 @@
-"""Local mechanisms at a real site, which keeps its own accounts and trusts no one else's."""
+"""Local mechanisms at a real site, which keeps its own accounts and trusts no one else's.
+
+This is for transports, such as the HTTP adapter. The site's ledger has one account for each
+mechanism, for all runs together.
+
+With `epsilon` alone, the noise is calibrated as if the run had the whole budget, so the first
+complete run spends it all. To share a budget among runs, give a `noise_multiplier` too. If both the
+site and the run have `ExampleDP`, one DP-SGD runs, with the site's settings unless the run's
+`epsilon` is smaller.
+"""
 
 import math
 import warnings
@@ -42,7 +51,19 @@ class _InForce(Struct, frozen=True, kw_only=True):
 
 
 class SitePrivacy:
-    """The local mechanisms of one run: the site's own, and those of the run that it pays for."""
+    """The local mechanisms of one run at a site: its own, and those of the run that it pays for.
+
+    Run its `setup`, which is the given one with the site's stages added.
+
+    Args:
+        setup: The run as the coordinator describes it, with this site's data.
+        folder: Where the ledger is kept. None keeps it in memory.
+        own: The site's own mechanism.
+        required: The mechanisms that the run must have, each with the most epsilon and its delta.
+
+    Raises:
+        PolicyRefused: The run does not fit.
+    """
 
     def __init__(
         self,
@@ -95,7 +116,7 @@ class SitePrivacy:
         return notes
 
     def spent(self) -> list[dict[str, Any]]:
-        """In plain values, for the steward alone: the rates tell of the site's size."""
+        """Report what each mechanism has spent. Keep it at the site: the rates show its size."""
         accounts = self._ledger.read() if self._in_force else {}
         found = []
         for each in self._in_force:
@@ -117,13 +138,13 @@ class SitePrivacy:
             names = ("clip", "epsilon", "delta", "noise_multiplier", "epochs", "steps")
             run = ExampleDP(**{name: getattr(given, name) for name in names})
             run.check_task(setup.task, setup.model, {})
-            stage = run.at_client(min(max(given.turns, 1), ENDLESS))
+            stage = DPSGD.of(run, min(max(given.turns, 1), ENDLESS))
             limits.append(("privacy", run.epsilon, run.delta))
         if own is not None:
             own.check_task(setup.task, setup.model, {})
             # One DP-SGD serves both. The smaller budget sets the noise, and both are enforced.
             if theirs is None or (run.epsilon or math.inf) >= (own.epsilon or 0):
-                stage = own.at_client(self._rounds(own))
+                stage = DPSGD.of(own, self._rounds(own))
         if "ExampleDP" in self._required and stage.noise_multiplier == 0:
             raise PolicyRefused("require", "the run's ExampleDP adds no noise.")
         place = len(stages) if theirs is None else theirs
@@ -224,7 +245,7 @@ def _announced(broadcast: Broadcast, place: int) -> float:
 
 
 def invited_threshold(message: bytes) -> int | None:
-    """The threshold, if this is an invitation to secure aggregation."""
+    """Give the threshold, if this message is an invitation to secure aggregation."""
     try:
         return int(messages.read(message, messages.Invitation).threshold)
     except InvalidUpdate:

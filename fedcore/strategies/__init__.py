@@ -1,4 +1,21 @@
-"""Federated algorithms, built from stages. Combine them with `|`."""
+"""Federated algorithms, for `Federation(strategy=...)`. Combine them with `|`.
+
+Each takes `server_lr`, which scales the round's change of the parameters. A run resumes only with
+the strategy and the settings that it began with. Below, a client's *delta* is its trained weights
+minus the global ones.
+
+The server optimizers (`FedAvgM`, `FedAdam`, `FedYogi`, `FedAdagrad`, `DiLoCo`) touch parameters
+only. Buffers, such as BatchNorm's statistics, keep their plain mean.
+
+`FedProx`, `Scaffold`, `FedDyn`, `FedNova` and `Ditto` work with your trainer as it is, by hooking
+`torch.optim.Optimizer.step` while it runs. They see only the steps that the trainer's own thread
+takes on the federated parameters. A client that has examples and takes no such step fails, with a
+message that says so.
+
+The robust rules (`Median`, `TrimmedMean`, `Krum`, `MultiKrum`) count each client once, whatever
+examples it claims, and hold the whole cohort's updates in memory. They assume that sound clients
+resemble each other.
+"""
 
 from fedcore.strategies.clock import Synchronous
 from fedcore.strategies.diloco import DiLoCo

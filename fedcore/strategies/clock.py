@@ -59,10 +59,17 @@ class SimulatedClock(Struct, frozen=True):
 
 @identifier("Synchronous")
 class Synchronous(Strategy):
-    """FedAvg on the simulated clock: a round lasts as long as its slowest client.
+    """FedAvg on a simulated clock, to compare with `FedBuff`.
 
-    A turn takes 1 / `speeds[client]`. Without `speeds`, each client's time is drawn once from
-    the seed: its logarithm is normal around 0, with standard deviation `spread`.
+    A round lasts as long as its slowest client, and logs the clock as the "train" metric
+    `simulated_time`. Nothing waits in real time.
+
+    Args:
+        spread: Without `speeds`, each client's time is drawn once from the seed. Its logarithm is
+            normal around 0, with this standard deviation.
+        speeds: Every client's speed, by name, including those that a host will add later. A turn
+            takes `1 / speed`.
+        server_lr: The factor on the step.
     """
 
     def __init__(

@@ -11,7 +11,11 @@ from fedcore.weights import Weights
 
 @identifier("DiLoCo")
 class DiLoCo(Strategy):
-    """The outer optimizer. The inner one, AdamW in the paper, is the trainer's."""
+    """Nesterov's momentum on the server, for many local steps a round (Douillard et al., 2023).
+
+    With `d` the round's mean delta and `v = momentum * v + d`, it steps by `d + momentum * v`. That
+    is the paper's outer optimizer. The inner one, AdamW in the paper, is your trainer's.
+    """
 
     def __init__(self, *, momentum: float = 0.9, server_lr: float = 0.7) -> None:
         momentum = number("momentum", momentum, at_least=0, below=1)

@@ -1,4 +1,4 @@
-"""Ditto (Li et al., 2021): each client also trains a model of its own, near the global one."""
+"""Ditto: a personal model beside the global one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +14,16 @@ from fedcore.work.notices import notice
 
 @identifier("Ditto")
 class Ditto(Strategy):
-    """A client's own model v minimizes its loss plus lam/2 * |v - global|^2, and is the one that
-    it tests. The global model is FedAvg's."""
+    """Gives each client a whole model of its own, near the global one (Li et al., 2021).
+
+    A client trains twice in a turn: the global model as usual, and then its own, with
+    `lam * (own - global)` added to each gradient. `lam=0` is training alone. The own model starts
+    from the global weights at the client's first turn, is never sent, and has its own
+    `Context.state`. No other stage acts on its training, and privacy adds no noise to it.
+
+    Clients test their own models, and `result.client_model(name)` gives one. The central test and
+    `result.model` have the global one.
+    """
 
     def __init__(self, lam: float = 0.1, *, server_lr: float = 1.0) -> None:
         super().__init__(OwnModel(lam=number("lam", lam, at_least=0)), server_lr=server_lr)

@@ -25,13 +25,33 @@ from fedcore.weights import Layout, Weights
 
 @identifier("FedBuff")
 class FedBuff(Strategy):
-    """`cohort` clients train at any time, and each `buffer` updates make a round.
+    """Steps as soon as a few updates are in, however old they are (Nguyen et al., 2022).
 
-    `buffer` defaults to half the cohort, and at most 10. An update that is `s` rounds stale is
-    scaled by (1 + s) ** -`discount`, and a turn is called off once it would be more than
-    `max_staleness` rounds stale. `spread` and `speeds` are as in `Synchronous`.
+    `cohort` clients are training at any time, and a round is the next `buffer` updates to arrive.
+    The run keeps the weights that unfinished turns began from: at most one copy for each client at
+    work, and at most `max_staleness`. Buffers are not discounted, and become the mean of the values
+    that the clients sent.
 
-    With `real_time`, clients take the time that they take, and updates count as they arrive.
+    The turn of a client that a host has removed is dropped.
+
+    By default time is simulated, on any executor, so a run is reproducible and resumes exactly.
+    Each round logs `simulated_time` and the mean `staleness` as "train" metrics.
+
+    With `real_time=True`, turns go on across rounds. A client that has answered starts again after
+    the next commit, so a slow one holds no one up while `buffer` others keep pace. Only clients
+    that are not training are tested, and a crash costs the turns under way. The result depends on
+    timing, but `Federation.replay` gives the same bytes again.
+
+    Args:
+        buffer: The updates in a round, at most one from each client. The default is half the
+            cohort, and at most 10.
+        max_staleness: A turn that would be more rounds stale is called off, and another client
+            takes its place. In real time, its update is left out when it comes.
+        discount: An update that is `s` rounds stale is scaled by `(1 + s) ** -discount`.
+        spread: For the simulated clock, as in `Synchronous`.
+        speeds: For the simulated clock, as in `Synchronous`.
+        server_lr: The factor on the step.
+        real_time: Count updates as they really arrive.
     """
 
     def __init__(

@@ -1,8 +1,4 @@
-"""FedNova (Wang et al., 2020): a client that takes more steps does not count for more.
-
-A client's delta is a weighted sum of its gradients, and its work is the sum of those weights.
-It sends its delta divided by its work; the server multiplies the mean by the mean work.
-"""
+"""FedNova: normalized averaging."""
 
 from contextlib import AbstractContextManager
 
@@ -22,7 +18,13 @@ _WORK = "fednova/work"
 
 @identifier("FedNova")
 class FedNova(Strategy):
-    """Normalized averaging. It equals FedAvg when all clients take the same steps."""
+    """Keeps a client that takes more steps from counting for more (Wang et al., 2020).
+
+    A client's delta is a weighted sum of its gradients, and its *work* is the sum of those weights.
+    That is measured from its steps, rates and momentum, and leaves out FedProx's term. The client
+    sends its delta divided by its work, and the server multiplies the mean by the mean work. When
+    all clients do the same work, this equals FedAvg.
+    """
 
     def __init__(self, *, server_lr: float = 1.0) -> None:
         super().__init__(NormalizedSteps(), server_lr=server_lr)

@@ -1,4 +1,4 @@
-"""FedProx (Li et al., 2020): each client minimizes its loss plus mu/2 * |w - global|^2."""
+"""FedProx: a penalty that keeps clients near the global weights."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,7 +15,13 @@ from fedcore.strategies.strategy import Strategy
 
 @identifier("FedProx")
 class FedProx(Strategy):
-    """Pulls each client towards the global weights, with strength `mu`."""
+    """Pulls each client towards the global weights, with strength `mu` (Li et al., 2020).
+
+    A client minimizes its loss plus `mu / 2 * |w - global|**2`. So `mu * (w - global)` is added to
+    each gradient just before the optimizer's step, which is after any clipping. With a closure, as
+    for L-BFGS, the penalty is also added to the closure's loss. It skips a parameter without a
+    gradient, and the rows that a sparse gradient leaves out.
+    """
 
     def __init__(self, mu: float, *, server_lr: float = 1.0) -> None:
         super().__init__(Proximal(mu=number("mu", mu, at_least=0)), server_lr=server_lr)

@@ -65,7 +65,11 @@ class AdaptiveServerOptimizer(Stage, frozen=True, kw_only=True):
 
 @identifier("FedAvgM")
 class FedAvgM(Strategy):
-    """FedAvg with momentum on the server (Hsu et al., 2019)."""
+    """FedAvg with momentum on the server (Hsu et al., 2019).
+
+    With `d` the round's mean delta, it steps by `v = momentum * v + d`. The default suits short
+    runs; for long ones, try `momentum=0.9` and tune `server_lr`.
+    """
 
     def __init__(self, *, momentum: float = 0.5, server_lr: float = 1.0) -> None:
         momentum = number("momentum", momentum, at_least=0, below=1)
@@ -84,21 +88,40 @@ class _DecayingMoments(Strategy):
 
 @identifier("FedAdam")
 class FedAdam(_DecayingMoments):
-    """Adam on the server. The smaller `tau`, the more each coordinate has a rate of its own."""
+    """Adam on the server, which gives each coordinate its own rate (Reddi et al., 2021).
+
+    This is the paper's Algorithm 2. With `d` the round's mean delta, it steps by
+    `m / (sqrt(v) + tau)`, where
+
+    ```text
+    m = beta1 * m + (1 - beta1) * d
+    v = beta2 * v + (1 - beta2) * d**2
+    ```
+
+    There is no bias correction, and `v` starts at `tau**2`. The smaller `tau`, the more the rates
+    differ. The defaults suit short runs without tuning. For long ones, try `beta1=0.9` and
+    `tau=0.001`, and tune `server_lr`.
+    """
 
     _rule = "adam"
 
 
 @identifier("FedYogi")
 class FedYogi(_DecayingMoments):
-    """Like `FedAdam`, but a coordinate's rate recovers more slowly after large deltas."""
+    """Yogi on the server: `FedAdam`, but a rate recovers more slowly after large deltas.
+
+    The only difference is `v = v + (1 - beta2) * d**2 * sign(d**2 - v)`.
+    """
 
     _rule = "yogi"
 
 
 @identifier("FedAdagrad")
 class FedAdagrad(Strategy):
-    """Adagrad on the server: each coordinate's rate only ever falls."""
+    """Adagrad on the server: `FedAdam`, but each coordinate's rate only ever falls.
+
+    The only difference is `v = v + d**2`.
+    """
 
     def __init__(self, *, server_lr: float = 0.2, beta1: float = 0.0, tau: float = 0.05) -> None:
         stage = AdaptiveServerOptimizer(rule="adagrad", beta1=beta1, beta2=0.0, tau=tau)

@@ -16,7 +16,17 @@ from fedcore.weights.torch_private import BATCH_NORMS
 
 @identifier("KeepLocal")
 class KeepLocal(Strategy):
-    """Keeps these layers or tensors local. A name may hold wildcards, as in "blocks.*.norm"."""
+    """Gives each client its own copy of some layers, which it trains and never sends.
+
+    The copies are saved with the clients' states. Test such a model on the clients, with
+    `ClientData(test=...)`, and get one with `result.client_model(name)`. The central test and
+    `result.model` have only the starting values of the local layers.
+
+    Args:
+        layers: Names of layers or tensors, which may hold wildcards: `["head", "blocks.*.norm"]`.
+            Tied tensors must be named together.
+        server_lr: The factor on the step.
+    """
 
     def __init__(self, layers: str | Iterable[str], *, server_lr: float = 1.0) -> None:
         names = tuple(layers) if isinstance(layers, Iterable) else ()
@@ -28,7 +38,7 @@ class KeepLocal(Strategy):
 
 @identifier("FedBN")
 class FedBN(Strategy):
-    """Keeps the BatchNorm layers local (Li et al., 2021), for clients whose inputs differ."""
+    """`KeepLocal` for every BatchNorm layer, for clients whose inputs differ (Li et al., 2021)."""
 
     def __init__(self, *, server_lr: float = 1.0) -> None:
         super().__init__(BatchNorms(), server_lr=server_lr)
@@ -36,7 +46,10 @@ class FedBN(Strategy):
 
 @identifier("FedPer")
 class FedPer(Strategy):
-    """Keeps the model's last `layers` trainable layers local (Arivazhagan et al., 2019)."""
+    """`KeepLocal` for the model's last `layers` trainable layers (Arivazhagan et al., 2019).
+
+    Layers count in the order in which the model defines them.
+    """
 
     def __init__(self, layers: int = 1, *, server_lr: float = 1.0) -> None:
         stage = LastLayers(count=whole_number("layers", layers, at_least=1))

@@ -1,5 +1,4 @@
-"""q-FedAvg (Li et al., 2020). With F a client's loss and d its delta, the server steps by
-sum(F^q * d) / sum(F^q + q * F^(q-1) * |d|^2 / lr)."""
+"""q-FedAvg: more weight for the clients whose loss is high."""
 
 import torch
 from msgspec import structs
@@ -18,7 +17,25 @@ _SUMS = "qfedavg/sums"
 
 @identifier("QFedAvg")
 class QFedAvg(Strategy):
-    """Favours clients whose loss is high, the more the larger `q`. `lr` is the clients' own."""
+    """Favours the clients that the model serves worst (Algorithm 2 of Li et al., 2020).
+
+    With `F` a client's loss and `d` its delta, the server steps by
+
+    ```text
+    sum(F**q * d) / sum(F**q + q * F**(q - 1) * |d|**2 / lr)
+    ```
+
+    The steps shrink quickly as `q` or the number of local steps grows, so raise `server_lr` with
+    them. It works with no privacy mechanism and no robust rule.
+
+    Args:
+        q: How strongly to favour them. Clients count equally, so 0 is the unweighted mean.
+        lr: The clients' learning rate.
+        loss: "trainer" takes the loss that the trainer returns. "tester" takes that of the round's
+            starting weights, as the paper does, with one more pass of the tester over the training
+            data. The loss must not be negative.
+        server_lr: The factor on the step.
+    """
 
     def __init__(self, q: float, lr: float, *, loss: str = "trainer", server_lr: float = 1) -> None:
         if loss not in ("trainer", "tester"):

@@ -25,7 +25,7 @@ _BLOCK = 1 << 20
 
 @identifier("Median")
 class Median(Strategy):
-    """The median of each coordinate (Yin et al., 2018)."""
+    """The median of each coordinate, which a minority cannot steer (Yin et al., 2018)."""
 
     def __init__(self, *, server_lr: float = 1.0) -> None:
         super().__init__(aggregator=TrimmedMeanAggregator(0.5), server_lr=server_lr)
@@ -33,9 +33,10 @@ class Median(Strategy):
 
 @identifier("TrimmedMean")
 class TrimmedMean(Strategy):
-    """Each coordinate's mean without its highest and its lowest `fraction` (Yin et al., 2018).
+    """Each coordinate's mean without its highest and its lowest values (Yin et al., 2018).
 
-    Of three or more updates, at least one is cut from each end.
+    It cuts `fraction` of the updates from each end, rounded down, but at least one if there are
+    three or more.
     """
 
     def __init__(self, fraction: float = 0.2, *, server_lr: float = 1.0) -> None:
@@ -45,10 +46,17 @@ class TrimmedMean(Strategy):
 
 @identifier("MultiKrum")
 class MultiKrum(Strategy):
-    """The mean of the `keep` updates that lie closest to their neighbours (Blanchard et al., 2017).
+    """The mean of the updates that lie closest to their neighbours (Blanchard et al., 2017).
 
-    `faulty` is how many clients of a round may be faulty; by default, as many as the paper's
-    guarantee covers, and at least one. `keep` defaults to all the others.
+    Each of a round's `n` updates is scored by its squared distances to its `n - faulty - 2` nearest
+    others, and at least `faulty` of them. It needs three clients, and more than twice `faulty`: a
+    smaller federation is refused, and a smaller round keeps the old model.
+
+    Args:
+        faulty: How many clients of a round may be faulty. The default is `(n - 3) // 2`, the most
+            that the paper's guarantee covers, and at least 1.
+        keep: How many of the best updates to average. The default is `n - faulty`.
+        server_lr: The factor on the step.
     """
 
     def __init__(
@@ -63,7 +71,10 @@ class MultiKrum(Strategy):
 
 @identifier("Krum")
 class Krum(MultiKrum):
-    """The one update that lies closest to its neighbours."""
+    """The one update that lies closest to its neighbours: `MultiKrum` with `keep=1`.
+
+    Where the clients' data differ much, it learns from the most typical ones alone.
+    """
 
     def __init__(self, faulty: int | None = None, *, server_lr: float = 1.0) -> None:
         super().__init__(faulty, keep=1, server_lr=server_lr)

@@ -1,9 +1,8 @@
-"""SCAFFOLD (Karimireddy et al., 2020), with the paper's option II for the control variates.
+"""SCAFFOLD, with the paper's option II for the control variates.
 
-A client's control c_i estimates its own gradient, the server's c is their mean, and the client
-adds c - c_i to every gradient. Option II's c_i - c + (x - y) / (K * lr) is, under plain SGD, the
-mean of the client's gradients. That mean is taken directly here, so that it stays a gradient
-under momentum or Adam, where the distance moved is many times larger.
+Option II's c_i - c + (x - y) / (K * lr) is, under plain SGD, the mean of the client's gradients.
+That mean is taken directly here, so that it stays a gradient under momentum or Adam, where the
+distance moved is many times larger.
 
 When the clients change, c is no longer the mean of theirs, and a control that has left with its
 site cannot be subtracted. So all controls then begin again from zero, as a new generation.
@@ -29,7 +28,17 @@ _CLIENTS, _GENERATION, _RENEWED = ":clients", ":generation", "renewed/"
 
 @identifier("Scaffold")
 class Scaffold(Strategy):
-    """Cancels the drift of clients whose data differ, for twice the traffic."""
+    """Cancels the drift of clients whose data differ (Karimireddy et al., 2020).
+
+    It adds `c - c_i` to each gradient. A client's `c_i` is the mean of its last turn's gradients.
+    That is the paper's option II under plain SGD, and stays sound under momentum, Adam or a
+    schedule. As in the paper, `c` is the plain mean over all clients, so it aims at the unweighted
+    mean of their losses.
+
+    It suits clients that take part often. Traffic doubles, and each client keeps a state as large
+    as the model; all states begin anew when the clients change. Sparse gradients become dense, so
+    `SparseAdam` is refused.
+    """
 
     def __init__(self, *, server_lr: float = 1.0) -> None:
         super().__init__(ControlVariates(), server_lr=server_lr)

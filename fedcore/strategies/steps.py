@@ -1,4 +1,4 @@
-"""For a stage's `training`: changing the gradients of a trainer that knows nothing of it."""
+"""Changing the gradients of any trainer, from a stage's `training` hook."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,8 +19,16 @@ Term = Callable[[str, Tensor], Tensor]
 
 @contextmanager
 def adding_to_gradients(algorithm: str, visit: ClientContext, term: Term) -> Iterator[None]:
-    """Before each step of any torch optimizer, add `term(name, value)` to the gradient of each
-    parameter that travels. A trainer that takes no such step fails, in the name of `algorithm`."""
+    """Add a term to the gradients before each step of any torch optimizer.
+
+    Return it from `Stage.training`. It allows for closures and gradient scalers. Sparse gradients
+    become dense, so `SparseAdam` is refused. For other changes, subclass `OptimizerStepHook`.
+
+    Args:
+        algorithm: The name to give in errors, as when a trainer takes no optimizer step.
+        visit: The hook's argument.
+        term: `term(name, value)` gives what to add for each parameter that travels.
+    """
     hook = _AddedTerm(algorithm, visit, term)
     with hook.installed():
         yield

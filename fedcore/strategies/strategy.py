@@ -1,13 +1,11 @@
-"""A strategy is a few stages, and perhaps an aggregator and a pacing. `a | b` combines two."""
+"""The class of all strategies, and plain federated averaging."""
 
 from typing import TypeVar
-
-from msgspec import structs
 
 from fedcore.errors import InvalidInput, UnsoundMix
 from fedcore.formats import identifier
 from fedcore.ports.plan import Aggregator, ArrivalScheduler, CohortScheduler
-from fedcore.ports.stage import Capability, ReceiveContext, Stage, Update, capabilities_of
+from fedcore.ports.stage import Capability, Stage, capabilities_of
 from fedcore.settings.checks import number
 
 P = TypeVar("P")
@@ -15,7 +13,24 @@ P = TypeVar("P")
 
 @identifier("Strategy")
 class Strategy:
-    """Stages run in the order given. `server_lr` scales each round's change of the parameters."""
+    """A federated algorithm, made of stages. All built-in strategies are subclasses.
+
+    `a | b` has the stages of both, in that order, and the product of their server rates. One side
+    may be a single stage. It raises `UnsoundMix` for two aggregators, for two pacings, and for an
+    aggregator with a stage whose extras it could not protect (`Scaffold`, `FedNova`, `QFedAvg`).
+
+    ```python
+    from fedcore.strategies import EMA, FedAdam, FedProx
+
+    strategy = FedProx(0.01) | FedAdam() | EMA()
+    ```
+
+    Args:
+        *stages: Instances of [`Stage`][fedcore.ports.stage.Stage], which run in this order.
+        aggregator: A rule that replaces the weighted mean, such as a median.
+        pacing: What decides whose updates make up a round, as in `FedBuff`.
+        server_lr: The factor on each round's change of the parameters.
+    """
 
     def __init__(
         self,
@@ -57,6 +72,9 @@ class Strategy:
             server_lr=self.server_lr * other.server_lr,
         )
 
+    def __ror__(self, other: Stage) -> "Strategy":
+        return Strategy(other) | self if isinstance(other, Stage) else NotImplemented
+
     def __repr__(self) -> str:
         parts = [repr(part) for part in (*self.stages, self.aggregator, self.pacing) if part]
         return f"{type(self).__name__}({', '.join([*parts, f'server_lr={self.server_lr}'])})"
@@ -64,19 +82,13 @@ class Strategy:
 
 @identifier("FedAvg")
 class FedAvg(Strategy):
-    """The mean of the clients' weights, by their examples (McMahan et al., 2017)."""
+    """The mean of the clients' weights, weighted by their examples (McMahan et al., 2017).
+
+    This is the default strategy.
+    """
 
     def __init__(self, *, server_lr: float = 1.0) -> None:
         super().__init__(server_lr=server_lr)
-
-
-class EqualWeights(Stage, frozen=True, kw_only=True):
-    """A base for the stages of algorithms in which every client counts the same."""
-
-    capabilities = Capability.RECEIVES
-
-    def receive(self, update: Update, receipt: ReceiveContext) -> Update:
-        return structs.replace(update, weight=min(update.examples, 1))
 
 
 def _either(role: str, first: P | None, second: P | None) -> P | None:

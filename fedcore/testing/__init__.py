@@ -1,6 +1,7 @@
-"""Conformance suites, one for each port. Call one from your own tests, with your own part.
+"""Conformance suites for the ports. Call one from your own tests, with your own part.
 
-Each returns nothing, or raises `Nonconformance` with the promise that was broken.
+A suite needs no test framework. It returns nothing, or raises `Nonconformance` with the promise
+that was broken. Every built-in part passes its suite.
 """
 
 from fedcore.testing.assertions import Nonconformance

@@ -12,7 +12,7 @@ from fedcore.weights import weights_sha256
 
 
 class Nonconformance(FedcoreError, AssertionError):
-    """A part breaks a promise of its port."""
+    """A part breaks a promise of its port. It is an `AssertionError`, so tests report a failure."""
 
 
 def without_warnings() -> AbstractContextManager[object]:

@@ -56,11 +56,17 @@ def check_executor(
     platform: Platform | None = None,
     patience: float = 300.0,
 ) -> None:
-    """Drive two sessions of an executor that simulates clients.
+    """Check that an executor's results equal those of a local run, bit for bit.
 
-    Pass `isolates=False` if it cannot survive a client that ends its process or hangs. For one
-    that spans ranks, call this on every rank, with the `platform` that knows them. No step may
-    take longer than `patience` seconds.
+    It also checks progress, abandoning and waking, and clients that raise, crash or hang. The suite
+    supplies the clients' data, so it does not fit an executor whose clients are real sites.
+
+    Args:
+        executor: The executor, of which two sessions are opened.
+        isolates: False leaves out the clients that end their process or hang.
+        platform: For an executor that spans ranks, the platform that knows them. Call the suite on
+            every rank.
+        patience: The most seconds that any step may take.
     """
     rank, addresses = platform.get_distributed_addresses() if platform else (0, None)
     clients = sample.clients(*sample.HONEST, *_FAULTY)

@@ -17,7 +17,11 @@ _NAMES = ("conformance-first", "conformance-second")
 
 
 def check_platform(platform: Platform) -> None:
-    """Call each method as a run does. The platform sees a made-up round and makes two folders."""
+    """Check a platform, by calling each method as a run does.
+
+    Its rank and addresses must agree, its folders must last, and its context must be plain JSON.
+    The platform sees a made-up round and makes two folders.
+    """
     require(isinstance(platform, Platform), "A platform needs all five methods of Platform.")
     _check_addresses(platform)
     _check_folders(platform)

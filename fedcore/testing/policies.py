@@ -35,7 +35,11 @@ _HISTORIES: dict[str, Sequence[float | None]] = {
 def check_checkpointing(
     policy: Checkpointing, *, metrics: Iterable[str] = ("loss", "accuracy")
 ) -> None:
-    """Run the policy over several histories, in which each split has each of `metrics`."""
+    """Check a checkpointing policy on histories with gaps, ties and NaN.
+
+    It may delete only rounds that are kept, and must give the same answer when it is asked again
+    after a crash. In each history, every split has each of `metrics`.
+    """
     names, unused = list(metrics), copy.deepcopy(policy)
     for story, values in _HISTORIES.items():
         store = ScriptedStore()
@@ -73,7 +77,11 @@ def _check_retention(
 
 
 def check_sampler(sampler: Sampler, *, clients: Iterable[ClientId] | None = None) -> None:
-    """Draw cohorts of several sizes. Pass `clients` if the sampler works only for certain names."""
+    """Check a sampler, by drawing cohorts of several sizes.
+
+    It must return known clients, each once, use no global generator and keep no hidden state. Pass
+    `clients` if the sampler works only for certain names.
+    """
     unused = copy.deepcopy(sampler)
     populations = [range(40), [f"site {n}" for n in range(7)], ["only"]]
     for roster in map(Roster, populations if clients is None else [list(clients)]):

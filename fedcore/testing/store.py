@@ -56,7 +56,10 @@ def _score(model: nn.Module, data: Dataset[Any], context: Context) -> TestResult
 
 
 def check_event_store(open_store: Callable[[Path], EventStore]) -> None:
-    """Write a run that crashed and was resumed. `open_store` gets its folder, and must read it."""
+    """Check every query of an event store, on a run that crashed and was resumed.
+
+    The suite writes the run. `open_store` gets its folder, and must return your store for it.
+    """
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         with without_warnings():
             heard, weights = _write_run(Path(folder))

@@ -31,9 +31,14 @@ _OF_THE_FAULTY = ("client-failed", "update-rejected", "client-never-counted", "r
 
 
 def check_strategy(strategy: StrategyLike | Stage, **settings: Any) -> None:
-    """Federate a small model with a strategy or one stage. `settings` go to `Federation`.
+    """Check a strategy or one stage, by federating a small model with it.
 
-    To check a stage in another place, pass it there: `check_strategy(FedAvg(), compression=...)`.
+    It must give the same bytes on a second run, with its stages copied as for a worker, and after a
+    resume. It must leave the global weights unchanged, and survive a client that raises and one
+    that trains to NaN.
+
+    `settings` go to `Federation`. To check a stage in another place, pass it there, as in
+    `check_strategy(FedAvg(), compression=stage)`.
     """
     settings["strategy"] = FedAvg() | strategy if isinstance(strategy, Stage) else strategy
     unused = copy.deepcopy(settings)

@@ -1,4 +1,4 @@
-"""Format 1 written out from docs/codec.md in plain Python: an oracle, and a forger of lies."""
+"""Format 1 written out from the docstring of `fedcore.codec`: an oracle, and a forger of lies."""
 
 import math
 import struct

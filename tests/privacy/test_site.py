@@ -20,6 +20,7 @@ from fedcore.ports.executor import ProtocolConfig, WorkerConfig
 from fedcore.ports.jobs import Assignment, Broadcast
 from fedcore.ports.plan import Plan
 from fedcore.privacy import LocalDP
+from fedcore.privacy.example.mechanism import DPSGD
 from fedcore.privacy.ledger import FILE
 from fedcore.privacy.site import BudgetSpent, SitePrivacy
 from fedcore.training import LocalSGD
@@ -81,7 +82,7 @@ def test_a_runs_own_exampledp_is_paid_at_the_site_and_tells_nothing_of_its_size(
 
 
 def test_a_coordinator_cannot_name_the_noise_or_loosen_the_sites_budget(tmp_path):
-    loose = dp(noise_multiplier=0).at_client(1)
+    loose = DPSGD.of(dp(noise_multiplier=0), 1)
     site = SitePrivacy(offered(stages=(loose,), rounds=1), tmp_path, own=dp(epsilon=1))
     notes = site.charge({0: b"no noise"}, START)
     assert not torch.allclose(turn(site.setup, notes), turn(site.setup, notes), atol=0.05)
@@ -90,7 +91,7 @@ def test_a_coordinator_cannot_name_the_noise_or_loosen_the_sites_budget(tmp_path
         site.charge({}, START)
     with pytest.raises(PolicyRefused, match="adds no noise"):
         SitePrivacy(offered(stages=(loose,)), tmp_path, required={"ExampleDP": (None, None)})
-    loose = dp(epsilon=1e9, noise_multiplier=0.5).at_client(1)
+    loose = DPSGD.of(dp(epsilon=1e9, noise_multiplier=0.5), 1)
     with pytest.warns(FedcoreWarning, match="no state_dir"):
         SitePrivacy(offered(stages=(loose,)), None)
     fixed = SitePrivacy(offered(stages=(loose,)), None, own=dp(noise_multiplier=7))

@@ -40,11 +40,55 @@ from fedcore.work.seeding import seed_secretly
 
 
 class ExampleDP(GaussianMechanism, frozen=True, kw_only=True):
-    """Hides each row of a client's data. `clip` bounds a row's gradient, and each client has the
-    whole budget for its own rows."""
+    """Hides each row of a client's data, from the server too, by DP-SGD (Abadi et al., 2016).
+
+    Each step draws its batch by secret coins, clips every row's gradient to `clip`, adds noise to
+    their sum and divides it by the batch size. As in Opacus, a pass has as many batches as a plain
+    loader's, and each row is in each batch with a chance of one over that number. Clients report no
+    loss, count or test result, and so count equally; test on `test_data`.
+
+    **The budget.** Each client has the whole budget for its own rows, and noise that is calibrated
+    to its own size. With a `cohort`, that allows for two standard deviations more than a client's
+    expected number of turns. A turn is charged before it runs, so it stays charged if it fails, is
+    rejected or is lost in a crash. A client that cannot pay for another turn retires with a
+    warning, and the run goes on until too few are left for its quorum. `FedBuff(real_time=True)` is
+    refused, because a round's clients must be known to be charged.
+
+    In a simulation, `PrivacySpent.epsilon` is the largest of the clients', and
+    `details["accounts"]` has each client's noise, rate and steps. Every round logs all accounts,
+    which suits up to some thousands of clients. A real site pays from its own ledger and sets the
+    noise itself. The coordinator hears neither its rate nor its steps, and logs no `PrivacySpent`.
+
+    **Your own loop.** The trainer gets a `DataLoader` of secret batches in place of its data, and
+    each `backward()` leaves the private gradient in place of the true one. So any torch optimizer,
+    schedule or further clipping works unchanged. The rows' gradients come from Opacus's formulas,
+    and take as much memory as one model for each row of a batch.
+
+    `cross_entropy` and `nll_loss` become a mean of each row's own loss: class weights count
+    relative to their own mean, and each row is averaged over its own targets. A penalty on the
+    weights inside the loss is dropped with a warning, so give it as `weight_decay`.
+
+    What would get around the noise is refused:
+
+    - BatchNorm, unless it is frozen and in eval mode, and torch's recurrent and attention layers.
+      `opacus.validators.ModuleValidator.fix(model)` replaces them.
+    - A layer whose input does not have the rows on its first axis. Expand shared inputs, such as
+      positions, to the batch.
+    - Streams, ready batches and weighted samplers. Give a `Dataset` or a plain `DataLoader`.
+    - A loader of the trainer's own, other than one `backward()` for each batch, or stopping early.
+    - Weights or buffers that change outside an optimizer's step, as in scikit-learn.
+    - A loss that is a sum. Use the mean.
+    - A `GradScaler`, and `LocalSGD` with `class_weights="balanced"`, `drop_last` or fp16. Use fixed
+      class weights, and bf16.
+
+    The trainer is trusted in what cannot be seen from outside. **A row's loss must depend on that
+    row alone**, which rules out contrastive losses, statistics of the batch, and padding that
+    changes the outputs. The learning rate must not follow the loss.
+    """
 
     epochs: int | None = None
-    """For a loop of your own: how many passes over its loader a turn makes. The default is 1."""
+    """For a loop of your own: how many passes over its loader a turn makes. The default is 1.
+    `LocalSGD` knows its own."""
     steps: int | None = None
     """In place of `epochs`: how many steps a turn takes. A pass then has that many batches."""
 
@@ -57,13 +101,14 @@ class ExampleDP(GaussianMechanism, frozen=True, kw_only=True):
             raise InvalidInput("Give ExampleDP epochs or steps, not both.")
 
     def adapt(self, plan: Plan) -> Plan:
+        """Add DP-SGD and its accounts to a plan. The engine calls this."""
         plan = self._prepare(plan)
         require("ExampleDP", "opacus")
         # A client is seldom drawn more than two deviations above the mean.
         share = min((plan.cohort or plan.population) / plan.population, 1)
         turns = plan.rounds * share + 2 * math.sqrt(plan.rounds * share * (1 - share))
         stage = AccountedDPSGD(
-            **structs.asdict(self.at_client(min(math.ceil(turns), plan.rounds))),
+            **structs.asdict(DPSGD.of(self, min(math.ceil(turns), plan.rounds))),
             population=plan.population,
             quorum=plan.quorum,
         )
@@ -72,6 +117,7 @@ class ExampleDP(GaussianMechanism, frozen=True, kw_only=True):
         )
 
     def check_task(self, task: Task, model: nn.Module, config: Mapping[str, Any]) -> None:
+        """Refuse a task or a model that DP-SGD cannot train. The engine calls this."""
         if not isinstance(given := as_given(model), nn.Module):
             raise refuse(
                 "ExampleDP", given, "it needs torch's gradients. Use a torch model, or LocalDP"
@@ -84,19 +130,6 @@ class ExampleDP(GaussianMechanism, frozen=True, kw_only=True):
                     f"{type(task).__name__} knows its own epochs and steps. Set them there, and "
                     "not in ExampleDP."
                 )
-
-    def at_client(self, turns: int) -> "DPSGD":
-        epsilon, multiplier = self.epsilon, self.noise_multiplier
-        return DPSGD(
-            clip=float(self.clip),
-            epsilon=None if epsilon is None else float(epsilon),
-            delta=float(self.delta),
-            noise_multiplier=None if multiplier is None else float(multiplier),
-            turns=turns,
-            epochs=self.epochs,
-            steps=self.steps,
-            deriver=None if self.key is None else KeyDeriver(self.key),
-        )
 
 
 class PaidTurn(Struct, frozen=True):
@@ -123,6 +156,20 @@ class DPSGD(InteractiveStage, frozen=True, kw_only=True):
     steps: int | None = None
     deriver: KeyDeriver | None = None
     """No plain value, so it can reach the workers of a simulation but never a real site."""
+
+    @staticmethod
+    def of(given: ExampleDP, turns: int) -> "DPSGD":
+        epsilon, multiplier = given.epsilon, given.noise_multiplier
+        return DPSGD(
+            clip=float(given.clip),
+            epsilon=None if epsilon is None else float(epsilon),
+            delta=float(given.delta),
+            noise_multiplier=None if multiplier is None else float(multiplier),
+            turns=turns,
+            epochs=given.epochs,
+            steps=given.steps,
+            deriver=None if given.key is None else KeyDeriver(given.key),
+        )
 
     def settings(self) -> dict[str, Any]:
         """Without the turns: a run may be extended."""

@@ -34,18 +34,57 @@ _MOST_NEIGHBOURS = 1000
 
 
 class SecureAggregation(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The server learns the sum of a round's updates, and no single one."""
+    """Lets the server learn the sum of a round's updates, and no single one.
+
+    Clients add masks that cancel in the sum, and share the keys to them so that the round survives
+    dropouts. It works the same in simulation and over HTTP, where every site needs the `privacy`
+    extra. If fewer than `threshold` clients of a group remain in any phase, or dropouts split the
+    circle of clients, the round keeps the old model, and `RoundCompleted.skipped` says why.
+
+    Values travel as 64-bit fixed point, so an upload is 8 bytes a parameter. The point is placed so
+    that the sum cannot overflow even if every client is at both `max_value` and `max_examples`.
+    With the defaults, 29 bits follow it for 16 clients and 23 for 1,000; settings that leave fewer
+    than 16 are refused. Rounding is towards zero, after weighting by examples. Most of the time
+    goes into masks, and grows with parameters times cohort times group.
+
+    - An update beyond a limit is never saturated. Its client withholds it, and `UpdateRejected`
+      names the tensor and the limit. A client with no examples is rejected too, since it would hide
+      no one.
+    - Integer buffers are not updated, because their maximum is not a sum.
+    - Other stages' extras, such as SCAFFOLD's control variates, are masked with the update. Their
+      floats may reach `max_value * max_examples`, and their integers are summed exactly.
+    - Robust rules, `FedBuff`, `FedDyn`, `QFedAvg` and `compression=` need single updates, and raise
+      `UnsoundMix`.
+    """
 
     threshold: int | float | None = None
-    """How many of a group must stay to the end: a count, a fraction, or by default a majority."""
+    """How many of a group must stay to the end of the round: a count of at least 2, or a float for
+    a fraction of the group. The default is a majority."""
     neighbours: int | None = None
-    """An even number of others with whom each client forms a group. None is the whole cohort."""
+    """An even number of others with whom each client forms a group, so that its work stops growing
+    with the cohort. The default is everyone. Set this, or `dropout`, above about 100 clients a
+    round.
+
+    Small groups abort more rounds: with 8 neighbours among 1,000 clients, of whom 10% drop out,
+    about 3 in 10. They are also easier to fill with clients that collude, so give more neighbours,
+    or a count as `threshold`, if you expect those.
+    """
     max_value: float = 1000.0
     """The largest change of any one weight in a client's update."""
     max_examples: int = 1_000_000
     """The most examples that one client may have."""
     dropout: float | None = None
-    """The share of clients that may leave in a round. It sets `neighbours`, or checks it."""
+    """The share of clients that may leave in a round. It sets `neighbours` to the fewest with which
+    at most 1 round in 1,000 is aborted, if clients drop out independently. If no number will do, or
+    the `neighbours` that you give are too few, the federation is refused. With the default
+    threshold, it takes:
+
+    | Cohort | 5% drop out | 10% | 20% | 30% |
+    | --- | --- | --- | --- | --- |
+    | 100 | 10 | 16 | 36 | 88 |
+    | 1,000 | 12 | 20 | 46 | 112 |
+    | 10,000 | 14 | 24 | 56 | 138 |
+    """
 
     def __post_init__(self) -> None:
         if isinstance(self.threshold, Integral):
@@ -63,6 +102,7 @@ class SecureAggregation(Struct, frozen=True, kw_only=True, forbid_unknown_fields
         whole_number("max_examples", self.max_examples, at_least=1)
 
     def adapt(self, plan: Plan) -> Plan:
+        """Add masking to a plan. The engine calls this."""
         name = "SecureAggregation"
         require(name, "cryptography")
         if plan.masking:

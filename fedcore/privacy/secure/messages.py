@@ -1,12 +1,14 @@
-"""What the server and a client say to each other in one round, in order.
+"""Secure aggregation's messages, format 1, in the order of a round.
 
-    Invitation  ->  PublicKeys      the client makes its keys for this round
-    Peers       ->  Envelopes       it shares its secrets among its neighbours, encrypted
-    Delivery    ->  masked words    it gets its neighbours' envelopes, and trains
-    Survivors   ->  Shares          it helps to remove the masks from the sum
+```text
+Invitation  ->  PublicKeys      the client makes its keys for this round
+Peers       ->  Envelopes       it shares its secrets among its neighbours, encrypted
+Delivery    ->  masked words    it gets its neighbours' envelopes, and trains
+Survivors   ->  Shares          it helps to remove the masks from the sum
+```
 
-Clients are known as parties, numbered from 1 in each round.
-A message is a format byte and MessagePack.
+Clients are known as parties, numbered from 1 in each round. A message is a format byte and then a
+MessagePack list of its tag and its fields. `fixedpoint` lays out the words.
 """
 
 from typing import Annotated, Any
