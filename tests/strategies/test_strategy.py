@@ -1,4 +1,7 @@
+import inspect
 import math
+import re
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -117,6 +120,26 @@ def test_a_users_stage_joins_in():
             return {name: change.sign() for name, change in delta.items()}
 
     assert final(Median() | Signs(), [Bowl(-3), Bowl(-2), Bowl(90)]) == [-1]
+    assert final(Signs() | FedAvgM(momentum=0.5), [Bowl(90)], rounds=2) == [1 + 1.5]
+
+
+def test_the_guide_lists_every_hook_in_the_order_in_which_it_runs():
+    guide = (Path(__file__).parents[2] / "docs/guides/extending.md").read_text()
+    listed, calls = re.findall(r"stage\.Stage\.(\w+)\]", guide), []
+
+    def recording(hook):
+        def record(self, *arguments):
+            calls.append((hook, type(self).__name__))
+            return getattr(Stage, hook)(self, *arguments)
+
+        return record
+
+    own = [f for f in vars(Stage).values() if inspect.isfunction(f)]
+    assert sorted(f.__name__ for f in own if f.__qualname__.startswith("Stage.")) == sorted(listed)
+    hooks = {hook: recording(hook) for hook in listed[listed.index("announce") :]}
+    run(Strategy(*(type(Stage)(name, (Stage,), dict(hooks))() for name in "AB")), [Bowl(1)])
+    backwards = ("receive", "combine")
+    assert calls == [(hook, name) for hook in hooks for name in ("AB", "BA")[hook in backwards]]
 
 
 def test_every_stage_can_be_rebuilt_from_its_fields():
