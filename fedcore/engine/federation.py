@@ -168,8 +168,9 @@ class Federation(RunSettings):
     """Where clients train: one of [`fedcore.executors`][fedcore.executors], a cluster's executor,
     or the coordinator of real sites.
 
-    The default is `Processes()`, or `InProcess()` for a single GPU. Where the platform has several
-    ranks it is `DistributedExecutor`, and any other executor runs a whole federation on each rank.
+    The default is `Processes()`, or `InProcess()` for a single GPU and on Windows. Where the
+    platform has several ranks it is `DistributedExecutor`, and any other executor runs a whole
+    federation on each rank.
     """
     device: str | torch.device | None = None
     """The device that clients train on. The default is the model's.
