@@ -1,4 +1,8 @@
-"""The errors that fedcore raises. Each message names the cause and the fix."""
+"""The errors that fedcore raises. Each message names the cause and the fix.
+
+Catch `InvalidInput` for a mistake in the caller's settings, code or files, and `RunFailed` for a
+run that broke off.
+"""
 
 
 class FedcoreError(Exception):
@@ -6,7 +10,10 @@ class FedcoreError(Exception):
 
 
 class FedcoreWarning(UserWarning):
-    """Something was dropped, ignored or could not be honoured, and the run goes on."""
+    """A run dropped, ignored or could not honour something, and goes on.
+
+    Python shows it at the line that built the federation.
+    """
 
     def __init__(self, message: str, code: str = "") -> None:
         super().__init__(message)
@@ -23,6 +30,7 @@ class MissingExtra(InvalidInput, ImportError):
 
     @classmethod
     def of(cls, feature: str, extra: str) -> "MissingExtra":
+        """The error for a `feature` that needs the packages of this `extra`."""
         return cls(
             f"{feature} needs fedcore's '{extra}' extra. "
             f'In a clone of fedcore, run: pip install ".[{extra}]"'
@@ -58,7 +66,7 @@ class NetTypeMismatch(InvalidTask):
 
 
 class UnsoundMix(InvalidInput):
-    """Settings that each work alone would break a guarantee together."""
+    """Settings that each work alone would break a guarantee together, so they are refused."""
 
 
 class PolicyRefused(InvalidInput):
@@ -79,7 +87,7 @@ class RunMismatch(InvalidInput):
 
 
 class RunLocked(InvalidInput):
-    """Another writer holds the run folder."""
+    """Another run is writing to the run folder, or has taken it over."""
 
 
 class NewerFormat(InvalidInput):
@@ -95,7 +103,12 @@ class RunFailed(FedcoreError, RuntimeError):
 
 
 class AllClientsFailed(RunFailed):
-    """Every client failed, which points at the trainer rather than at a client."""
+    """Whole cohorts failed, so the fault is likely in the trainer. It has the first traceback.
+
+    A small cohort may hold only bad clients by chance. So before any client has succeeded, the run
+    ends once two different clients have failed, or one in the last round. Afterwards it takes five
+    in a row, or all of them if there are fewer.
+    """
 
 
 class WarningAsError(RunFailed, FedcoreWarning):
@@ -105,7 +118,7 @@ class WarningAsError(RunFailed, FedcoreWarning):
 
 
 class RunDamaged(RunFailed):
-    """Part of a run folder does not match its digest."""
+    """Part of a run folder, or of its remote copy, is missing or does not match its digest."""
 
 
 class InvalidUpdate(FedcoreError):

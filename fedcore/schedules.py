@@ -1,4 +1,9 @@
-"""Settings that follow a metric. Pass one schedule, or a list, as `schedules=`."""
+"""Schedules that change a setting as a metric moves. Pass one, or a list, as `schedules=`.
+
+Each change is logged as `SettingChanged`. For a fixed schedule, pass `config=` a function of the
+round instead. Your own schedule needs only the method of
+[`Schedule`][fedcore.ports.policy.Schedule].
+"""
 
 import math
 from functools import partial
@@ -23,27 +28,37 @@ class _Watch(Struct, frozen=True):
 
 
 class Plateau(Struct, frozen=True):
-    """Changes a setting each time a metric has failed to improve more than `patience` times.
+    """Changes a setting each time that a metric stops improving.
 
-    `setting` is a key of `config`, or else "server_lr" or "cohort". It is multiplied by `factor`
-    (a half, if neither is given) or has `add` added, and stays between `minimum` and `maximum`.
-    A value improves if it beats the best so far, or with `compare="previous"` the one before it,
-    by more than `threshold`. For `cooldown` values at the start and after each change, nothing
-    changes.
+    Rounds without the metric are passed over, and NaN is never an improvement. A setting that is a
+    whole number, such as epochs, stays whole and at least 1. A cohort also stays between the quorum
+    and the number of clients.
     """
 
     setting: str
+    """A key of `config`, `"server_lr"` or `"cohort"`."""
     name: str = "loss"
+    """The metric."""
     direction: Direction | None = None
+    """`"lowest"` or `"highest"`. It may be left out only for `"loss"`."""
     split: Split = "test"
     factor: float | None = None
+    """What each change multiplies the setting by. It is 0.5 if `add` is not given either."""
     add: float | None = None
+    """What each change adds to the setting, instead of a `factor`."""
     minimum: float = -math.inf
+    """A change takes the setting no lower than this."""
     maximum: float = math.inf
+    """A change takes the setting no higher than this."""
     patience: int = 5
+    """The setting changes when more than this many values in a row have not improved."""
     cooldown: int = 0
+    """How many values to wait at the start and after each change."""
     threshold: float = 1e-4
+    """A value must be better by more than this to count as an improvement."""
     compare: Literal["best", "previous"] = "best"
+    """Whether a value must beat the best so far or only the one before it. `"previous"` never acts
+    on a metric that goes up and down."""
 
     def __post_init__(self) -> None:
         direction_of(self.name, self.direction)
@@ -63,6 +78,7 @@ class Plateau(Struct, frozen=True):
             raise InvalidInput(f'compare must be "best" or "previous", not {self.compare!r}.')
 
     def adjust(self, settings: Settings, round: int, store: EventStore) -> Settings:
+        """The settings for `round`, after all the changes that the metric's history calls for."""
         start = _Watch(cooling=self.cooldown)
         after = partial(
             self._after, store.fold(self, self.name, self.split, start, self._step).fired

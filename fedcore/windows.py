@@ -1,4 +1,4 @@
-"""Live statistics over the last few seconds or rounds."""
+"""Live statistics of a metric over the last few seconds or rounds."""
 
 import itertools
 import math
@@ -16,9 +16,10 @@ __all__ = ["MetricWindow", "Window"]
 
 
 class Window:
-    """A value over the last `span` of a clock. It holds from when it is set until it is set again.
+    """Statistics of a value over the last `span` of a `clock`.
 
-    Statistics are NaN until there is a value. One thread may set it while others read.
+    A value holds from when it is set until it is set again. The mean, minimum and maximum are NaN
+    until there is one. One thread may set it while others read.
     """
 
     def __init__(self, span: float, clock: Callable[[], float] = time.monotonic) -> None:
@@ -44,7 +45,10 @@ class Window:
         ]
 
     def mean(self) -> float:
-        """Each value counts for as long as it held. Before the first, the value is taken as it."""
+        """The mean, in which each value counts for as long as it held.
+
+        The first value also stands for the time before it was set.
+        """
         history = self.history()
         if not history:
             return math.nan
@@ -55,9 +59,11 @@ class Window:
         return sum(held) / self._span
 
     def minimum(self) -> float:
+        """The lowest value that held within the window."""
         return min((value for _, value in self.history()), default=math.nan)
 
     def maximum(self) -> float:
+        """The highest value that held within the window."""
         return max((value for _, value in self.history()), default=math.nan)
 
     def rate(self) -> float:
@@ -80,10 +86,15 @@ class Window:
 
 
 class MetricWindow(Window):
-    """A subscriber that follows a metric over the last `seconds` or `rounds`.
+    """A subscriber that keeps a [`Window`][fedcore.windows.Window] of one metric.
 
-    Over seconds, it takes every value that is recorded, progress too. Over rounds, it takes each
-    round's merged value, and a round without one holds nothing.
+    Args:
+        name: The metric.
+        split: The metric's split.
+        seconds: Follow every value that is recorded, those of `Context.log` too, over this time.
+        rounds: Instead, follow the merged values of this many rounds. A round without the metric is
+            left out.
+        clock: Tells the time for `seconds`.
     """
 
     def __init__(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from fedcore.errors import InvalidInput
-from fedcore.events import Event, RoundCompleted, RunFinished, RunStarted
+from fedcore.events import Event, RoundCompleted, RunConfigured, RunFinished, RunStarted
 from fedcore.platform import RUN_FOLDER, GenericPlatform
 from fedcore.subscribers import Subscription
 
@@ -19,7 +19,13 @@ class ClusterPlatform(GenericPlatform):
     """The names under which variables are recorded with the run."""
 
     def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
-        """Checkpoints go under `root`, or else `FEDCORE_CHECKPOINT_ROOT`, or the run's folder."""
+        """The platform records the job in `RunStarted.context`, and keeps a line such as `running,
+        12 of 100 rounds done` in the run folder's `status.txt`.
+
+        Args:
+            root: Where checkpoints go. The default is `FEDCORE_CHECKPOINT_ROOT`, or else the run
+                folder.
+        """
         super().__init__(root or os.environ.get("FEDCORE_CHECKPOINT_ROOT") or None)
         # Now, so that a bad variable stops the job before every rank takes itself for rank 0.
         self._rank, self._addresses = self.ranks()
@@ -30,10 +36,11 @@ class ClusterPlatform(GenericPlatform):
             )
 
     def ranks(self) -> tuple[int, list[str]]:
-        """This process's rank and every rank's address; none if it runs alone."""
+        """This process's rank and every rank's address. The list is empty if it runs alone."""
         raise NotImplementedError
 
     def status_file(self) -> Path | None:
+        """Where to keep the line that says how far the run is, if anywhere."""
         folder = RUN_FOLDER.get()
         return folder and folder / "status.txt"
 
@@ -49,7 +56,7 @@ class ClusterPlatform(GenericPlatform):
 
     def get_default_callbacks(self) -> list[Callable[[Any], Any]]:
         file = self.status_file()
-        kinds = (RunStarted, RoundCompleted, RunFinished)
+        kinds = (RunStarted, RunConfigured, RoundCompleted, RunFinished)
         return [] if file is None else [Subscription(StatusLine(file), kinds)]
 
 
@@ -60,13 +67,17 @@ class StatusLine:
 
     def __init__(self, file: Path) -> None:
         self._file = file
-        self._goal = ""
+        self._rounds: int | None = None
 
     def __call__(self, event: Event) -> None:
+        if isinstance(event, RunConfigured):
+            self._rounds = event.settings.get("rounds", self._rounds)
+            return
         if isinstance(event, RunStarted):
-            self._goal = f" of {event.rounds}" if event.rounds else ""
+            self._rounds = event.rounds
+        goal = f" of {self._rounds}" if self._rounds else ""
         state = event.reason if isinstance(event, RunFinished) else "running"
-        line = f"{state}, {event.round}{self._goal} rounds done"
+        line = f"{state}, {event.round}{goal} rounds done"
         if isinstance(event, RunFinished) and event.error:
             line += f": {event.error}"
         self._file.write_bytes(line.encode(errors="replace")[: self._MAX_BYTES - 1] + b"\n")

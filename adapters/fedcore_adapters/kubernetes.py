@@ -1,4 +1,4 @@
-"""A pod, alone or as one rank of an indexed Job. The API server is never called."""
+"""The platform of a Kubernetes pod. It never calls the API server."""
 
 import os
 import socket
@@ -13,10 +13,11 @@ __all__ = ["KubernetesPlatform"]
 
 
 class KubernetesPlatform(ClusterPlatform):
-    """Kubernetes tells a pod its index, but not its Job's size or its headless Service.
+    """A pod, alone or as the rank `JOB_COMPLETION_INDEX` of an indexed Job.
 
-    The manifest gives those as `FEDCORE_RANKS` and `FEDCORE_SERVICE`. Without the first, each
-    index is a run of its own, as in a sweep.
+    Kubernetes tells a pod neither its Job's size nor its headless Service, so the manifest gives
+    those as `FEDCORE_RANKS` and `FEDCORE_SERVICE`. Without the first, each index is a run of its
+    own, as in a sweep. The ranks meet at `JOB-0.SERVICE`, on port 29500 or `MASTER_PORT`.
     """
 
     facts: ClassVar[Mapping[str, str]] = {
@@ -30,10 +31,12 @@ class KubernetesPlatform(ClusterPlatform):
 
     @classmethod
     def detected(cls) -> bool:
+        """Whether `KUBERNETES_SERVICE_HOST` is set, outside torchrun and Slurm."""
         in_pod = "KUBERNETES_SERVICE_HOST" in os.environ
         return in_pod and not under_torchrun() and "SLURM_JOB_ID" not in os.environ
 
     def ranks(self) -> tuple[int, list[str]]:
+        """This pod's index and every pod's address. The list is empty without `FEDCORE_RANKS`."""
         if (size := count("FEDCORE_RANKS", 1)) < 2:
             return 0, []
         if "JOB_COMPLETION_INDEX" not in os.environ:
@@ -48,6 +51,6 @@ class KubernetesPlatform(ClusterPlatform):
         return rank, [address(f"{job}-{index}.{service}") for index in range(size)]
 
     def status_file(self) -> Path | None:
-        """`kubectl describe pod` shows this file once the container has ended."""
+        """The pod's termination log if it can be written, which `kubectl describe pod` shows."""
         writable = os.access(self.termination_log, os.W_OK)
         return self.termination_log if writable else super().status_file()

@@ -1,4 +1,4 @@
-"""A Slurm job. The tasks of one `srun` are ranks; a batch script's own process is alone."""
+"""The platform of a Slurm job."""
 
 import math
 import os
@@ -27,6 +27,14 @@ _NAME = re.compile(rf"(?:[^\[\],\s]|\[{_RANGE}(?:,{_RANGE})*\])+")
 
 
 class SlurmPlatform(ClusterPlatform):
+    """A Slurm job, in which the tasks of one `srun` are the ranks.
+
+    They meet at the step's first node, or at `MASTER_ADDR`, on a port that follows from the job and
+    the step, or on `MASTER_PORT`. A batch script without `srun` and a shell from `srun --pty` run
+    alone, but an `srun` from that shell has ranks like any other. To run a separate federation in
+    each task, call `set_platform(GenericPlatform())`.
+    """
+
     facts: ClassVar[Mapping[str, str]] = {
         "slurm_job": "SLURM_JOB_ID",
         "slurm_job_name": "SLURM_JOB_NAME",
@@ -40,10 +48,11 @@ class SlurmPlatform(ClusterPlatform):
 
     @classmethod
     def detected(cls) -> bool:
+        """Whether `SLURM_JOB_ID` is set, and torchrun did not start this process."""
         return "SLURM_JOB_ID" in os.environ and not under_torchrun()
 
     def ranks(self) -> tuple[int, list[str]]:
-        """The addresses are in Slurm's usual block order. Ranks meet at the first."""
+        """This task's rank and every task's address, in Slurm's usual block order."""
         # SLURM_NTASKS will not do: it is also set where only one process runs.
         step = count("SLURM_STEP_ID", _FIRST_SPECIAL_STEP, at_most=2**32)
         if step >= _FIRST_SPECIAL_STEP or count("SLURM_STEP_NUM_TASKS", 1) < 2 or _in_pty_step():

@@ -1,4 +1,4 @@
-"""Ranks that `torchrun` started, or another launcher that sets its variables."""
+"""The platform of `torchrun`."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -11,6 +11,11 @@ __all__ = ["TorchrunPlatform"]
 
 
 class TorchrunPlatform(ClusterPlatform):
+    """The ranks that `torchrun` started, or another launcher that sets the same variables.
+
+    They meet at `MASTER_ADDR` and `MASTER_PORT`.
+    """
+
     facts: ClassVar[Mapping[str, str]] = {
         **SlurmPlatform.facts,
         **KubernetesPlatform.facts,
@@ -20,10 +25,11 @@ class TorchrunPlatform(ClusterPlatform):
 
     @classmethod
     def detected(cls) -> bool:
+        """Whether `RANK`, `WORLD_SIZE` and `MASTER_ADDR` are set."""
         return under_torchrun()
 
     def ranks(self) -> tuple[int, list[str]]:
-        """torchrun tells only where the ranks meet, so that is every rank's address."""
+        """This process's rank, and for every rank the one address that torchrun tells."""
         if (size := count("WORLD_SIZE", 1)) < 2:
             return 0, []
         return count("RANK"), [address(variable("MASTER_ADDR"))] * size

@@ -1,4 +1,4 @@
-"""The built-in strategies. They remember nothing, so a restart cannot make them forget."""
+"""The built-in strategies. They keep no state, so they give the same answers after a restart."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,8 @@ from fedcore.settings import checks
 
 @dataclass(frozen=True)
 class KeepLastN(RetentionRule):
+    """Keeps the last `n` rounds."""
+
     n: int
 
     rank = 1
@@ -18,9 +20,11 @@ class KeepLastN(RetentionRule):
         checks.whole_number("KeepLastN's n", self.n, at_least=1)
 
     def keeps(self, kept: int, round: int, store: EventStore) -> bool | None:
+        """Whether `kept` is one of the `n` rounds up to `round`."""
         return kept > round - self.n
 
     def candidates(self, round: int, store: EventStore) -> list[int]:
+        """The checkpoints before the last `n` rounds, which it would delete."""
         if isinstance(store, CheckpointIndex):
             return store.checkpoints_up_to(round - self.n)
         return store.checkpoints()
@@ -28,7 +32,7 @@ class KeepLastN(RetentionRule):
 
 @dataclass(frozen=True)
 class KeepEvery(RetentionRule):
-    """Keeps rounds n, 2n, 3n and so on."""
+    """Keeps the rounds `n`, `2n`, `3n` and so on."""
 
     n: int
 
@@ -38,9 +42,11 @@ class KeepEvery(RetentionRule):
         checks.whole_number("KeepEvery's n", self.n, at_least=1)
 
     def keeps(self, kept: int, round: int, store: EventStore) -> bool | None:
+        """Whether `kept` is a multiple of `n`."""
         return kept % self.n == 0
 
     def candidates(self, round: int, store: EventStore) -> list[int]:
+        """The checkpoints between the multiples of `n`, which it would delete."""
         if isinstance(store, CheckpointIndex):
             return store.checkpoints_between_multiples(self.n)
         return store.checkpoints()
@@ -48,10 +54,16 @@ class KeepEvery(RetentionRule):
 
 @dataclass(frozen=True)
 class KeepBest(RetentionRule):
-    """Keeps the round with the best value of a metric; the earliest wins a tie."""
+    """Keeps the round with the best value of a metric.
+
+    The earliest round wins a tie. Until the metric has a value that is not NaN, it neither saves
+    nor deletes anything.
+    """
 
     name: str
+    """The metric."""
     direction: Direction | None = None
+    """`"lowest"` or `"highest"`. It may be left out only for `"loss"`."""
     split: Split = "test"
 
     def __post_init__(self) -> None:
@@ -59,6 +71,7 @@ class KeepBest(RetentionRule):
         check_split(self.split)
 
     def keeps(self, kept: int, round: int, store: EventStore) -> bool | None:
+        """Whether `kept` is the best round so far, or None while no round is."""
         best = store.find_round(self.name, self.direction, self.split)
         # With no value yet, or only NaN, nothing is known to be worse than another.
         return None if best is None else kept == best

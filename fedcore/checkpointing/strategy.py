@@ -9,9 +9,26 @@ from fedcore.ports.store import EventStore
 
 
 class CheckpointingStrategy(ABC):
+    """The base of checkpointing strategies. Subclass it to write your own, and to get `|`.
+
+    A strategy only returns actions, and the engine performs them. It must answer from its arguments
+    alone, because it is asked again after a crash.
+
+    ```python
+    from fedcore.checkpointing import CheckpointingStrategy, Delete, Save
+
+
+    class KeepPowersOfTwo(CheckpointingStrategy):
+        def checkpointing(self, round, store):
+            unwanted = [Delete(kept) for kept in store.checkpoints() if kept.bit_count() > 1]
+            return [Save(), *unwanted] if round.bit_count() == 1 else unwanted
+    ```
+    """
+
     @abstractmethod
     def checkpointing(self, round: int, store: EventStore) -> list[Save | Delete]:
-        """`Save()` to keep this round, and a `Delete` for every kept round that is not wanted."""
+        """Return `Save()` to keep the `round` that just completed, and on every call a `Delete` for
+        each kept round that this strategy does not want."""
 
     def __or__(self, other: Checkpointing) -> "ComposedCheckpointingStrategy":
         return ComposedCheckpointingStrategy(self, other)
@@ -24,14 +41,14 @@ class RetentionRule(CheckpointingStrategy):
     """A strategy that can judge one round at a time, so its cost need not grow with those kept."""
 
     rank = 2
-    """Among composed rules, the lowest has the fewest candidates."""
+    """Of several composed rules, only the one with the lowest rank is asked for its candidates."""
 
     @abstractmethod
     def keeps(self, kept: int, round: int, store: EventStore) -> bool | None:
-        """Whether it wants the round `kept` after `round`. None neither saves nor deletes it."""
+        """Whether to keep the round `kept` once `round` is completed. None leaves it as it is."""
 
     def candidates(self, round: int, store: EventStore) -> list[int]:
-        """Kept rounds, among which are all that it does not want."""
+        """The kept rounds that it might delete."""
         return store.checkpoints()
 
     def checkpointing(self, round: int, store: EventStore) -> list[Save | Delete]:
@@ -42,7 +59,7 @@ class RetentionRule(CheckpointingStrategy):
 
 
 class ComposedCheckpointingStrategy(CheckpointingStrategy):
-    """Saves when any child saves, and deletes what every child has let go."""
+    """Keeps whatever any of its `children` keeps. `a | b` makes one."""
 
     def __init__(self, *children: Checkpointing) -> None:
         if not children or not all(hasattr(child, "checkpointing") for child in children):
@@ -53,6 +70,7 @@ class ComposedCheckpointingStrategy(CheckpointingStrategy):
 
     @staticmethod
     def builder() -> "_Builder":
+        """Compose step by step: `builder().add(a).add(b).build()`."""
         return _Builder()
 
     def checkpointing(self, round: int, store: EventStore) -> list[Save | Delete]:

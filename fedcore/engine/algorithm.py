@@ -39,13 +39,15 @@ PACING, AGGREGATOR = -1, -2
 
 
 class Algorithm:
-    """Weights are never changed in place: each round makes new tensors, so holding on is safe."""
+    """Runs the stages' server hooks. Each round makes new tensors for the weights rather than
+    change them in place, so callers may keep a reference."""
 
     def __init__(
         self,
         run_config: RunConfig,
         store: EventStore,
         record: Callable[[Event], None],
+        warn: Callable[[str, str], None],
         round: int,
         roster: Roster,
         snapshot: Snapshot,
@@ -53,6 +55,7 @@ class Algorithm:
         self._run_config = run_config
         self._store = store
         self._record = record
+        self._warn = warn
         self._stages = list(enumerate(run_config.plan.stages))
         self._briefing = [
             (place, cast(InteractiveStage, stage))
@@ -64,7 +67,6 @@ class Algorithm:
         self._owns_delta = not (self._stages or run_config.plan.strategy.aggregator)
         self._round, self._roster = round, roster
         self._ask: Ask = lambda place, messages: {}
-        self._warn: Callable[[str, str], None] = lambda code, message: None
         saved = snapshot.server
         self._states: dict[int, dict[str, Any]] = saved.get("states", {})
         self._at_start: dict[int, dict[str, Any]] = {}
@@ -81,8 +83,8 @@ class Algorithm:
         for place, stage in self._stages:
             stage.start(self._server(place))
 
-    def begin(self, round: int, roster: Roster, ask: Ask, warn: Callable[[str, str], None]) -> None:
-        self._roster, self._warn = roster, warn
+    def begin(self, round: int, roster: Roster, ask: Ask) -> None:
+        self._roster = roster
         self._round, self._ask, self.metrics, self._generators = round, ask, {}, {}
         held = {place: state for place, state in self._states.items() if place != PACING}
         self._at_start = copy.deepcopy(held) if any(held.values()) else {}
@@ -102,7 +104,8 @@ class Algorithm:
         return pacing.idle_clients(count, busy, self._sample, self._server(PACING))
 
     def discount(self, part: Total | Update, staleness: int, start: Weights) -> None:
-        """For one that arrives in real time, since no worker can know how stale it will be."""
+        """Scale down a stale update that arrived in real time. Its worker could not, since it did
+        not know how stale the update would be."""
         if staleness and part.delta:
             pacing = cast(ArrivalScheduler, self._run_config.plan.strategy.pacing)
             weight = part.weight if isinstance(part, Total) else 1
@@ -112,7 +115,7 @@ class Algorithm:
         return self._older[self._round - 1 - staleness] if staleness else self.weights
 
     def retain(self, rounds: frozenset[int]) -> None:
-        """Keep those of the older weights, and of the ones now about to be replaced, by round."""
+        """Keep the weights of these rounds, which stale clients start from, and drop the others."""
         known = {**self._older, self._round - 1: self.weights}
         self._older = {round: weights for round, weights in known.items() if round in rounds}
 
@@ -175,7 +178,7 @@ class Algorithm:
         self._ask, self._record = lambda place, messages: {}, lambda event: None
 
     def _whole(self, saved: Weights) -> Weights:
-        """A tensor that did not travel when these were saved has the model's values."""
+        """Fill in, from the model, any tensor that was not yet federated when these were saved."""
         if lacking := {n: spec for n, spec in self._layout.tensors.items() if n not in saved}:
             saved = saved | weights_of(self._run_config.setup.model, Layout(lacking))
         return {name: saved[name] for name in self._layout.tensors}
@@ -244,6 +247,6 @@ class Algorithm:
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
-    """A sum is the cheapest look; only one that is not finite needs a closer one."""
+    """A finite sum proves it cheaply. One that is not may have overflowed, so check each value."""
     wide = tensor.float() if tensor.dtype.itemsize == 1 else tensor
     return math.isfinite(abs(wide.sum().item())) or bool(wide.isfinite().all())

@@ -197,8 +197,8 @@ def clients_to_test(
         return ()
     if named is not None:
         chosen = sorted(set(named), key=str)
-        if strangers := [name for name in chosen if name not in roster and name not in test_only]:
-            raise InvalidInput(f"test_clients names {strangers[0]!r}, which is not a client.")
+        if unknown := [name for name in chosen if name not in roster and name not in test_only]:
+            raise InvalidInput(f"test_clients names {unknown[0]!r}, which is not a client.")
         return chosen
     if isinstance(setup.clients, dict):
         splits = ((name, setup.clients[name]) for name in sorted(setup.clients))
@@ -213,6 +213,10 @@ def subscriptions(subscribers: Any) -> tuple[Subscription, ...]:
         if not callable(each):
             raise InvalidInput(
                 f"The subscriber {each!r} is not callable. Pass a function of an event."
+            )
+        if isinstance(each, type) and "__call__" in dir(each):
+            raise InvalidInput(
+                f"subscribers= takes an instance, not a class. Call it: {each.__name__}(...)."
             )
         own = getattr(each, "subscription", each)  # A subscriber may bring its own options.
         found.append(own if isinstance(own, Subscription) else Subscription(each))

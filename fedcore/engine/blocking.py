@@ -10,12 +10,12 @@ from fedcore.engine.result import RunResult
 from fedcore.engine.run import started
 from fedcore.engine.run_config import RunConfig
 
-_GLANCE = 0.05
+_POLL_SECONDS = 0.05
 
 
 def run(run_config: RunConfig) -> RunResult:
-    """The loop gets a thread of its own, since the caller's may have one running already, and
-    since asyncio would take over Ctrl-C on the main thread."""
+    """Run to the end. The event loop gets a thread of its own, since the caller's may have one
+    running already, and since asyncio would take over Ctrl-C on the main thread."""
     result: Future[RunResult] = Future()
     interrupted, over = threading.Event(), threading.Event()
 
@@ -37,7 +37,7 @@ def run(run_config: RunConfig) -> RunResult:
         # A task that ends by cancellation leaves a cycle, which would keep the result alive.
         with watching:
             while not interrupted.is_set():
-                await anyio.sleep(_GLANCE)
+                await anyio.sleep(_POLL_SECONDS)
             scope.cancel()
 
     def host() -> None:
@@ -51,7 +51,8 @@ def run(run_config: RunConfig) -> RunResult:
 
     (thread := threading.Thread(target=host, name="fedcore-loop", daemon=True)).start()
     try:
-        while not over.wait(_GLANCE):  # A signal's handler may not run during a wait without end.
+        # Python may not run a signal's handler during a wait that has no timeout.
+        while not over.wait(_POLL_SECONDS):
             pass
     except BaseException:
         interrupted.set()

@@ -1,4 +1,10 @@
-"""A round in real time: it takes the first updates to arrive, and other turns outlast it."""
+"""A round of FedBuff in real time: it takes the first updates to arrive, and other turns go on.
+
+On a simulated clock FedBuff needs only the ordinary `Round`. A `CohortScheduler` says who trains
+and from which older weights, and a client is trained only when its update is due. So nothing is
+under way at a commit, and resuming needs only those older weights. In real time, turns do span
+commits. A crash loses those turns, and the log says how stale each counted update was.
+"""
 
 from collections.abc import Sequence
 from typing import cast
@@ -15,8 +21,8 @@ from fedcore.work.sums import Sum
 
 
 class BufferedRound(Round):
-    """A client that has answered waits for the commit, so it sends one update to a round, and
-    sets out at most once with each round's weights and seed."""
+    """A client that has answered waits for the commit. So it sends at most one update to a round,
+    and starts at most one turn with each round's weights and seed."""
 
     def drop_turns(self) -> None:
         self._parts.scheduler.abandon()
@@ -32,7 +38,7 @@ class BufferedRound(Round):
         self._started(self._settings.cohort)
         announced = self._algorithm.announce() | self._dynamic_state()
         self._start = self._broadcast(self._algorithm.weights, (), announced)
-        self._set_out(self.record.starts if self.record else self._replacements())
+        self._start_turns(self.record.starts if self.record else self._replacements())
 
     def _gather(self) -> tuple[Total | None, list[Update]]:
         total, updates, ages = Sum(), list[Update](), list[int]()
@@ -44,7 +50,7 @@ class BufferedRound(Round):
             place, result = self._parts.scheduler.first([turns[client].group for client in waited])
             turn = turns.pop(client := waited[place])
             self._answered.add(client)
-            result = self._judged(result, age := self.number - turn.broadcast.round)
+            result = self._rejected_if_outdated(result, age := self.number - turn.broadcast.round)
             for part in filter(None, (result.total, *result.updates)):
                 self._algorithm.discount(part, age, turn.broadcast.weights)
             if result.total is not None:
@@ -53,13 +59,13 @@ class BufferedRound(Round):
             updates += result.updates
             self._trained(result.outcomes[0], age)
             if order is None and len(ages) < goal and len(self._answered) - len(ages) < size:
-                self._set_out(self._replacements())
+                self._start_turns(self._replacements())
         self.cohort = len(self._answered)
         if ages:
             self._algorithm.metrics["staleness"] = sum(ages) / len(ages)
         return total.total(), updates
 
-    def _judged(self, result: Result, age: int) -> Result:
+    def _rejected_if_outdated(self, result: Result, age: int) -> Result:
         (outcome,), limit = result.outcomes, self._pacing.max_staleness
         removed = outcome.client not in self._setup.roster
         if outcome.status != "done" or not (removed or (limit is not None and age > limit)):
@@ -72,7 +78,7 @@ class BufferedRound(Round):
         count = self._settings.cohort - sum(client in self._setup.roster for client in turns)
         return self._algorithm.idle_clients(count, {*turns, *self._answered, *self._parts.without})
 
-    def _set_out(self, clients: Sequence[ClientId]) -> None:
+    def _start_turns(self, clients: Sequence[ClientId]) -> None:
         for client in clients:
             broadcast = self._start
             if data := self._setup.data_of([client]):

@@ -1,4 +1,8 @@
-"""From the log to its readers. The writer never waits for one: each is a cursor of its own."""
+"""Passing durable events to streams.
+
+Each stream is a cursor, which reads recent events from memory and older ones from SQLite. So the
+writer never waits for a reader, and a slow reader loses nothing.
+"""
 
 import bisect
 import threading
@@ -34,7 +38,7 @@ class Bus:
         self._lock = threading.Lock()
 
     def notify(self) -> None:
-        """Have the tasks in `until` look again. Any thread may call it."""
+        """Wake the tasks that wait in `until`, to check their condition. Any thread may call it."""
         with self._lock:
             waiting, self._waiting = self._waiting, set()
         for wakeup in waiting:
@@ -65,7 +69,8 @@ class Bus:
                 self._readers.pop(wakeup, None)
 
     def deliver(self, batch: list[Event]) -> None:
-        """A reader that wants none of it is not woken, since its loop would take the GIL."""
+        """Take a durable batch. A reader that wants none of it is not woken, since its loop would
+        take the GIL."""
         kinds = set(map(type, batch))
         with self._lock:
             self._recent += batch

@@ -28,28 +28,29 @@ from fedcore.stores.log import EventLog
 
 
 class RoundGate:
-    """What the run's thread and the host's commands share. Its lock orders the two."""
+    """The state that the run's thread shares with the host's commands, under the lock `changed`."""
 
     def __init__(self, *, paused: bool, notify: Callable[[], None]) -> None:
         self.changed = threading.Condition()
         self.begun = self.current = 0
-        """The last round that is prepared, and the one under way or else last completed."""
+        """`begun` is the newest round that has been prepared. `current` is the one under way, or
+        else the last one completed. They differ only when rounds overlap."""
         self.paused = paused
-        self.resting = self.over = self.stopping = False
+        self.holding = self.over = self.stopping = False
         self._notify = notify
 
     @property
-    def is_still(self) -> bool:
-        """A pause has nothing more to wait for."""
-        return self.resting or self.over or not self.paused
+    def pause_settled(self) -> bool:
+        """Whether `pause()` can return: the loop is holding, the run is over, or it was resumed."""
+        return self.holding or self.over or not self.paused
 
     @contextmanager
     def between_rounds(self, *, hold: bool) -> Iterator[None]:
         """With `hold`, wait out a pause. No command is taken inside the block."""
         with self.changed:
             while hold and self.paused and not self.stopping:
-                if not self.resting:
-                    self.set(resting=True)
+                if not self.holding:
+                    self.set(holding=True)
                 self.changed.wait()
             yield
 
@@ -88,13 +89,13 @@ class Controls:
             if not (gate.paused or gate.over):
                 self._commit(RunPaused())
                 gate.set(paused=True)
-            gate.changed.wait_for(lambda: gate.is_still or not wait)
+            gate.changed.wait_for(lambda: gate.pause_settled or not wait)
 
     def resume(self) -> None:
         with (gate := self._gate).changed:
             if gate.paused and not gate.over:
                 self._commit(RunResumed())
-                gate.set(paused=False, resting=False)
+                gate.set(paused=False, holding=False)
 
     def configure(
         self,
@@ -121,7 +122,7 @@ class Controls:
             if (settings.get("rounds") or first) < (begun := self._gate.begun):
                 raise InvalidInput(f"rounds={rounds} is too few: round {begun} has begun.")
             command = configured(self._run_config, first, settings, values)
-            self._obey(structs.replace(command, tuples=tuples))
+            self._apply(structs.replace(command, tuples=tuples))
             return first
 
     def add_clients(self, clients: Mapping[Any, ClientData] | Iterable[ClientId]) -> int:
@@ -142,7 +143,7 @@ class Controls:
                     raise InvalidInput(f"This fork leaves {name!r} out. Add it under another name.")
                 if simulated and not (data or name in setup.added or name in run_config.roster):
                     raise InvalidInput(f"{name!r} has no data. Pass {{{name!r}: ClientData(...)}}.")
-            self._obey(ClientsAdded(first, names), data)
+            self._apply(ClientsAdded(first, names), data)
             run_config.added.update(data)
             return first
 
@@ -150,15 +151,15 @@ class Controls:
         names = _names(clients)
         with self._next_round() as first:
             roster = self._steering.at(first).roster
-            if strangers := [name for name in names if name not in roster]:
-                fix = checks.did_you_mean(str(strangers[0]), list(map(str, roster[:1000])))
-                raise InvalidInput(f"{strangers[0]!r} is no client that trains in this run.{fix}")
-            self._obey(ClientsRemoved(first, names))
+            if unknown := [name for name in names if name not in roster]:
+                fix = checks.did_you_mean(str(unknown[0]), list(map(str, roster[:1000])))
+                raise InvalidInput(f"{unknown[0]!r} is no client that trains in this run.{fix}")
+            self._apply(ClientsRemoved(first, names))
             return first
 
     @property
-    def is_still(self) -> bool:
-        return self._gate.is_still
+    def pause_settled(self) -> bool:
+        return self._gate.pause_settled
 
     @property
     def is_paused(self) -> bool:
@@ -178,8 +179,8 @@ class Controls:
                 )
             yield max(self._gate.begun + 1, self._steering.newest)
 
-    def _obey(self, command: Command, data: Mapping[ClientId, ClientData] = {}) -> None:
-        """One that is refused changes nothing."""
+    def _apply(self, command: Command, data: Mapping[ClientId, ClientData] = {}) -> None:
+        """Check the command, log it, and then let it take effect. A refused one changes nothing."""
         before = self._steering.at(command.first_round)
         after = self._steering.after(before, command, data)
         if isinstance(command, RunConfigured) and command.config:

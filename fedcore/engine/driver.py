@@ -1,6 +1,8 @@
 """The run's own thread: open the storage, run the rounds, log how it ended, and clean up.
 
-Everything that can block happens here, so the host's event loop is only ever woken, never held up.
+Sums, `fsync`, SQLite, Ray and torch.distributed all block. As an async task the driver would hop to
+a thread for each of them, and a host that blocked its loop would stall the training. So the rounds
+are plain sequential code on this thread, which only ever wakes the host's event loop.
 """
 
 import errno

@@ -1,7 +1,12 @@
-"""What a run was trained with, in short, so that a later start can say what differs.
+"""Digests of what a run was trained with, so that a later start can warn of what differs.
 
-Only entries that both starts know are compared. One that depends on the release of Python or torch
-has that in its key, after a "@".
+They cover the bytecode and numbers of the trainer, the tester and the user's functions that those
+call; the model's layers and their `forward`; the settings and the first round's `config`; and the
+tensors and arrays of up to 1,000 clients. A data set or a lazy mapping is never called, so it is
+compared by its class and length at most. Under privacy, data is compared only by its class.
+
+Only entries that both starts have are compared. One that depends on the release of Python or torch
+has that in its key, after a "@", and so is not compared across releases.
 """
 
 import functools

@@ -26,12 +26,13 @@ from fedcore.ports.plan import Plan
 from fedcore.settings import checks
 from fedcore.stores import Store, open_run, run_id
 from fedcore.stores.saved_states import KEY_BYTES, Snapshot
+from fedcore.stores.store import REOPENING_CODES
 from fedcore.weights.modules import layout_of
 from fedcore.work.attributes import same_values
 
 
 class Fork:
-    """It checks at once that the fork can be made, and makes its past when it first starts."""
+    """Checks at once that a fork can be made, and builds its past when the fork first starts."""
 
     def __init__(
         self,
@@ -164,7 +165,11 @@ class Fork:
         return start
 
     def _lasting(self, store: Store) -> Iterator[Event]:
-        """The parent's commands hold, its later ones too, unless the fork is given that setting."""
+        """The parent's commands, warnings and privacy charges that hold in the fork, and
+        `RunForked`.
+
+        Later commands hold too, unless the fork is given that setting.
+        """
         at = self._at
         for command in store.events(*COMMANDS):
             command = structs.replace(command, round=min(command.round, at))
@@ -179,7 +184,7 @@ class Fork:
             rate = configured(self._child, at + 1, {"server_lr": self._server_lr}, {})
             yield structs.replace(rate, round=at)
         for warning in store.events(WarningRaised):
-            if 0 < warning.round <= at and warning.code not in ("run-differs", "fewer-rounds"):
+            if 0 < warning.round <= at and warning.code not in REOPENING_CODES:
                 yield warning
         # Rounds after the fork's were released as well, so all that was spent stays spent.
         charges = store.events(PrivacySpent)
@@ -231,7 +236,8 @@ def _privacy(plan: Plan) -> dict[str, Any]:
 
 
 def _places(parent: Plan, child: Plan) -> dict[Any, Any]:
-    """Whose state goes where: each part inherits from the parent's part of the same class."""
+    """Map each of the parent's stages to the fork's stage of its class, which inherits its
+    state."""
     places: dict[Any, Any] = {"user": "user"}
     for new, stage in enumerate(child.stages):
         alike = (old for old, each in enumerate(parent.stages) if type(each) is type(stage))

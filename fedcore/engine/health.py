@@ -1,8 +1,9 @@
-"""Watching a run's rounds for the signs that it does not learn what its user thinks it does."""
+"""Warnings from a run's outcomes: failed clients, rounds that change nothing, missing metrics."""
 
 import math
 import re
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import Any
 
 from fedcore.clients import ClientId
@@ -13,6 +14,8 @@ from fedcore.metrics import Metrics
 from fedcore.ports.jobs import Notice, Outcome
 from fedcore.ports.store import EventStore
 from fedcore.settings.checks import did_you_mean
+from fedcore.stores.metric_table import paged
+from fedcore.work.failures import error_cause
 
 _PATIENCE = 3
 """Rounds without any change before that is reported, since a rate may warm up from zero."""
@@ -77,7 +80,7 @@ class RunHealth:
         self.heard(outcome)
 
     def heard(self, outcome: Outcome) -> None:
-        """For any outcome: of training, of a test, or of a stage's message."""
+        """Warn of any trouble in an outcome of training, of a test or of a stage's message."""
         for notice in outcome.notices:
             self.channel.warn(notice)
         if outcome.absent:
@@ -85,19 +88,17 @@ class RunHealth:
                 "client-failed",
                 f"Round {self.channel.round} went on without client {outcome.client!r}: "
                 f"{outcome.problem[:500].rstrip('.')}. ClientFailed marks each such turn.",
-                _cause(outcome.problem),
+                _subject(outcome.problem),
             )
         elif outcome.status == "failed":
-            first, last = (
-                outcome.problem.partition("\n")[0],
-                outcome.problem.strip().rpartition("\n")[2],
-            )
+            # The first line has the user's own file and line, if the traceback has any.
+            first, cause = outcome.problem.partition("\n")[0], error_cause(outcome.problem)
             self.warn(
                 "client-failed",
                 f"Client {outcome.client!r} failed in round {self.channel.round}, and that turn is "
-                f"lost: {(last if first.startswith('Traceback') else first)[:500]}. Mend the "
+                f"lost: {(cause if first.startswith('Traceback') else first)[:500]}. Mend the "
                 "cause; the ClientFailed events have each traceback.",
-                _cause(last.partition(":")[0]),
+                _subject(cause.partition(":")[0]),
             )
         elif outcome.status == "rejected" and outcome.problem not in BY_DESIGN:
             fix = "Lower the learning rate, and check the data for NaN"
@@ -107,7 +108,7 @@ class RunHealth:
                 f"{self.channel.round}: {outcome.problem[:500]}. "
                 f"{fix if ' values ' in outcome.problem else 'Mend the trainer or that client'}; "
                 "the UpdateRejected events list each one.",
-                _cause(outcome.problem),
+                _subject(outcome.problem),
             )
         for split, values in outcome.metrics.items():
             for name, value in values.items():
@@ -133,7 +134,7 @@ class RunHealth:
                 "round-skipped",
                 f"Round {done.round} kept the old model: {done.skipped.rstrip('.')}. Mend what "
                 "cost it its updates; RoundCompleted.skipped marks each such round.",
-                _cause(done.skipped),
+                _subject(done.skipped),
             )
         if self._rounds >= _PATIENCE:
             self._check_learning()
@@ -159,7 +160,8 @@ class RunHealth:
         if not self._rounds:
             return
         self._check_learning()
-        if not self._kept and not self._ever_kept():
+        logged = paged(self._store, RoundCompleted)  # Earlier starts' rounds count too.
+        if not self._kept and all(done.skipped is not None for done in logged):
             self.warn(
                 "no-progress",
                 "No round changed the model, so the result is the model that was handed in. The "
@@ -178,24 +180,13 @@ class RunHealth:
         if self._updates and not self._learns:
             self.warn("zero-update", f"Every update so far is exactly zero. {_ZERO}")
 
-    def _ever_kept(self) -> bool:
-        after = 0
-        while page := self._store.events(RoundCompleted, after=after, limit=1000):
-            if any(done.skipped is None for done in page):
-                return True
-            after = page[-1].seq
-        return False
-
     def _report_clients(self) -> None:
-        """Those that counted in an earlier start of the run are let off."""
-        after, last = 0, self.channel.round - self._rounds
-        while (page := self._store.events(UpdateAccepted, after=after, limit=10_000)) and (
-            page[0].round <= last
-        ):
-            after = page[-1].seq
-            for each in page:
-                if each.round <= last and each.examples:
-                    self._never.pop(each.client, None)
+        """Warn of clients that never counted, neither in this start of the run nor an earlier
+        one."""
+        before = self.channel.round - self._rounds
+        for each in takewhile(lambda e: e.round <= before, paged(self._store, UpdateAccepted)):
+            if each.examples:
+                self._never.pop(each.client, None)
         if self._never:
             shown = "; ".join(f"{c!r} ({why[:100]})" for c, why in list(self._never.items())[:5])
             more = f", and {len(self._never) - 5} more" if len(self._never) > 5 else ""
@@ -220,6 +211,6 @@ class RunHealth:
         )
 
 
-def _cause(problem: str) -> str:
-    """The problem without the names and numbers in it."""
+def _subject(problem: str) -> str:
+    """The problem without its names and numbers, so that its repeats give one warning."""
     return re.sub(r"'[^']*'|[\d.,]+", "", problem)[:40]

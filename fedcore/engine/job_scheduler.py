@@ -1,4 +1,8 @@
-"""Getting clients' work done: cut it into jobs, submit them, and hand back results in order."""
+"""Getting clients' work done: cut it into jobs, submit them, and hand back results in order.
+
+Any worker may take any job, which balances the load, while the fixed order keeps the sum's bits.
+Only a few results may wait for a slower job ahead of them, which bounds the memory.
+"""
 
 import math
 import threading

@@ -58,7 +58,7 @@ class RoundLoop:
         self._scheduled: dict[str, float] = snapshot.server.get("scheduled", {})
         roster = steering.at(round + 1).roster
         self._algorithm = Algorithm(
-            run_config, storage.store, self._record, round, roster, snapshot
+            run_config, storage.store, self._record, health.warn, round, roster, snapshot
         )
         last = storage.store.last(RoundCompleted)
         self._elapsed = last.elapsed if last else 0.0
@@ -105,7 +105,8 @@ class RoundLoop:
         return reason
 
     def newest_weights(self) -> Weights:
-        """For any thread. One that has heard of a round may ask before its commit has returned."""
+        """The last committed weights, for any thread. A reader can get `RoundCompleted` before the
+        commit has returned here, and must then find that round's weights."""
         if committing := self._committing:
             done = self._storage.store.last(RoundCompleted)
             if done is not None and done.round >= committing[0]:
@@ -139,7 +140,8 @@ class RoundLoop:
             self._health.channel.subscriber_failed(SubscriberFailed(name, traceback.format_exc()))
 
     def _begin_or_end(self, scheduler: JobScheduler) -> str | None:
-        """The reason to end. If there is none, the next round has begun, as commands see it."""
+        """Return the reason to end, or else mark the next round as begun, so that later commands
+        apply to the one after it."""
         gate = self._gate
         with gate.between_rounds(hold=self._next is None):
             reason = self._reason_to_end() or scheduler.reason_to_end(self._run_config.plan.quorum)
@@ -240,7 +242,7 @@ class RoundLoop:
             self._storage.log.commit(ModelTested(metrics, round=self.completed))
 
     def _round(self, number: int, parts: RunParts) -> Round:
-        """Only to test in. The baseline has the first round's settings."""
+        """A round that only tests. The baseline has the first round's settings."""
         settings = self._steering.settings(max(number, 1), self._storage.store)[1]
         return self._round_class(number, self._steering.at(number), settings, parts)
 

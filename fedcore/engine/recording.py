@@ -50,7 +50,7 @@ class RoundRecord(Struct, frozen=True, kw_only=True):
 
 
 class Recording:
-    """It leads a run through the logged rounds up to `last`, and ends it at the first to differ."""
+    """Leads a run through the logged rounds up to `last`, and ends it at the first that differs."""
 
     def __init__(self, store: Store, plan: Plan, last: int) -> None:
         self.last = last
@@ -74,7 +74,7 @@ class Recording:
                     self._spanned.update(range(first, update.round))
 
     def can_start_after(self, round: int) -> bool:
-        """Not while a turn that is to count is under way, since it needs older weights."""
+        """False if a turn that counted later was under way then, since that needs older weights."""
         return round not in self._spanned
 
     def is_over(self, completed: int) -> bool:
@@ -99,8 +99,11 @@ class Recording:
     def compare(
         self, record: RoundRecord, done: RoundCompleted, snapshot: Snapshot, error: str
     ) -> None:
-        """Release 0.1.0 logged no digests, so there its kept weights and its losses tell. They
-        may differ by rounding, as other hardware makes them."""
+        """Compare a replayed round with the log.
+
+        Release 0.1.0 logged no digests, so its kept weights and its losses are compared instead.
+        They may differ by rounding, as they would on other hardware.
+        """
         self.snapshot, logged = snapshot, record.done
         kept = None if logged.digest else self._store.kept_weights(done.round)
         losses = [

@@ -1,4 +1,8 @@
-"""Running a folder's rounds again, in memory: to audit them, or to rebuild a past round's state."""
+"""Running a folder's rounds again: to audit them, or to rebuild a past round's state.
+
+A replay is an ordinary run in memory, in which a `Recording` of the log says who counts in each
+round. A fork copies the state that such a run ends in.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -30,12 +34,19 @@ _OF_ROUNDS = [
 
 
 class Replay(Struct, frozen=True, kw_only=True):
+    """What [`Federation.replay`][fedcore.Federation.replay] found.
+
+    Runs of release 0.1.0 have neither digests nor starting weights, so build the model as it was
+    then. Their logged losses and kept weights are compared instead. Those weights count as the same
+    within a relative 1e-4, which is what other hardware makes of them, and `cause` then says so.
+    """
+
     first_difference: int | None
-    """The first round whose weights are not the log's, if there is one."""
+    """The first round whose weights differ from the log's, or None if all agree."""
     cause: str
-    """What is known of why; or that a run of release 0.1.0 agrees only up to rounding."""
+    """What is known of why they differ."""
     rounds: range
-    """Those that were run again. A fork's begin after the round that it was forked at."""
+    """The rounds that were run again. A fork's begin after the round that it was forked at."""
 
 
 def replay(run_config: RunConfig) -> Replay:
@@ -49,7 +60,7 @@ def replay(run_config: RunConfig) -> Replay:
 
 
 def open_own(run_config: RunConfig, purpose: str) -> Store:
-    """The federation's folder for reading, if it holds this very federation's run."""
+    """Open the federation's folder for reading, and check that it holds this federation's run."""
     if (folder := run_config.folder) is None:
         raise InvalidInput(
             f"{purpose} needs a run's log. Build and run the federation with run_dir=."
@@ -77,8 +88,10 @@ def refuse_secret(run_config: RunConfig, what: str, more: str) -> None:
 
 
 def saved_past(run_config: RunConfig, store: Store, round: int) -> Past:
-    """The run as it was after a round that has a whole state. Release 0.1.0 kept none of its start,
-    for which the model must stand."""
+    """The run as it was after a round that has a whole state.
+
+    Release 0.1.0 did not save its starting weights, so there the model's own are used.
+    """
     role = store.states.rounds().get(round, "")
     snapshot = store.states.read(round, role) if role or round else first_snapshot(run_config.setup)
     return Past(
@@ -97,7 +110,7 @@ def history(store: Store, last: int) -> Iterator[Event]:
 
 
 def run_again(run_config: RunConfig, store: Store, recording: Recording, first: int) -> Past:
-    """Go from the state after `first` as far as the recording leads."""
+    """Replay the recording's rounds from the state after round `first`."""
     past = saved_past(run_config, store, first)
     if first == recording.last:
         return past

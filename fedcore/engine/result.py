@@ -1,5 +1,6 @@
 """What a run gives in the end."""
 
+from numbers import Integral
 from typing import Any, Literal
 
 import torch
@@ -7,10 +8,11 @@ from msgspec import Struct
 from torch import nn
 
 from fedcore.clients import ClientId
+from fedcore.engine.run_config import Criterion
 from fedcore.errors import InvalidInput
 from fedcore.events import ModelTested, RunStarted, WarningRaised
 from fedcore.formats import identifier_of
-from fedcore.metrics import Direction, Metrics, Split
+from fedcore.metrics import Metrics
 from fedcore.ports.model import as_given
 from fedcore.ports.stage import OWN_MODEL
 from fedcore.stores import Store
@@ -20,8 +22,6 @@ from fedcore.weights.modules import named_tensors
 from fedcore.work import dynamic
 from fedcore.work.copying import copy_of
 
-Criterion = tuple[str, Direction | None, Split]
-
 _USUAL: list[Criterion] = [
     (name, direction, split)  # type: ignore[misc]
     for split in ("test", "val")
@@ -30,40 +30,47 @@ _USUAL: list[Criterion] = [
 
 
 class RunResult(Struct, frozen=True, kw_only=True, eq=False):
+    """What a run ends with: the trained model, its metrics, its warnings and its log."""
+
     model: Any
-    """A whole copy of the model, with the final weights: a module, an estimator or arrays."""
+    """A copy of the model with the final weights, in the form that you gave: a module, an estimator
+    or arrays. Its local layers, if it has any, are untrained: see `client_model`."""
     weights: Weights
-    """The model's `state_dict` on the CPU, without its frozen and local tensors."""
+    """The model's `state_dict` on the CPU. It loads strictly, unless the model has frozen
+    parameters or local layers, which it leaves out."""
     rounds: int
-    """How many are completed, those of earlier starts included."""
+    """How many rounds are completed, those of earlier starts included."""
     reason: str
+    """`"completed"`, `"stopped"`, or the words of the rule that ended the run."""
     store: Store
+    """The run's log and checkpoints."""
     warnings: tuple[WarningRaised, ...] = ()
-    """One for each cause, those of earlier starts included."""
+    """One event for each cause, those of earlier starts included."""
     stored: Weights | None = None
     """`weights` as the run stores them, with each tied tensor once."""
     best_by: Criterion | None = None
     """The metric, direction and split of the run's `KeepBest`."""
     module: nn.Module | None = None
-    """`model` as the engine holds it, if that differs."""
+    """The `nn.Module` in which the engine holds an estimator or arrays. None for a module."""
 
     @property
     def metrics(self) -> Metrics:
-        """The last round's."""
+        """The last round's `metrics[split][name]`, with those of the final model's test."""
         return self.store.final_metrics()
 
     @property
     def baseline(self) -> Metrics:
-        """Those of the starting model, in a run with `baseline=True`."""
+        """The starting model's metrics in a run with `baseline=True`, and otherwise empty."""
         return next((each.metrics for each in self.store.events(ModelTested, round=0)), {})
 
     @property
     def weights_sha256(self) -> str:
+        """A digest of `stored`. Two runs have the same one if their weights have the same bytes."""
         return weights_sha256(self.stored or self.weights)
 
     @property
     def best_round(self) -> int:
-        """By the run's `KeepBest`, or else by the test accuracy, or else by the test loss."""
+        """The best round by the run's `KeepBest`, or else by accuracy, or else by loss."""
         for criterion in [self.best_by] if self.best_by else _USUAL:
             if (round := self.store.find_round(*criterion)) is not None:
                 return round
@@ -73,9 +80,13 @@ class RunResult(Struct, frozen=True, kw_only=True, eq=False):
         )
 
     def model_at(self, round: int | Literal["best"]) -> Any:
-        """A copy of the model with the weights of a round that is kept."""
+        """A copy of the model with the weights of a round, or of `best_round` for `"best"`.
+
+        Raises:
+            InvalidInput: That round's weights were not kept.
+        """
         number = self.best_round if round == "best" else round
-        if not isinstance(number, int):
+        if not isinstance(number, Integral):
             raise InvalidInput(f'Name a round by its number or as "best", not as {round!r}.')
         if (weights := self.store.kept_weights(number)) is None:
             raise InvalidInput(
@@ -86,7 +97,7 @@ class RunResult(Struct, frozen=True, kw_only=True, eq=False):
         return as_given(dynamic.with_weights(self._module(), weights, self._layout()))
 
     def client_model(self, client: ClientId) -> Any:
-        """A copy of the final model with this client's own local layers, or its own model."""
+        """A copy of the final model with a client's local layers, or its own model under Ditto."""
         model, local = copy_of(self._module()), self._layout().having("local")
         live = dict(named_tensors(model))
         started = self.store.last(RunStarted)

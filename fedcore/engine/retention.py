@@ -22,15 +22,15 @@ class Retention:
 
     def apply(self, round: int) -> None:
         committer = self._storage.committer
-        save, delete = _wishes(self._run_config.checkpointing, round, self._storage.store)
+        save, delete = _decide(self._run_config.checkpointing, round, self._storage.store)
         delete -= self._protected
         committer.checkpoint(round, save=save, delete=delete, default=self._default)
         if self._run_config.snapshots is not None:
-            save, delete = _wishes(self._run_config.snapshots, round, self._snapshots)
+            save, delete = _decide(self._run_config.snapshots, round, self._snapshots)
             committer.snapshot(round, save=save, delete=delete - {self._first})
 
 
-def _wishes(policy: Checkpointing, round: int, store: EventStore) -> tuple[bool, set[int]]:
+def _decide(policy: Checkpointing, round: int, store: EventStore) -> tuple[bool, set[int]]:
     actions = policy.checkpointing(round, store)
     save = Save() in actions
     unwanted = {each.round for each in actions if isinstance(each, Delete)}

@@ -58,7 +58,7 @@ class RunParts(Struct, frozen=True, kw_only=True):
     detector: scheduling.FailureDetector
     without: frozenset[ClientId]
     turns: dict[ClientId, OpenTurn]
-    """Those that span commits, in real time."""
+    """The turns under way that outlast their round, as those of FedBuff in real time do."""
 
 
 class Round:
@@ -99,7 +99,7 @@ class Round:
 
     def prepare(self) -> None:
         """Choose the cohort and set it training."""
-        self._algorithm.begin(self.number, self._setup.roster, self._ask, self._parts.health.warn)
+        self._algorithm.begin(self.number, self._setup.roster, self._ask)
         try:
             self._start_training()
         except RoundAborted as reason:
@@ -137,7 +137,8 @@ class Round:
         """Call off the turns that outlast their round, since the run ends."""
 
     def start_test(self, *, due: bool) -> JobGroup:
-        """A client that is still training is not waited for."""
+        """Start the round's tests, if they are `due`. A client that is still training is left
+        out."""
         parts, named = self._parts, self._setup.test_clients
         absent = (
             parts.without | parts.turns.keys() | (self.record.untested if self.record else set())

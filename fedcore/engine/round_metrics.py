@@ -76,7 +76,8 @@ class RoundMetrics:
             self._points[split, name].append((value, weight))
 
     def merged(self) -> Metrics:
-        """Where the server has a value too, such as a central test's, the clients' steps aside."""
+        """The round's metrics. Where the server has a value too, such as the central test's, the
+        clients' merged value is named `clients/NAME`."""
         metrics: Metrics = {}
         for (split, name), value in self._own.items():
             metrics.setdefault(split, {})[name] = value

@@ -53,10 +53,29 @@ class _ShieldedTasks:
 
 
 class Run:
-    """What `async with federation.start()` gives."""
+    """A run under way, as `async with federation.start() as run` gives it.
+
+    The host can follow its events, use its model and steer it, from any thread's asyncio or trio
+    loop.
+
+    `configure`, `add_clients` and `remove_clients` return as soon as the command is durable in the
+    log. They return the first round that has the change: the next that has not begun, which under
+    `overlap` may be the one after next. So a steered run ends with the same bytes as a run that had
+    those changes scheduled, through any crash.
+
+    A command that is refused raises `InvalidInput` and changes nothing. These are refused:
+
+    - another cohort or other clients under differential privacy, whose budget is accounted for
+      those of the start;
+    - a cohort above the number of clients or below the quorum;
+    - too few clients for Krum, for a masking threshold or for FedBuff's buffer;
+    - a client that `Weighted` or `speeds` does not list;
+    - whatever a sampler's or a stage's own `check_clients` refuses.
+    """
 
     def __init__(self, driver: Driver, bus: Bus, opened: OpenedRun) -> None:
         self.store = opened.storage.store
+        """The run's log and checkpoints so far."""
         self._driver = driver
         self._bus = bus
         self._opened = opened
@@ -65,21 +84,32 @@ class Run:
         self._asked = False
 
     def events(self, *kinds: type[E], after: int | None = None, live: bool = False) -> Stream[E]:
-        """The events of these kinds (or all), from the run's first or those above the seq `after`.
+        """A stream of the run's events for `async for`, which ends when the run does.
 
-        A `live` stream begins with this start of the run, and skips ahead when it falls far
-        behind. It counts what it skipped in `lost`, and yields `EventsLost` if that kind is wanted.
+        A stream never slows the run. One that falls behind reads on from the log.
+
+        Args:
+            *kinds: The event classes to yield. The default is all.
+            after: Begin after the event with this `seq`. The default is the run's very first event,
+                or for a live stream the first of this start.
+            live: Skip ahead rather than fall more than about 8,192 events behind. The stream counts
+                what it skipped in its `lost`, and yields an `EventsLost` if `kinds` includes that.
         """
         start = after if after is not None else self._opened.first_seq if live else 0
         return Stream(self._bus, self.store, kinds, start, live)
 
     @property
     def warnings(self) -> tuple[WarningRaised, ...]:
-        """Those so far."""
+        """The warnings so far, one for each cause."""
         return self._driver.warnings.all()
 
     def publish(self, event: Event) -> None:
-        """Add an event of your own to the log and its streams. Any thread may call this."""
+        """Add an event of your own to the log and its streams. Any thread may call this.
+
+        Args:
+            event: An instance of your own subclass of `Event`, with up to 1 MiB of plain values. It
+                may also be a `MetricRecorded`, which is not merged into the round's metrics.
+        """
         event_codec.check_publishable(event)
         if self._driver.closed:
             raise InvalidInput("The run is closed. Publish inside its 'async with' block.")
@@ -87,17 +117,24 @@ class Run:
 
     @property
     def controls(self) -> Controls:
-        """The commands below as blocking calls, for a thread without an event loop."""
+        """The five commands as blocking calls, for a thread without an event loop.
+
+        It has `pause`, `resume`, `configure`, `add_clients` and `remove_clients`.
+        """
         if self._opened.controls is None:
             raise InvalidInput("This rank follows rank 0, which alone takes commands.")
         return self._opened.controls
 
     async def pause(self) -> None:
-        """Return once the round under way is completed. No other begins, and workers stay."""
+        """Begin no further round, and return once the one under way is completed.
+
+        Workers and sites stay. A paused run does not end by itself, and a restart is not paused.
+        """
         await to_thread.run_sync(partial(self.controls.pause, wait=False))
-        await self._bus.until(lambda: self.controls.is_still)
+        await self._bus.until(lambda: self.controls.pause_settled)
 
     async def resume(self) -> None:
+        """End a pause."""
         await to_thread.run_sync(self.controls.resume)
 
     async def configure(
@@ -108,25 +145,53 @@ class Run:
         server_lr: float | None = None,
         rounds: int | EllipsisType | None = ...,
     ) -> int:
-        """Change these settings, and return the first round that has them.
+        """Change the settings that are given, and return the first round that has them.
 
-        `config` changes the keys that it has. `cohort=None` is all clients, and `rounds=None` goes
-        on until the run is stopped.
+        A change survives restarts, until the program is started with another value for that setting
+        than it had when the command came. Schedules act on the changed value.
+
+        Args:
+            config: The keys of `config` to change. Values may be numbers, text, lists, tuples and
+                dicts.
+            cohort: The number of clients in a round, or None for all.
+            server_lr: The server's learning rate.
+            rounds: The last round, or None to go on until stopped. It cannot lie before a round
+                that has begun. A privacy budget still ends the run. `Context.rounds` follows it,
+                except at a site of release 0.1.0.
         """
         changes = partial(self.controls.configure, config=config, cohort=cohort)
         return await to_thread.run_sync(partial(changes, server_lr=server_lr, rounds=rounds))
 
     async def add_clients(self, clients: Mapping[Any, Any] | Iterable[ClientId]) -> int:
-        """Return the first round that may draw them. Real sites are given by name alone, and so
-        may be a client that was removed."""
+        """Add clients, and return the first round that may draw them.
+
+        A run folder keeps no data. So a new process must pass the added clients in `clients=`, and
+        is refused if it does not. Until then, their data is sent to a worker anew in each round
+        that uses it. New data cannot be sent to the ranks of torch.distributed.
+
+        To add a real site, give it a token, then add its name, and then let it join. Its first
+        round waits for it for the coordinator's `patience`.
+
+        Args:
+            clients: Their data by name. Real sites, and clients that were removed, are given as a
+                list of names.
+        """
         return await to_thread.run_sync(self.controls.add_clients, clients)
 
     async def remove_clients(self, clients: Iterable[ClientId]) -> int:
-        """Return the first round without them. Their states are kept, in case they come back."""
+        """Remove clients, and return the first round without them.
+
+        Their states are kept, in case they come back. They stay removed after a restart, even if
+        `clients=` still has them. A removed site stays connected, and gets the final weights, until
+        you revoke its token.
+        """
         return await to_thread.run_sync(self.controls.remove_clients, clients)
 
     def model(self) -> Any:
-        """A copy of the model with the newest committed weights."""
+        """A copy of the model with the newest committed weights.
+
+        The call blocks while it copies, so make it on a thread if the model is large.
+        """
         return as_given(self._driver.model())
 
     def __repr__(self) -> str:
@@ -135,12 +200,12 @@ class Run:
         return f"Run({state}, round={self._driver.round})"
 
     async def stop(self, *, finish_round: bool = False) -> None:
-        """End the run now, or after the round under way. It can be resumed."""
+        """End the run now, or with `finish_round` after the round under way. It can be resumed."""
         self._driver.stop(finish_round=finish_round)
         await self._bus.until(lambda: self._driver.outcome is not None)
 
     async def result(self) -> RunResult:
-        """Wait for the run to end. If it failed, this raises its error."""
+        """Wait for the run to end, and return its result. If it failed, this raises its error."""
         await self._bus.until(lambda: self._driver.outcome is not None)
         outcome, self._asked = self._driver.outcome, True
         assert outcome is not None
@@ -183,7 +248,8 @@ class Run:
         self._driver.caught_up.set()
 
     async def _drain(self, patience: float) -> None:
-        """Let subscribers have the rest of the log, for as long as none is stuck in one call."""
+        """Wait until subscribers have the whole log, and give up on any that is stuck in one
+        call."""
         while behind := [
             each for each in self._subscribers if not each.has_reached(self._bus.head)
         ]:
@@ -238,7 +304,8 @@ async def started(run_config: RunConfig) -> AsyncIterator[Run]:
 
 
 async def _shut_down(driver: Driver, bus: Bus, run: Run | None) -> None:
-    """asyncio's own `Task.cancel` gets through a shield, so it is held back until the end."""
+    """Stop the driver and wait for it. asyncio's own `Task.cancel` gets through a shield, so such a
+    cancellation is raised only afterwards."""
     cancelled: BaseException | None = None
     driver.stop()
     while not driver.closed:

@@ -22,6 +22,9 @@ from fedcore.settings.run import RunSettings
 from fedcore.stores.saved_states import Snapshot
 from fedcore.subscribers import Subscription
 
+Criterion = tuple[str, Direction | None, Split]
+"""A metric's name, the direction in which it is best, and its split."""
+
 
 class RunConfig(Struct, frozen=True, kw_only=True):
     settings: RunSettings
@@ -51,7 +54,7 @@ class RunConfig(Struct, frozen=True, kw_only=True):
     """Before `privacy` adapted it."""
     privacy: tuple[Mechanism, ...]
     snapshots: Checkpointing | None
-    best_by: tuple[str, Direction | None, Split] | None
+    best_by: Criterion | None
     test_only: frozenset[ClientId]
     """The clients without training data, which are not in the roster."""
     tests_all: bool
@@ -59,10 +62,11 @@ class RunConfig(Struct, frozen=True, kw_only=True):
     added: dict[ClientId, ClientData]
     """What hosts have added to this federation's runs, so that its next start has that data too."""
     embedded: bool = False
-    """It runs beside the host's own work."""
+    """Whether it was started with `start()`, and so runs beside the host's own work."""
     paused: bool = False
     past: Callable[[threading.Event], "Past"] | None = None
-    """What a new run begins after. Making it may take long, so it is given the flag to stop."""
+    """Builds the parent's rounds that a fork or a replay begins after. That may take long, so it is
+    given the flag to stop."""
     recording: Recording | None = None
 
 
@@ -80,7 +84,7 @@ class Past(Struct, frozen=True, kw_only=True):
 
 
 def on_this_machine(run_config: RunConfig) -> RunConfig:
-    """For work beside a run, which no folder, subscriber or other rank is to hear of."""
+    """The configuration for an evaluation or a replay: no folder, subscribers or other ranks."""
     executor = run_config.executor
     return structs.replace(
         run_config,

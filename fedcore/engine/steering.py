@@ -1,6 +1,7 @@
 """What holds in each round: the federation's own settings, and over them the host's commands.
 
-It follows from the log and the federation alone, so a restart finds what the run had.
+A command is an event with a first round. The settings of any round thus follow from the log and the
+federation alone, so a restart, a replay and a fork need no code of their own for commands.
 """
 
 import bisect

@@ -1,4 +1,4 @@
-"""Saying what went wrong while a run goes on: in its log, and through Python's `warnings`."""
+"""Issuing a run's warnings: in its log, and through Python's `warnings`."""
 
 import sys
 import threading
@@ -11,7 +11,7 @@ from msgspec import structs
 from fedcore.errors import FedcoreWarning, WarningAsError
 from fedcore.events import Event, SubscriberFailed, WarningRaised
 from fedcore.ports.jobs import Notice
-from fedcore.work.failures import is_library
+from fedcore.work.failures import error_cause, is_library
 
 _MOST_OF_A_CODE = 10
 _MOST = 100
@@ -30,14 +30,14 @@ def origin() -> Origin:
 
 
 class WarningChannel:
-    """Any thread may warn. Each cause is told once."""
+    """Issues each cause once, from any thread."""
 
     def __init__(self, *, strict: bool, origin: Origin, muted: bool = False) -> None:
         self._muted = muted
         self._strict = strict
         self._origin = origin
         self._lock = threading.Lock()
-        self._told: dict[tuple[str, str], WarningRaised] = {}
+        self._issued: dict[tuple[str, str], WarningRaised] = {}
         self._counts: Counter[str] = Counter()
         self._logged: dict[tuple[str, str], WarningRaised] = {}
         self._append: Callable[[Event], None] = lambda event: None
@@ -53,18 +53,18 @@ class WarningChannel:
 
     def all(self) -> tuple[WarningRaised, ...]:
         with self._lock:
-            return tuple((self._logged | self._told).values())
+            return tuple((self._logged | self._issued).values())
 
     def warn(self, notice: Notice) -> None:
         key = notice.code, notice.subject
         with self._lock:
-            full = self._counts[notice.code] >= _MOST_OF_A_CODE or len(self._told) >= _MOST
-            if key in self._told or full or self._muted:
+            full = self._counts[notice.code] >= _MOST_OF_A_CODE or len(self._issued) >= _MOST
+            if key in self._issued or full or self._muted:
                 return
             # A site's text may be in it, and Python prints it to a terminal.
             text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in notice.message)
             event = WarningRaised(notice.code, text, notice.subject, round=self.round)
-            self._told[key] = event
+            self._issued[key] = event
             self._counts[notice.code] += 1
         if key not in self._logged:
             self._append(event)
@@ -79,7 +79,7 @@ class WarningChannel:
 
     def subscriber_failed(self, event: SubscriberFailed) -> None:
         self._append(structs.replace(event, round=self.round))
-        cause = event.error.strip().rpartition("\n")[2][:500]
+        cause = error_cause(event.error)[:500]
         message = (
             f"{event.subscriber} failed, so it may miss part of the run: {cause}. Mend it; the "
             "SubscriberFailed event has the traceback."
@@ -87,6 +87,7 @@ class WarningChannel:
         self.warn(Notice("subscriber-failed", message, event.subscriber))
 
     def raise_if_strict(self) -> None:
-        """Call it where the run can end cleanly."""
+        """Raise the first warning, if warnings are errors. Call it where the run can end
+        cleanly."""
         if (event := self._fatal) is not None:
             raise WarningAsError(event.message, event.code)

@@ -1,7 +1,14 @@
-"""The one commit point: files first, then the log, and deletions last.
+"""Committing a round: files first, then the log, and deletions last.
 
-A file belongs to the run once the log names it. Names are never used twice, so nothing that the
-log names is ever overwritten, and a file that it does not name is a leftover.
+1. The round's files are written and synced, and so is their folder.
+2. One transaction appends `RoundCompleted` and names those files. This is the commit point. Client
+   states that were written earlier count from here.
+3. The states before the previous round's are deleted.
+4. A new checkpoint is synced, then logged together with the deletions, and only then are files
+   removed. Snapshots follow in the same way.
+
+A file belongs to the run once the log names it. Names are never used twice, so nothing that the log
+names is ever overwritten, and a file that it does not name is a leftover.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -84,10 +91,10 @@ class RoundCommitter:
             rows = self._database.rows(query, "weights", SERVER_ROLE["weights"], round)
             changes = [self._link(round, *row) for row in rows]
         roles = ("snapshot", SERVER_ROLE["snapshot"])
-        doomed = [row[1] for each in delete for row in self._database.rows(query, *roles, each)]
-        if changes or doomed:
-            self._commit([], changes, doomed)
-        if doomed:
+        unwanted = [row[1] for each in delete for row in self._database.rows(query, *roles, each)]
+        if changes or unwanted:
+            self._commit([], changes, unwanted)
+        if unwanted:
             self._log.commit(also=self.clients.pruning_after_snapshots())
 
     def _link(self, round: int, role: str, source: str, size: int, digest: str) -> Statement:
@@ -95,7 +102,7 @@ class RoundCommitter:
         path = f"state/{self._stem(round)}.snapshot{'.server' * server}.fct"
         self._files.duplicate(source, path)
         role = SERVER_ROLE["snapshot"] if server else "snapshot"
-        return _naming(path, role, round, disk.Written(size, digest))
+        return _file_row(path, role, round, disk.Written(size, digest))
 
     def _write_state(self, round: int, snapshot: Snapshot) -> list[Statement]:
         changes = [self._write("weights", round, f"{self._stem(round)}.fct", snapshot.weights)]
@@ -114,14 +121,14 @@ class RoundCommitter:
         changes: list[Statement] = []
         if save and self._files.find("checkpoint", round) is None:
             path, written = self._duplicate(round)
-            changes.append(_naming(path, "checkpoint", round, written))
+            changes.append(_file_row(path, "checkpoint", round, written))
             events.append(
                 CheckpointSaved(written.bytes, path if self._root else None, default, round=round)
             )
-        doomed = {each: self._files.find("checkpoint", each) for each in sorted(delete)}
-        events += [CheckpointDeleted(round=each) for each, file in doomed.items() if file]
+        unwanted = {each: self._files.find("checkpoint", each) for each in sorted(delete)}
+        events += [CheckpointDeleted(round=each) for each, file in unwanted.items() if file]
         if events:
-            self._commit(events, changes, [file[0] for file in doomed.values() if file])
+            self._commit(events, changes, [file[0] for file in unwanted.values() if file])
 
     def sweep(self) -> None:
         """Remove what a crash left behind: files of ours that the log does not name."""
@@ -140,7 +147,7 @@ class RoundCommitter:
 
     def _write(self, role: str, round: int, name: str, tensors: Weights) -> Statement:
         path = f"state/{name}"
-        return _naming(path, role, round, self._files.write(path, tensors))
+        return _file_row(path, role, round, self._files.write(path, tensors))
 
     def _duplicate(self, round: int) -> tuple[str, disk.Written]:
         file = self._files.find("weights", round)
@@ -167,6 +174,6 @@ def metric_rows(event: RoundCompleted) -> list[Statement]:
     ]
 
 
-def _naming(path: str, role: str, round: int, written: disk.Written) -> Statement:
+def _file_row(path: str, role: str, round: int, written: disk.Written) -> Statement:
     row = (path, role, round, written.bytes, written.digest)
     return "INSERT INTO files VALUES (?, ?, ?, ?, ?)", row

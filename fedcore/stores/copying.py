@@ -17,42 +17,50 @@ from fedcore.stores.store import Store
 
 
 class RunReader:
-    """One view of a folder's log, while events go on being added to it. Close it soon."""
+    """The raw rows of a run folder's log at one moment, for a `Mirror` that copies them.
+
+    It holds a read transaction while the run goes on, so call its `close()` soon.
+    """
 
     def __init__(self, place: Path) -> None:
         self.has_log = (place / folder.LOG).exists()
+        """Whether the folder has a log yet."""
         self._log = Database(place / folder.LOG)
         self._log.rows("BEGIN")
         self.close = self._log.close
 
     def head(self) -> int:
+        """The `seq` of the newest event."""
         return int(self._log.value("SELECT MAX(seq) FROM events") or 0)
 
     def events(self, after: int, through: int) -> list[tuple[int, int, str, bytes]]:
-        """Each one's seq, round, kind and body."""
+        """The seq, round, kind and body of each event above `after`, up to `through`."""
         query = "SELECT seq, round, kind, body FROM events WHERE seq > ? AND seq <= ?"
         return self._log.rows(query, after, through)
 
     def voided(self) -> list[int]:
+        """The `seq` of each event of an abandoned attempt."""
         return [seq for (seq,) in self._log.rows("SELECT seq FROM voided")]
 
     def client_states(self) -> list[tuple[ClientId, int, int, str]]:
-        """Each one's client, round, part and digest."""
+        """The client, round, part and digest of each part of a client's state."""
         return self._log.rows("SELECT client, round, part, digest FROM client_states")
 
     def client_state(self, client: ClientId, round: int, part: int) -> bytes:
+        """The bytes of one such part."""
         query = "SELECT body FROM client_states WHERE client = ? AND round = ? AND part = ?"
         return bytes(self._log.value(query, client, round, part))
 
     def assets(self) -> list[tuple[str, str]]:
-        """Each one's name and digest."""
+        """The name and digest of each asset."""
         return self._log.rows("SELECT name, digest FROM assets")
 
     def asset(self, name: str) -> bytes:
+        """The bytes of one asset."""
         return bytes(self._log.value("SELECT body FROM assets WHERE name = ?", name))
 
     def files(self) -> list[tuple[str, str, int, int, str]]:
-        """Each one's path, role, round, bytes and digest."""
+        """The path, role, round, size and digest of each file."""
         query = "SELECT path, role, round, bytes, digest FROM files WHERE role != 'set aside'"
         return self._log.rows(query)
 
@@ -66,8 +74,11 @@ def rebuild_run(
     assets: Iterable[Any],
     files: Iterable[Any],
 ) -> None:
-    """Fill a folder with rows as `RunReader` gives them. A state's and an asset's end with its
-    bytes, and a file's with its pieces. The log comes last, so a cut attempt is begun again."""
+    """Fill a folder with a run, from rows as a `RunReader` gives them.
+
+    The row of a client state or an asset has its bytes as one more item, and that of a file has an
+    iterable of its pieces. The log is written last, so an attempt that is cut short begins again.
+    """
     folder.claim(place, run_id)
     for leftover in place.glob(f"{folder.LOG}*"):
         leftover.unlink()

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from fedcore.errors import RunDamaged
@@ -64,6 +65,8 @@ class Database:
                 connection.executescript(_SCHEMA)
 
     def rows(self, query: str, *arguments: Any) -> list[Any]:
+        # sqlite3 would bind a NumPy number, such as a round from a DataFrame, as a blob.
+        arguments = tuple(a.item() if isinstance(a, np.generic) else a for a in arguments)
         with self.lock, self._damage_named():
             while True:
                 try:

@@ -42,7 +42,7 @@ def write(path: Path, fill: Callable[[BinaryIO], object]) -> Written:
 
 
 def replace(path: Path, data: bytes) -> None:
-    """Give the file this content durably, and either wholly or not at all."""
+    """Write `data` to a file so that it survives a power cut, either wholly or not at all."""
     partial = path.with_name(path.name + ".partial")
     write(partial, lambda file: file.write(data))
     partial.replace(path)

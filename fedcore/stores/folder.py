@@ -31,7 +31,7 @@ class _Marker(Struct, frozen=True):
 
 
 def run_id(folder: Path) -> str | None:
-    """The id of the run in the folder, or None if it holds no run."""
+    """The unique id of the run in `folder`, or None if it holds no run."""
     try:
         text = (folder / MARKER).read_bytes()
         return uuid.UUID(decode_versioned(text, _Marker, folder, FORMAT).id).hex
@@ -47,14 +47,15 @@ def run_id(folder: Path) -> str | None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[Lease]:
-    """Hold the folder as its only writer. It is made if need be, but never taken from others."""
+    """Hold the folder as its only writer. It is made if need be, and refused if it holds anything
+    but a run."""
     if folder.exists() and not folder.is_dir():
         raise InvalidInput(f"run_dir {folder} is a file. Name a new or empty folder.")
     if folder.is_dir() and run_id(folder) is None:
         names = {entry.name for entry in folder.iterdir()}
-        if MARKER not in names and (strangers := sorted(names - _HARMLESS)):
+        if MARKER not in names and (others := sorted(names - _HARMLESS)):
             raise InvalidInput(
-                f"{folder} is not a run folder, and is not empty: it holds {strangers[0]!r}. "
+                f"{folder} is not a run folder, and is not empty: it holds {others[0]!r}. "
                 "Name a new or empty folder."
             )
     with ExitStack() as stack:

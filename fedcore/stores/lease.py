@@ -1,7 +1,10 @@
-"""Keeping a run folder to one writer among machines.
+"""Keeping a run folder to one writer among machines, which are told apart by their host names.
 
-A file lock reaches other machines on some shared file systems only. So the writer also leaves its
-name in the folder, and touches that file while it lives.
+A file lock may not reach other machines: Lustre with `localflock`, and NFS with `nolock`, keep
+locks to each node. So the writer also leaves its name in the folder, and touches that file while it
+lives. A start that finds another machine's name there watches the file. A touch means `RunLocked`,
+and after `_PATIENCE` seconds without one it takes over. Before each transaction the writer checks
+that the file is still its own, so one that was suspended and taken for dead fails.
 """
 
 import os
@@ -21,6 +24,7 @@ LEASE = "fedcore-run.writer"
 _PATIENCE = 15.0
 """Seconds without a touch after which a writer counts as dead."""
 _CLOCK_SKEW = 300.0
+"""A last touch that is older than this cannot be a matter of clocks, so no start waits for it."""
 
 
 class _LeaseHolder(Struct, frozen=True):
@@ -32,7 +36,8 @@ class _LeaseHolder(Struct, frozen=True):
 
 class Lease:
     def __init__(self, folder: Path, *, locked: bool) -> None:
-        """Take it, or raise `RunLocked`. With the file lock, no writer on this machine lives."""
+        """Take the lease, or raise `RunLocked`. `locked` says that the file lock is held, which
+        rules out another writer on this machine."""
         self._path = folder / LEASE
         self._own = _LeaseHolder(1, socket.gethostname(), os.getpid(), uuid.uuid4().hex)
         holder, touched = _read(self._path)

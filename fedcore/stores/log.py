@@ -1,4 +1,8 @@
-"""Writing the log. Events wait in memory briefly, and no one hears of one until it is durable."""
+"""Writing the log. An event reaches readers only once it is durable.
+
+Events wait up to 30 ms to share a transaction, and get their `seq` when it is written. So no
+subscriber sees an event that a crash takes back, and no `seq` is used twice.
+"""
 
 import threading
 import time
@@ -13,7 +17,7 @@ from fedcore.formats import identifier_of
 from fedcore.stores import event_codec
 from fedcore.stores.database import Database, Statement
 
-_LINGER = 0.03
+_BATCH_SECONDS = 0.03
 """Seconds that an event may wait, so that many share one transaction."""
 _BATCH = 5000
 """Events in one background transaction, so that queries get their turn in between."""
@@ -27,7 +31,7 @@ class EventLog:
         self._database = database
         self._announce = announce
         self._waiting: deque[Event] = deque()
-        self._stirred = threading.Event()
+        self._pending = threading.Event()
         self._closing = threading.Event()
         self._writer = threading.Thread(target=self._write_behind, name="fedcore-log", daemon=True)
         self._writer.start()
@@ -36,8 +40,8 @@ class EventLog:
         """Take an event that no one else holds. Any thread may call this, and it never waits."""
         force_setattr(event, "time", time.time())
         self._waiting.append(event)
-        if not self._stirred.is_set():
-            self._stirred.set()
+        if not self._pending.is_set():
+            self._pending.set()
 
     def commit(self, *events: Event, also: Sequence[Statement] = ()) -> None:
         """Make the waiting events durable, with these and `also`, in one transaction."""
@@ -66,7 +70,7 @@ class EventLog:
 
     def close(self) -> None:
         self._closing.set()
-        self._stirred.set()
+        self._pending.set()
         self._writer.join()
 
     def _write(self, count: int, events: Sequence[Event], also: Sequence[Statement]) -> None:
@@ -98,9 +102,9 @@ class EventLog:
     def _write_behind(self) -> None:
         last = False
         while not last:
-            self._stirred.wait()
-            last = self._closing.wait(_LINGER)
-            self._stirred.clear()
+            self._pending.wait()
+            last = self._closing.wait(_BATCH_SECONDS)
+            self._pending.clear()
             last = last or self._closing.is_set()
             # The events stay waiting, so the run's next commit meets the same error and raises it.
             with suppress(Exception):

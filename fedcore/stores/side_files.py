@@ -9,8 +9,11 @@ Stamp = tuple[int, int, int]
 
 
 def stamp_if_sealed(log: Path) -> Stamp | None:
-    """What tells this state of a closed log from later ones, if this user must read it without
-    side files: it cannot make them, or they would shut out the log's owner."""
+    """The log's inode, size and time if it is sealed, and otherwise None.
+
+    A log is sealed if it is closed and this user must read it without side files, because they
+    cannot be made or would shut out the log's owner. A changed stamp shows that a writer has come.
+    """
     found = log.stat()
     is_ours = not hasattr(os, "geteuid") or found.st_uid == os.geteuid()
     if (is_ours and os.access(log.parent, os.W_OK)) or Path(f"{log}-wal").exists():

@@ -22,7 +22,7 @@ from fedcore.events import (
 )
 from fedcore.formats import identifier_of
 from fedcore.metrics import Direction, Metrics, Split, check_split, direction_of
-from fedcore.ports.store import E, S
+from fedcore.ports.store import CheckpointIndex, E, EventStore, S
 from fedcore.stores import event_codec, folder
 from fedcore.stores.database import Database, checked
 from fedcore.stores.files import TensorFiles
@@ -33,13 +33,20 @@ from fedcore.work import dynamic
 
 CONSTANTS = "fedcore-constants"
 """The asset with the buffers that never travel, in a model that has no frozen parameters."""
+REOPENING_CODES = ("run-differs", "fewer-rounds")
+"""Warnings about one start of a run, rather than about its rounds."""
 
-_COMMON = {"MetricRecorded", "UpdateAccepted"}
-_STANDING = "seq NOT IN voided"
+_FREQUENT = {"MetricRecorded", "UpdateAccepted"}
+_NOT_VOIDED = "seq NOT IN voided"
 
 
-class Store:
-    """The `EventStore` of one run. Any thread may query it, during the run and after."""
+class Store(EventStore, CheckpointIndex):
+    """A run's log and checkpoints, as `result.store`, `run.store` and `open_run` give them.
+
+    Besides the methods below it has those of [`EventStore`][fedcore.ports.store.EventStore]:
+    `events`, `last`, `series`, `find_metric`, `find_round`, `fold` and `checkpoints`. Any thread
+    may query it, during the run and after.
+    """
 
     def __init__(
         self,
@@ -59,16 +66,16 @@ class Store:
         self._folds_since: int | None = None
 
     def events(
-        self, *wanted: type[E], after: int = 0, round: int | None = None, limit: int | None = None
+        self, *kinds: type[E], after: int = 0, round: int | None = None, limit: int | None = None
     ) -> list[E]:
-        classes = event_codec.by_name(wanted or [Event])
+        classes = event_codec.by_name(kinds or [Event])
         # "+" rules out the kinds' index: for one round, and where it would mean sorting most rows.
-        sorting = len(classes) > 1 and not _COMMON.isdisjoint(classes)
+        sorting = len(classes) > 1 and not _FREQUENT.isdisjoint(classes)
         where, arguments = _of_kinds("+kind" if sorting or round is not None else "kind", classes)
         if round is not None:
             where, arguments = f"round = ? AND {where}", [round, *arguments]
         rows = self._database.rows(
-            f"SELECT seq, kind, body FROM events WHERE {where} AND seq > ? AND {_STANDING} "
+            f"SELECT seq, kind, body FROM events WHERE {where} AND seq > ? AND {_NOT_VOIDED} "
             "ORDER BY seq LIMIT ?",
             *arguments,
             after,
@@ -77,20 +84,19 @@ class Store:
         found = (event_codec.decode(seq, name, body, classes.get(name)) for seq, name, body in rows)
         return cast(list[E], list(found))
 
-    def count(self, *wanted: type[Event], after: int = 0, through: int = 2**63 - 1) -> int:
-        where, arguments = _of_kinds("kind", event_codec.by_name(wanted or [Event]))
+    def count(self, *kinds: type[Event], after: int = 0, through: int = 2**63 - 1) -> int:
+        """How many events of these kinds (or all) have a `seq` above `after`, up to `through`."""
+        where, arguments = _of_kinds("kind", event_codec.by_name(kinds or [Event]))
         query = (
-            f"SELECT COUNT(*) FROM events WHERE {where} AND seq > ? AND seq <= ? AND {_STANDING}"
+            f"SELECT COUNT(*) FROM events WHERE {where} AND seq > ? AND seq <= ? AND {_NOT_VOIDED}"
         )
         return int(self._database.value(query, *arguments, after, through))
 
     def last(self, kind: type[E]) -> E | None:
-        query = (
-            f"SELECT seq, body FROM events WHERE kind = ? AND {_STANDING} ORDER BY seq DESC LIMIT 1"
-        )
-        name = identifier_of(kind)
-        for seq, body in self._database.rows(query, name):
-            event = event_codec.decode(seq, name, body, kind)
+        where, names = _of_kinds("kind", classes := event_codec.by_name([kind]))
+        query = f"SELECT seq, kind, body FROM events WHERE {where} AND {_NOT_VOIDED} ORDER BY seq"
+        for seq, name, body in self._database.rows(f"{query} DESC LIMIT 1", *names):
+            event = event_codec.decode(seq, name, body, classes.get(name))
             return event if isinstance(event, kind) else None
         return None
 
@@ -151,12 +157,13 @@ class Store:
         return sorted(found)
 
     def checkpoint_path(self, round: int) -> Path | None:
-        """Where the round's checkpoint is, if it is kept in a file."""
+        """The file of the round's checkpoint, or None if it has none."""
         file = self._files.find("checkpoint", round)
         return None if file is None or self.path is None else self.path / file[0]
 
     def load(self, round: int, *, as_stored: bool = False) -> Weights:
-        """The weights as `RunResult.weights` has them, or else `as_stored`, each tensor once."""
+        """A checkpoint's weights, in the form of `RunResult.weights`, or with `as_stored` in that
+        of `RunResult.stored`."""
         weights = self._files.read("checkpoint", round)
         if weights is None:
             raise InvalidInput(
@@ -167,31 +174,37 @@ class Store:
 
     def latest(self, *, as_stored: bool = False) -> tuple[int, Weights]:
         """The last completed round and its weights, whatever the checkpointing strategy keeps."""
-        for round in self._files.rounds("weights")[-1:]:
-            if (weights := self._files.read("weights", round)) is not None:
+        while saved := self._files.rounds("weights"):
+            # A run that is under way may delete these weights before they are read.
+            if (weights := self._files.read("weights", round := saved[-1])) is not None:
                 return round, weights if as_stored else self.state_dict(weights)
         raise InvalidInput("The run has saved no weights yet. Let it start first.")
 
     def snapshots(self) -> list[int]:
-        """The rounds whose whole state is kept, to fork from."""
+        """The rounds whose whole state is kept, so that a fork there needs no replay."""
         return self._files.rounds("snapshot")
 
     def of_snapshots(self) -> "Store":
-        """This store, in which a policy finds the snapshots as its checkpoints."""
+        """A view of this store whose `checkpoints()` are the snapshots, for a policy to judge
+        them."""
         return Store(self._database, self.path, self._files, "snapshot")
 
     def kept_weights(self, round: int) -> Weights | None:
-        """As stored, from a checkpoint, a snapshot or a last state."""
+        """A round's stored weights from a checkpoint, a snapshot or a recent state, or else
+        None."""
         found = (self._files.read(role, round) for role in ("checkpoint", "snapshot", "weights"))
         return next(filter(None, found), None)
 
     def client_state(self, client: ClientId) -> dict[str, Any]:
-        """The client's `Context.state` after the last completed round."""
+        """A client's `Context.state` after the last completed round. A real site's stays at the
+        site, so asking for it is an error."""
         return dict(self.state_parts(client).get("user", {}))
 
     def state_parts(self, client: ClientId, *, readable: bool = True) -> dict[Any, Any]:
-        """All of a client's state: the trainer's under "user", and each stage's by its place.
-        One that a real site keeps is an error, if it must be `readable`."""
+        """All of a client's state: the trainer's under `"user"`, and each stage's under its index.
+
+        A real site's is an error, or empty if it need not be `readable`.
+        """
         done = self.last(RoundCompleted)
         packed = self.states.client(client, done.round if done else 0)
         if packed is None and not any(e.client == client for e in paged(self, UpdateAccepted)):
@@ -203,18 +216,23 @@ class Store:
         return {}
 
     def table(self) -> dict[str, list[Any]]:
-        """The metrics as columns, for `pandas.DataFrame`. A round's own values have no client."""
+        """All metrics as columns, for `pandas.DataFrame`.
+
+        The columns are `round`, `split`, `client`, `name`, `value` and `weight`. A row without a
+        client has the round's own value, and round 0 is the baseline.
+        """
         return metric_table(self)
 
     def planned_rounds(self) -> int | None:
-        """As the last start or a later command has them. None if the run has no end."""
+        """The last round, as the newest start or command set it. None if the run has no end."""
         started = self.last(RunStarted)
         later = self.events(RunConfigured, after=started.seq) if started else []
         lengths = [each.settings["rounds"] for each in later if "rounds" in each.settings]
         return lengths[-1] if lengths else started.rounds if started else None
 
     def state_dict(self, stored: Weights, layout: Layout | None = None) -> Weights:
-        """A round's stored tensors, with all else that the run has of the model's `state_dict`."""
+        """Turn a round's stored tensors into a `state_dict`, with tied names and constant
+        buffers."""
         constants: Weights = {}
         query = "SELECT digest, body FROM assets WHERE name = ?"
         for digest, body in self._database.rows(query, CONSTANTS):
@@ -225,17 +243,22 @@ class Store:
         return dynamic.state_dict(constants | stored, layout or Layout({}))
 
     def final_metrics(self) -> Metrics:
-        """The last completed round's, with those of a test of its model at the run's end."""
+        """The last completed round's metrics, with those of a test of its model at the run's
+        end."""
         last, tested = self.last(RoundCompleted), self.last(ModelTested)
         if last is None:
             return {}
         return last.metrics | (tested.metrics if tested and tested.round == last.round else {})
 
     def warnings(self) -> list[WarningRaised]:
-        """One for each cause. That a start differed is void if it went on to complete no round."""
+        """The run's warnings, one for each cause.
+
+        A warning that a start differed is left out once another start has followed it without any
+        round in between.
+        """
         found: dict[tuple[str, str], WarningRaised] = {}
         for event in self.events(WarningRaised):
-            if event.code in ("run-differs", "fewer-rounds"):
+            if event.code in REOPENING_CODES:
                 following = self.events(RunStarted, RoundCompleted, after=event.seq, limit=1)
                 if following and isinstance(following[0], RunStarted):
                     continue
@@ -252,7 +275,7 @@ class Store:
         return self.path is not None and folder.has_writer(self.path)
 
     def close(self) -> None:
-        """Let go of the log's file until the next query."""
+        """Close the log's file. A later query opens it again."""
         self._database.close()
 
     def __repr__(self) -> str:
@@ -269,7 +292,11 @@ class Store:
 
 
 def open_run(path: str | os.PathLike[str]) -> Store:
-    """Read a run folder. The run may be finished, broken off, or under way in another process."""
+    """Open a run folder for reading, as a [`Store`][fedcore.stores.Store].
+
+    The run may be finished, broken off, or under way in another process. Use the store in a `with`
+    block to close its file.
+    """
     place = checked_folder(path)
     return Store(Database(place / folder.LOG), place)
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 from fedcore.errors import RunDamaged
 from fedcore.stores import disk, folder
 from fedcore.stores.database import Database, checked
+from fedcore.stores.metric_table import paged
 from fedcore.stores.store import Store, checked_folder
 
 
@@ -21,6 +22,12 @@ class Verification(Struct, frozen=True):
 
 
 def verify(path: str | os.PathLike[str]) -> Verification:
+    """Check a run folder's log, and every file, client state and asset against its digest.
+
+    Returns:
+        A struct with `checked`, the number of things checked, and `problems`, a list of messages
+        that is empty if the folder is whole.
+    """
     place, count, problems = checked_folder(path), 0, []
     with closing(Database(place / folder.LOG)) as log:
         try:
@@ -56,10 +63,8 @@ def _checks(log: Database, place: Path) -> Iterator[Callable[[], object]]:
 def _check_log(log: Database) -> None:
     if (report := log.value("PRAGMA integrity_check(1)")) != "ok":
         raise RunDamaged(f"The log is damaged: {report}")
-    store = Store(log, None)
-    page = store.events(limit=10_000)
-    while page:
-        page = store.events(after=page[-1].seq, limit=10_000)
+    for _ in paged(Store(log, None)):  # Decoding an event checks it.
+        pass
 
 
 def _check_file(log: Database, place: Path, name: str, written: disk.Written) -> None:

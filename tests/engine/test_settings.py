@@ -1,7 +1,8 @@
 import pytest
 
-from fedcore import ClientData, errors, strategies
+from fedcore import ClientData, errors, events, strategies
 from fedcore.checkpointing import KeepBest, KeepLastN
+from fedcore.subscribers import ProgressBar, Subscription
 from tests import small
 
 
@@ -25,6 +26,7 @@ from tests import small
         ({"device": "cuda:99"}, "is not available"),
         ({"client_timeout": 0}, "client_timeout must be a finite number above 0"),
         ({"subscribers": ["print"]}, "not callable"),
+        ({"subscribers": [ProgressBar]}, r"Call it: ProgressBar\(...\)"),
         ({"merge": {"loss": "mode"}}, "no merge rule"),
         ({"merge": {"loss": ["sum"]}}, "no merge rule"),
         ({"merge": "sum"}, "merge must map metrics to rules"),
@@ -47,6 +49,13 @@ def test_a_mistake_fails_when_the_federation_is_built(settings, words):
 def test_central_data_that_would_never_be_tested_is_reported():
     result = small.federation(rounds=1, test_data=ClientData(small.rows(4))).run()
     assert small.codes(result) == ["no-rows"]
+
+
+def test_a_mistaken_subscription_fails_at_once():
+    with pytest.raises(errors.InvalidInput, match=r"Pass \[RunFinished\]"):
+        Subscription(print, events.RunFinished)
+    with pytest.raises(errors.InvalidInput, match="not callable"):
+        Subscription("print")
 
 
 def test_names_alone_need_real_sites():

@@ -25,6 +25,7 @@ from fedcore import (
     open_run,
 )
 from fedcore.checkpointing import KeepBest, KeepLastN
+from fedcore.ports.stage import Stage
 from fedcore.schedules import Plateau
 from fedcore.stopping import EarlyStopping
 from fedcore.training import float32_matmuls
@@ -195,6 +196,22 @@ def test_a_filter_that_makes_warnings_errors_ends_the_run_cleanly(tmp_path):
         small.federation(trains_a_copy, rounds=50, run_dir=tmp_path).run()
     with open_run(tmp_path) as store:
         assert (store.has_writer(), store.last(events.RunFinished).round) == (False, 3)
+
+
+def test_a_stage_can_warn_as_it_starts():
+    class Wary(Stage, frozen=True):
+        def start(self, server):
+            server.warn("wary", "Mind the gap.")
+
+    assert small.codes(small.federation(rounds=1, strategy=Wary()).run()) == ["wary"]
+
+
+def test_a_subscribers_error_is_named_by_its_first_line():
+    def broken(event):
+        raise ValueError("No disk.\nSee the manual.")
+
+    (warning,) = small.federation(rounds=1, subscribers=[broken]).run().warnings
+    assert "ValueError: No disk." in warning.message
 
 
 def test_a_flood_of_causes_stays_short_and_is_safe_to_print():

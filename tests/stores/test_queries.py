@@ -3,12 +3,14 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 
 from fedcore import errors, events, open_run
 from fedcore.checkpointing import KeepBest, KeepLastN
 from fedcore.schedules import Plateau
 from fedcore.stopping import EarlyStopping, TargetMetric, TimeBudget
+from fedcore.stores import disk
 from fedcore.subscribers import Subscription
 from tests import small
 
@@ -22,6 +24,36 @@ def test_queries_survive_gaps_ties_and_nan():
     assert store.find_round("'; DROP TABLE events; --", "lowest") is None
     with pytest.raises(errors.InvalidInput, match='direction="highest"'):
         store.find_round("accuracy")
+
+
+def test_a_round_may_be_a_numpy_number():
+    result, two = small.scripted([3, 1, 2], checkpointing=KeepLastN(2)).run(), np.int64(2)
+    store = result.store
+    assert (store.find_metric("loss", two), store.series("loss", after=two)) == (1, {3: 2})
+    assert store.events(round=two) == store.events(round=2) != []
+    assert small.same(store.load(two), store.load(2))
+    assert small.same(result.model_at(two).state_dict(), store.load(2))
+
+
+def test_the_last_event_may_be_of_a_subclass():
+    store = small.federation(rounds=1).run().store
+    assert store.last(events.Event) == store.events()[-1]
+    with pytest.raises(errors.InvalidInput, match="no kind of event"):
+        store.last("RoundCompleted")
+
+
+def test_the_latest_weights_are_found_though_the_run_moves_on(tmp_path, monkeypatch):
+    small.federation(rounds=1, run_dir=tmp_path).run()
+    check = disk.problem_with
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        small.federation(rounds=3, run_dir=tmp_path).run()
+        return check(*arguments)
+
+    monkeypatch.setattr(disk, "problem_with", overtaken)
+    with open_run(tmp_path) as store:
+        assert store.latest()[0] == 3
 
 
 def test_burns_lowest_round():

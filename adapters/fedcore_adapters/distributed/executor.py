@@ -22,17 +22,35 @@ from fedcore_adapters.distributed.single_rank import SingleRankTask
 
 
 class DistributedExecutor(Struct, frozen=True, kw_only=True):
-    """Spreads each round over the platform's ranks. Rank 0 owns the log and the run folder.
+    """Spreads each round over the platform's ranks, with torch.distributed.
 
-    Without a launcher it is `local` alone, so the script also runs on a laptop.
+    It is the default where the platform has several ranks. Without a launcher it is `local` alone,
+    so the script also runs on a laptop.
+
+    - Rank 0 owns the log, the run folder and the subscribers, and trains too. `run()` returns the
+      final model on every rank, but only rank 0's `result.store` has events.
+    - Every rank must build the same federation. Another seed, strategy, model, list of clients or
+      release of torch is refused at the start.
+    - The largest waiting block goes to the rank with the fewest examples left. Lazy clients are not
+      loaded to be measured, so their blocks go to whichever rank is free.
+    - Nothing is unpickled, so `config` may hold only numbers, text, tensors and containers of them.
+    - `device="cuda"` means the GPU of the rank's place on its node.
+    - Trainers see no `RANK` or `WORLD_SIZE`, and fedcore makes no default process group. So Hugging
+      Face's `Trainer` does not average different clients' gradients.
+    - If a rank dies, the others raise `RunFailed`.
+
+    If nodes have several networks, set `GLOO_SOCKET_IFNAME` to one that they share.
     """
 
     local: Executor = field(default_factory=lambda: Processes(workers=1))
-    """What each rank runs its share on."""
+    """What each rank runs its share on. `InProcess()` saves a process, but a client that crashes
+    then takes its rank with it."""
     backend: Literal["gloo", "nccl"] = "gloo"
-    """What carries weights and sums."""
+    """What carries weights and sums. `"nccl"` needs a GPU for each rank. Sums are added on the CPU,
+    so it helps only where its network is faster than TCP."""
     timeout: float = 300.0
-    """Seconds to wait for a rank to arrive, and of silence after which it counts as dead."""
+    """Seconds to wait for a rank to arrive, and of silence after which it counts as dead. A rank
+    with a slow client is not silent."""
 
     def __post_init__(self) -> None:
         number("timeout", self.timeout, above=0)
@@ -42,10 +60,12 @@ class DistributedExecutor(Struct, frozen=True, kw_only=True):
             raise InvalidInput('NCCL needs a GPU and a CUDA build of torch. Use backend="gloo".')
 
     def leads(self, venue: ClusterInfo) -> bool:
+        """Whether this process is rank 0, which runs the rounds."""
         return venue.rank == 0
 
     @contextmanager
     def open(self, setup: WorkerConfig, venue: ClusterInfo) -> Iterator[Session]:
+        """On rank 0, wait for the other ranks, and give the session that hands them jobs."""
         ranks = len(venue.addresses or ())
         if ranks < 2:
             with self.local.open(setup, venue) as local:
@@ -65,6 +85,7 @@ class DistributedExecutor(Struct, frozen=True, kw_only=True):
             leader.close(None)
 
     def follow(self, setup: WorkerConfig, venue: ClusterInfo) -> FinalState:
+        """On any other rank, run the jobs of rank 0 until the run ends."""
         rendezvous = self._rendezvous(setup, venue)
         with self.local.open(_for_this_rank(setup), venue) as local:
             return Follower(local, rendezvous.link(0)).serve(Hello.of(setup, venue, local.capacity))

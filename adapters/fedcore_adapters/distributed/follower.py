@@ -25,10 +25,10 @@ class Follower:
         self._results: dict[int, Tensor] = {}
 
     def serve(self, hello: protocol.Hello) -> FinalState:
-        self._link.listen(protocol.LeaderMessage, self._hear)
+        self._link.listen(protocol.LeaderMessage, self._on_message)
         try:
             self._link.send_message(hello)
-            while (final := self._obey()) is None:
+            while (final := self._run_commands()) is None:
                 self._report()
             return final
         except Exception as error:
@@ -38,7 +38,7 @@ class Follower:
         finally:
             self._link.close()
 
-    def _obey(self) -> FinalState | None:
+    def _run_commands(self) -> FinalState | None:
         for _ in range(self._commands.qsize()):
             command = self._commands.get()
             if isinstance(command, FinalState):
@@ -62,7 +62,7 @@ class Follower:
             with suppress(RunFailed):  # If the leader has gone, its last message says why.
                 self._link.send_message(report)
 
-    def _hear(self, command: protocol.LeaderMessage | Exception) -> None:
+    def _on_message(self, command: protocol.LeaderMessage | Exception) -> None:
         """On the link's thread, so that the leader never waits for this rank's workers."""
         match command:
             case protocol.Fetch(job):

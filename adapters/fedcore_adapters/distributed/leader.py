@@ -49,11 +49,11 @@ class Leader(Supervisor):
 
     def admit(self, link: RankLink) -> None:
         self._links[link.peer] = link
-        link.listen(protocol.FollowerMessage, partial(self._hear, link.peer))
+        link.listen(protocol.FollowerMessage, partial(self._on_message, link.peer))
 
-    def greet(self, venue: ClusterInfo) -> None:
+    def greet(self, cluster: ClusterInfo) -> None:
         """Wait for every follower's first message, and check that it built the same federation."""
-        own = protocol.Hello.of(self._setup, venue, self._local.capacity)
+        own = protocol.Hello.of(self._setup, cluster, self._local.capacity)
         capacities = {0: own.capacity}
         while len(capacities) <= len(self._links):
             rank, hello = self._next_report()
@@ -131,7 +131,7 @@ class Leader(Supervisor):
             link.send_message(protocol.Load(role == "weights", len(encoded.value)))
             link.bulk.send(encoded.value)
 
-    def _hear(self, rank: int, report: protocol.FollowerMessage | Exception) -> None:
+    def _on_message(self, rank: int, report: protocol.FollowerMessage | Exception) -> None:
         self._inbox.put((rank, report))
         self._local.wake()
 

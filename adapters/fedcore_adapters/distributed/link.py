@@ -59,13 +59,14 @@ class RankLink:
         self.bulk = bulk
         self._control = control
         self._sending = threading.Lock()
-        self._parting = threading.Event()
+        self._closing = threading.Event()
         self._threads: list[threading.Thread] = []
         self._pause = timeout / 4
 
-    def listen(self, kind: Any, hear: Callable[[Any], None]) -> None:
-        """Pass each message to `hear`, on another thread, and last the error that ends them."""
-        for target, args in ((self._listen, (kind, hear)), (self._beat, ())):
+    def listen(self, kind: Any, on_message: Callable[[Any], None]) -> None:
+        """On another thread, pass each message to `on_message`, and last the error that ends
+        them."""
+        for target, args in ((self._listen, (kind, on_message)), (self._send_heartbeats, ())):
             thread = threading.Thread(target=target, args=args, name="fedcore-link", daemon=True)
             thread.start()
             self._threads.append(thread)
@@ -77,21 +78,21 @@ class RankLink:
     def close(self) -> None:
         """Wait for the other end's goodbye: a thread left inside gloo would abort the exit."""
         if self._threads:
-            self._part()
+            self._say_goodbye()
         for thread in self._threads:
             thread.join()
 
     def _send(self, size: int, data: Tensor | None = None) -> None:
         with self._sending:
-            if self._parting.is_set():
+            if self._closing.is_set():
                 raise lost(self.peer, "left the run")
             if size == _GOODBYE:
-                self._parting.set()
+                self._closing.set()
             self._control.send(torch.tensor([_FORMAT, size], device="cpu"))
             if data is not None:
                 self._control.send(data)
 
-    def _listen(self, kind: Any, hear: Callable[[Any], None]) -> None:
+    def _listen(self, kind: Any, on_message: Callable[[Any], None]) -> None:
         try:
             while True:
                 version, size = self._control.receive(2, torch.int64).tolist()
@@ -100,17 +101,17 @@ class RankLink:
                 if size == _GOODBYE:
                     raise lost(self.peer, "left the run")
                 if size != _HEARTBEAT:
-                    hear(messages.decode(self._control.receive(size), kind))
+                    on_message(messages.decode(self._control.receive(size), kind))
         except Exception as error:
-            hear(error)
-            self._part()
+            on_message(error)
+            self._say_goodbye()
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         """A machine that loses power closes no socket, so silence has to mean death."""
         with suppress(RunFailed):
-            while not self._parting.wait(self._pause):
+            while not self._closing.wait(self._pause):
                 self._send(_HEARTBEAT)
 
-    def _part(self) -> None:
+    def _say_goodbye(self) -> None:
         with suppress(RunFailed):
             self._send(_GOODBYE)

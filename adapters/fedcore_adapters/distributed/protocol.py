@@ -29,8 +29,8 @@ class Hello(_RankMessage, frozen=True):
     settings: dict[str, str]
 
     @classmethod
-    def of(cls, setup: WorkerConfig, venue: ClusterInfo, capacity: int) -> "Hello":
-        terms, roster = setup.terms, venue.roster
+    def of(cls, setup: WorkerConfig, cluster: ClusterInfo, capacity: int) -> "Hello":
+        terms, roster = setup.terms, cluster.roster
         names: list[ClientId] = [roster[0], roster[len(roster) // 2], roster[-1]]
         settings = {
             **{n: v for n, v in structs.asdict(terms).items() if isinstance(v, int | float)},

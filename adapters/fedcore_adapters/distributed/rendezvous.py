@@ -23,10 +23,10 @@ _RENDEZVOUS_COUNT = itertools.count()
 
 
 class Rendezvous:
-    def __init__(self, venue: ClusterInfo, nccl_device: str | None, timeout: float) -> None:
-        assert venue.addresses
-        self._rank = venue.rank
-        self._address = venue.addresses[0]
+    def __init__(self, cluster: ClusterInfo, nccl_device: str | None, timeout: float) -> None:
+        assert cluster.addresses
+        self._rank = cluster.rank
+        self._address = cluster.addresses[0]
         self._nccl_device = nccl_device
         self._timeout = timedelta(seconds=timeout)
         self._prefix = f"fedcore/{next(_RENDEZVOUS_COUNT)}"
@@ -83,7 +83,8 @@ def _answer(store: Any, key: str, timeout: timedelta) -> str:
 
 @cache
 def _store(address: str, leading: bool, timeout: timedelta) -> Any:
-    """Kept for the process's life, or a quick follower could join one that is about to close."""
+    """Kept for the life of the process. Otherwise a quick follower could begin the next federation
+    on a store that is about to close."""
     host, _, port = address.rpartition(":")
     launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     return _c10d.TCPStore(

@@ -16,18 +16,34 @@ from fedcore.work import require_data
 
 
 class RayExecutor(Struct, frozen=True, kw_only=True):
-    """Runs clients on `workers` Ray actors, each of which holds one copy of the model."""
+    """Runs clients on Ray actors, each of which holds one copy of the model.
+
+    If the host has called `ray.init`, the run uses that connection and leaves it open. Otherwise it
+    connects, or starts a local Ray, and shuts that down after the last run that uses it. Ray itself
+    changes the process's log record factory and exception hook when it is imported, and a Ray that
+    starts asks the cloud providers' metadata addresses where it is.
+
+    The weights go into Ray's object store once a round, and one sum comes back for each block.
+
+    | What happens | What the run does |
+    | --- | --- |
+    | A node or an actor is lost | Its block runs again, and a new actor starts once there is room |
+    | A second actor dies on that block, on a live node | The client that was running fails |
+    | A client passes `client_timeout` | The client fails, and its actor is replaced |
+    """
 
     workers: int | None = None
-    """The default is as many as the cluster has free room for, and a round has blocks."""
+    """How many actors to start. The default is as many as the cluster has free room for, and no
+    more than a round has blocks."""
     cpus: float | None = None
     """Reserved for each worker. The default is the federation's `threads`."""
     gpus: float | None = None
-    """Reserved for each worker; 0.25 puts four on a GPU. The default is 1 on a CUDA device."""
+    """Reserved for each worker. The default is 1 on a CUDA device, and otherwise 0. With 0.25, four
+    share a GPU; Ray does not limit their memory."""
     resources: Mapping[str, float] = {}
     """Ray's custom resources, for each worker."""
     address: str | None = None
-    """The cluster, as for `ray.init`. A connection that the host has made comes first."""
+    """The cluster, as for `ray.init`. It is used only if the host has not connected."""
     patience: float = 300.0
     """The run fails after this many seconds without any worker."""
 
@@ -42,12 +58,13 @@ class RayExecutor(Struct, frozen=True, kw_only=True):
                 raise InvalidInput(f"Ray takes {name} above 1 only in whole numbers, not {amount}.")
 
     def check_device(self, device: str) -> None:
-        """The driver needs no GPU. Each worker checks its own when it starts."""
+        """Refuse a CUDA device with `gpus=0`. The machine that runs the script needs no GPU."""
         if torch.device(device).type == "cuda" and self.gpus == 0:
             raise InvalidInput(f"device={device!r} needs a GPU for each worker. Leave gpus=0 out.")
 
     @contextmanager
     def open(self, setup: WorkerConfig, venue: ClusterInfo) -> Iterator[Session]:
+        """Connect to Ray, start the actors, and give the session that hands them jobs."""
         from fedcore_adapters.ray.connection import CONNECTION, room_for
         from fedcore_adapters.ray.session import RaySession
 

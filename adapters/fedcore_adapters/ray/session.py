@@ -112,7 +112,7 @@ class RaySession(Supervisor):
             weights.value if weights and worker.lacks("weights", weights) else None,
             rest.value if worker.lacks("broadcast", rest) else None,
         )
-        self._expect(worker, reply, partial(self._hear, worker, pending.job.id))
+        self._expect(worker, reply, partial(self._on_news, worker, pending.job.id))
 
     def receive(self, timeout: float) -> None:
         with suppress(queue.Empty):
@@ -140,7 +140,7 @@ class RaySession(Supervisor):
                 ray.kill(actor.handle)
         super().close()
 
-    def _hear(self, worker: WorkerSlot, job: int, news: list[News]) -> None:
+    def _on_news(self, worker: WorkerSlot, job: int, news: list[News]) -> None:
         actor = self._actors[worker]
         for item in news:
             if isinstance(item, Began):
@@ -153,7 +153,7 @@ class RaySession(Supervisor):
                 self.job_progress(worker, item)
             else:
                 return self.job_done(worker, job, item)
-        return self._expect(worker, actor.handle.news.remote(), partial(self._hear, worker, job))
+        return self._expect(worker, actor.handle.news.remote(), partial(self._on_news, worker, job))
 
     def _expect(self, worker: WorkerSlot, ref: Any, then: Callable[[Any], None]) -> None:
         """Pass an actor's reply on, unless the actor has been ended by then."""

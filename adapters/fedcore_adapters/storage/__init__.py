@@ -1,4 +1,4 @@
-"""A run's second home, at any fsspec URL or in Redis or Valkey."""
+"""A second copy of a run folder, at any fsspec URL or in Redis or Valkey."""
 
 from fedcore_adapters.storage.mirror import RemoteStorage
 

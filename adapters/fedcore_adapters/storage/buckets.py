@@ -132,5 +132,5 @@ class _Redis:
         ]
 
     def delete(self, folder: str, names: Iterable[str]) -> None:
-        if doomed := list(names):
-            self._redis.hdel(f"{self._name}/{folder}", *doomed)
+        if unwanted := list(names):
+            self._redis.hdel(f"{self._name}/{folder}", *unwanted)

@@ -1,7 +1,13 @@
-"""The remote format: blobs named by their digests, and heads that list one moment's blobs.
+"""The remote copy's format, format 1: blobs named by their digests, and heads that list them.
 
-A head is written after all its blobs, and carries its own digest. So a write that was cut short
-leaves either a blob that no head lists or a head that fails its check, and neither is ever used.
+`fedcore-blobs/` holds pieces of files (up to 32 MiB), client states, assets and stretches of the
+log, each named by its XXH3-128 digest. `fedcore-heads/` holds the list of one moment's blobs, named
+by that moment's `seq`: the bytes `FCMIRROR`, the format byte, a `Head` as MessagePack compressed
+with zstd, and the digest of all that.
+
+A head is written after all its blobs, and the old head and its blobs are deleted after that. So a
+write that was cut short leaves either a blob that no head lists or a head that fails its check, and
+neither is ever used.
 """
 
 import xxhash

@@ -17,9 +17,30 @@ from fedcore_adapters.storage.upload import FolderUpload
 
 
 class RemoteStorage:
-    """Pass it, or just its URL, as `storage=`. `options` go to fsspec, or to the Redis client.
+    """Keeps a copy of a run folder at a URL. Pass it, or just the URL, as `storage=`.
 
-    `patience` is how many seconds to keep trying when a copy cannot be put off.
+    The run folder is the truth, and the copy is brought up to date after each round. Its index
+    lists every client that has state, so that grows with their number.
+
+    - A copy that fails is logged as `SubscriberFailed`, and training goes on. The next try waits
+      nine times as long as the failed one took, and sends all that was missed.
+    - A privacy charge and the end of a finished run cannot be put off. They are tried for
+      `patience` seconds, and then the run fails with its folder intact.
+    - A run does not start while the storage cannot be read, since the copy may be ahead.
+    - A copy of another run, or one that another machine has taken further, is refused and never
+      overwritten.
+
+    A bucket must exist, since fedcore creates none. Credentials need to read, write, list and
+    delete under the URL's prefix, and nothing more. The copy is as durable as the server, so Redis
+    needs `appendonly yes`.
+
+    Args:
+        url: A path or any fsspec URL, such as `s3://bucket/name`; or `redis://host:6379/name`, with
+            an optional database number before the name, and likewise `rediss://` and `valkey://`.
+            S3 and Redis need the `storage` extra, and other systems fsspec's package for them.
+        patience: Seconds to keep trying when a copy cannot be put off.
+        **options: For fsspec or the Redis client. By default, credentials and endpoints come from
+            that client's usual environment.
     """
 
     def __init__(self, url: str, *, patience: float = 30, **options: Any) -> None:
@@ -29,9 +50,11 @@ class RemoteStorage:
         self._head: Head | None = None
         self._blobs: set[str] = set()
         """All that may be in the bucket, wanted or not."""
-        self._resting_until = 0.0
+        self._next_try = 0.0
 
     def restore(self, place: Path) -> None:
+        """Download the run into a folder that has none, or check that the folder continues the
+        copy."""
         try:
             self._head = head = self._newest()
             self._blobs = set(
@@ -67,8 +90,9 @@ class RemoteStorage:
             ) from error
 
     def push(self, place: Path, *, wait: bool) -> None:
+        """Upload what the copy lacks. With `wait`, keep trying for `patience` seconds."""
         began = time.monotonic()
-        if not wait and began < self._resting_until:
+        if not wait and began < self._next_try:
             return
         while True:
             try:
@@ -77,7 +101,7 @@ class RemoteStorage:
             except Exception as error:
                 now = time.monotonic()
                 # However long it takes to fail, an outage then costs a tenth of the run's time.
-                self._resting_until = now + max(1, 9 * (now - began))
+                self._next_try = now + max(1, 9 * (now - began))
                 if not wait or isinstance(error, FedcoreError) or now > began + self._patience:
                     raise
                 time.sleep(0.5)

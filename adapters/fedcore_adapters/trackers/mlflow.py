@@ -18,9 +18,22 @@ _STATUSES = {"failed": "FAILED", "stopped": "KILLED"}
 
 
 class MLflow(Tracker):
-    """It has a client of its own, and leaves the host's active MLflow run alone.
+    """Logs a run to MLflow: its curves, its status, its strategy's settings as parameters, and its
+    platform's context as tags.
 
-    tracking_uri: a server's address or a database's; the default is MLflow's own.
+    It has a client of its own, and leaves the host's active MLflow run alone. A resumed run finds
+    its MLflow run again by the tag `fedcore.run`. MLflow cannot delete a point, so a completed
+    round that recovery goes back on keeps its first values. In a name, any character but letters,
+    digits, spaces and `_-./` becomes `_`, and the name gains a short hash.
+
+    MLflow can be quieted only through the environment. So making this tracker sets
+    `MLFLOW_DISABLE_TELEMETRY=true`, `MLFLOW_CONFIGURE_LOGGING=false` and
+    `MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT=true`, where the host has not set them.
+
+    Args:
+        tracking_uri: A server's address or a database's. The default is MLflow's own.
+        experiment: The MLflow experiment, which is made if need be.
+        run_name: The default is made from the time of the run's first start.
     """
 
     def __init__(

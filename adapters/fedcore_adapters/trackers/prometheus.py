@@ -37,11 +37,24 @@ _Series = tuple[str, tuple[tuple[str, str], ...]]
 
 
 class Prometheus(Tracker):
-    """A collector. It opens no port: the host serves `registry`, or node_exporter reads a file.
+    """A Prometheus collector of a run's newest values.
 
-    registry: the default is a new one, not the process's global one.
-    textfile: written anew after each round, for node_exporter's textfile collector.
-    prefix: begins every name, and tells apart two federations in one registry.
+    It opens no port: the host serves its `registry`, or node_exporter reads a file. Its counters
+    count from the run's first round, so after a restart they go on where they were.
+
+    | Metric | Labels |
+    | --- | --- |
+    | `fedcore_metric` | `split`, `name` |
+    | `fedcore_setting` | `name` |
+    | `fedcore_updates_total` | `outcome`: `accepted`, `rejected` or `failed` |
+    | `fedcore_uploaded_bytes_total`, `fedcore_elapsed_seconds_total` | |
+    | `fedcore_running`, `fedcore_round`, `fedcore_rounds_planned`, `fedcore_privacy_epsilon` | |
+    | `fedcore_round_timestamp_seconds`, to alert on a run that has stalled | |
+
+    Args:
+        registry: Where to register. The default is a new one, not the process's global one.
+        textfile: A file to write anew after each round, for node_exporter's textfile collector.
+        prefix: Begins every name, and tells apart two federations in one registry.
     """
 
     def __init__(
@@ -70,12 +83,14 @@ class Prometheus(Tracker):
             ) from None
 
     def describe(self) -> Iterator["Metric"]:
+        """The metric families without their values, for the registry."""
         from prometheus_client import Metric
 
         for family, (kind, meaning) in _FAMILIES.items():
             yield Metric(f"{self._prefix}_{family}", meaning, kind)
 
     def collect(self) -> Iterator["Metric"]:
+        """The metric families that have values, for a scrape."""
         metrics = dict(zip(_FAMILIES, self.describe(), strict=True))
         for (family, labels), value in self._values.items():
             metric = metrics[family]
@@ -88,6 +103,9 @@ class Prometheus(Tracker):
 
     def _started(self, event: RunStarted) -> None:
         self._show({}, running=1, rounds_planned=event.rounds or math.inf, round=event.round)
+
+    def _replanned(self, rounds: int | None) -> None:
+        self._show({}, rounds_planned=rounds or math.inf)
 
     def _write(self, point: TrackedRound) -> None:
         labelled = {_series_of(name): value for name, value in point.values.items()}

@@ -25,6 +25,7 @@ class ResumableFile(Tracker):
         self._offset = 0
 
     def close(self) -> None:
+        """Close the file. The end of a run does this."""
         file, self._file = self._file, None
         if file is not None:
             file.close()

@@ -31,7 +31,11 @@ class _TextTracker(ResumableFile):
 
 
 class CSV(_TextTracker):
-    """A row for each value of each round. Another run's file is first renamed, to `NAME.1.csv`."""
+    """Writes a run's curves to the file `path`, as rows of `round,time,metric,value`.
+
+    A metric's name begins with its split, so a spreadsheet never takes it for a formula, a number
+    or a date. Control characters are escaped, and a formula after a semicolon gets an apostrophe.
+    """
 
     _HEADER = _OPENING = b"round,time,metric,value\r\n"
 
@@ -43,7 +47,10 @@ class CSV(_TextTracker):
 
 
 class JSONLines(_TextTracker):
-    """An object for each round. Another run's file is first renamed, to `NAME.1.jsonl`."""
+    """Writes a run's curves to the file `path`, as one JSON object for each round.
+
+    NaN and the infinities are `null`.
+    """
 
     _OPENING = b'{"round":'
 

@@ -16,7 +16,14 @@ from fedcore_adapters.trackers.tracker import (
 
 
 class TensorBoard(ResumableFile):
-    """Each run gets a folder of its own in `logdir`, whose name begins with `run_name`."""
+    """Writes a run's curves as TensorBoard scalars.
+
+    If recovery goes back on completed rounds, restart a TensorBoard that is open.
+
+    Args:
+        logdir: Each run gets a folder of its own in here.
+        run_name: What the name of that folder begins with.
+    """
 
     def __init__(
         self, logdir: str | PathLike[str] = "tensorboard", *, run_name: str | None = None

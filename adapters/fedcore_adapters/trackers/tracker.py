@@ -25,6 +25,7 @@ _COUNTED: dict[type[events.Event], str] = {
 _KINDS: tuple[type[events.Event], ...] = (
     *_COUNTED,
     events.RunStarted,
+    events.RunConfigured,
     events.SettingChanged,
     events.PrivacySpent,
     events.RoundCompleted,
@@ -33,7 +34,7 @@ _KINDS: tuple[type[events.Event], ...] = (
 
 
 class TrackedRound(Struct, frozen=True):
-    """It follows from the log alone, so a replay gives the very same point."""
+    """One round's point. It follows from the log alone, so a replay gives the very same one."""
 
     round: int
     time: float
@@ -42,32 +43,33 @@ class TrackedRound(Struct, frozen=True):
 
 
 class Tracker(ABC):
-    """Every start of a run tells it the whole run again, without what was abandoned.
+    """The base of trackers. Every start replays the whole log to it, less abandoned attempts.
 
-    A subclass thus keeps nothing between processes: it leaves out the points that it finds
-    written already, and so fills in those that a crash or an outage lost.
+    A subclass thus keeps nothing between processes: it leaves out the points that it finds written
+    already, and so fills in those that a crash or an outage lost.
     """
 
     def __init__(self) -> None:
-        self._standing: dict[str, float] = {}
+        self._so_far: dict[str, float] = {}
 
     @property
     def subscription(self) -> Subscription:
+        """The kinds of event that a tracker needs, from the run's first on."""
         return Subscription(self, _KINDS, replay=True)
 
     def __call__(self, event: events.Event) -> None:
         try:
-            self._hear(event)
+            self._dispatch(event)
         except BaseException:
             self.close()  # A subscriber that raises is not called again.
             raise
 
     def close(self) -> None:  # noqa: B027
-        """Let go of what is open. The end of a run does this."""
+        """Close what the tracker has open. The end of a run does this."""
 
     @abstractmethod
     def _begin(self, first: events.RunStarted) -> None:
-        """The telling begins, at the run's first start."""
+        """Called at the event of the run's first start, where the replay begins."""
 
     @abstractmethod
     def _write(self, point: TrackedRound) -> None: ...
@@ -75,34 +77,41 @@ class Tracker(ABC):
     def _started(self, event: events.RunStarted) -> None:  # noqa: B027
         """Called for each start, the earlier ones too."""
 
+    def _replanned(self, rounds: int | None) -> None:  # noqa: B027
+        """Called when the host changes the run's length."""
+
     def _finished(self, event: events.RunFinished) -> None:
         self.close()
 
-    def _hear(self, event: events.Event) -> None:
+    def _dispatch(self, event: events.Event) -> None:
         match event:
+            case events.ClientFailed() if event.split != "train":
+                pass  # A failed test costs no update.
             case events.UpdateAccepted() | events.UpdateRejected() | events.ClientFailed():
-                self._standing[_COUNTED[type(event)]] += 1
+                self._so_far[_COUNTED[type(event)]] += 1
                 if isinstance(event, events.UpdateAccepted):
-                    self._standing["run/uploaded_bytes"] += event.bytes
+                    self._so_far["run/uploaded_bytes"] += event.bytes
             case events.SettingChanged():
-                self._standing[f"settings/{event.name}"] = event.value
+                self._so_far[f"settings/{event.name}"] = event.value
             case events.PrivacySpent():
-                self._standing["privacy/epsilon"] = event.epsilon
+                self._so_far["privacy/epsilon"] = event.epsilon
             case events.RoundCompleted():
                 self._write(self._point(event))
             case events.RunStarted():
                 if event.seq == 1:
                     self.close()
-                    self._standing = dict.fromkeys([*_COUNTED.values(), "run/uploaded_bytes"], 0)
+                    self._so_far = dict.fromkeys([*_COUNTED.values(), "run/uploaded_bytes"], 0)
                     self._begin(event)
                 self._started(event)
+            case events.RunConfigured() if "rounds" in event.settings:
+                self._replanned(event.settings["rounds"])
             case events.RunFinished():
                 self._finished(event)
 
     def _point(self, event: events.RoundCompleted) -> TrackedRound:
         splits = event.metrics.items()
         values = {f"{split}/{name}": v for split, named in splits for name, v in named.items()}
-        values |= {**self._standing, ELAPSED: event.elapsed}
+        values |= {**self._so_far, ELAPSED: event.elapsed}
         return TrackedRound(event.round, event.time, {name: float(v) for name, v in values.items()})
 
 
@@ -113,7 +122,7 @@ def run_key(first: events.RunStarted) -> str:
 
 
 def settings_of(first: events.RunStarted) -> dict[str, Any]:
-    """Those that no later start can change."""
+    """The run's settings that no later start can change."""
     return {**first.strategy, "seed": first.seed}
 
 

@@ -23,10 +23,18 @@ if TYPE_CHECKING:
 
 
 class WandB(Tracker):
-    """Writes under `folder`/wandb. The host's own `wandb.run` and console are left alone.
+    """Writes an offline Weights & Biases run, for `wandb sync` to upload. There is no online mode.
 
-    An offline run cannot be appended to. So each start writes the whole run under the same id,
-    and when it ends, removes the shorter copies that earlier starts left.
+    An offline run cannot be appended to. So each start writes the whole run under the same id, and
+    when it ends, removes the shorter copies that earlier starts left. The host's own `wandb.run`
+    and console are left alone. Making this tracker sets `WANDB_ERROR_REPORTING=false`, unless the
+    host has set it.
+
+    Args:
+        folder: The run goes into its subfolder `wandb`.
+        project: As for `wandb.init`.
+        entity: As for `wandb.init`.
+        run_name: The `name` for `wandb.init`.
     """
 
     def __init__(
@@ -55,6 +63,7 @@ class WandB(Tracker):
         self._run: Run | None = None
 
     def close(self) -> None:
+        """Finish the offline run. The end of a federation's run does this."""
         run, self._run = self._run, None
         if run is not None:
             run.finish()

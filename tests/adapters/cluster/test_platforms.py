@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from fedcore import events, get_platform, testing
@@ -111,6 +113,18 @@ def test_torchrun_under_slurm_records_the_job(launched):
     context = get_platform().get_platform_context()
     assert (context["slurm_job"], context["ranks"]) == ("77", 2)
     assert {"host", "torch", "git_commit", "devices"} <= context.keys()
+
+
+def test_the_status_line_follows_a_new_last_round(launched, termination_log):
+    async def shorten():
+        async with seeded.federation(executor=InProcess()).start(paused=True) as run:
+            await run.configure(rounds=2)
+            await run.resume()
+            await run.result()
+
+    launched(**POD)
+    asyncio.run(shorten())
+    assert termination_log.read_text() == "completed, 2 of 2 rounds done\n"
 
 
 def test_a_pod_leaves_its_last_words(launched, termination_log):

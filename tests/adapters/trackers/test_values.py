@@ -82,6 +82,15 @@ def test_prometheus_keeps_any_name_as_a_label(told, tmp_path):
     assert all(found["fedcore_metric", *sorted([name, "train"])] == 2 for name in AWKWARD)
 
 
+def test_prometheus_follows_a_new_length_and_takes_no_failed_test_for_an_update(told):
+    failures = (events.ClientFailed("a", "", split) for split in ("train", "test"))
+    told(tracker := Prometheus(), events.RunConfigured(1, {"rounds": 7}), *failures)
+    value = tracker.registry.get_sample_value
+    assert value("fedcore_rounds_planned") == 7
+    assert value("fedcore_updates_total", {"outcome": "failed"}) == 1
+    assert events.RunConfigured in tracker.subscription.kinds
+
+
 def test_bad_settings_are_refused_at_once_and_nothing_is_touched(tmp_path):
     (notes := tmp_path / "notes").write_text("mine")
     Prometheus(registry := CollectorRegistry())
