@@ -1,4 +1,8 @@
-"""Studies across sites: descriptions, regression, survival and trees, from sums alone."""
+"""Studies across sites: descriptive tables, regression, survival curves and boosted trees.
+
+A `Study` runs one job on tables that stay at their sites. The sites send sums, and the result is
+the one that the pooled rows would give. This needs the `analytics` extra, and `plots` for pictures.
+"""
 
 from importlib.util import find_spec
 

@@ -1,4 +1,4 @@
-"""The port of a study's job: queries that each site answers, and a coroutine that asks them."""
+"""A study's job: queries that each site answers, and a coroutine that asks them."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, Self, TypeVar
@@ -17,9 +17,10 @@ _MARK = "is_query"
 
 
 def query(function: F) -> F:
-    """Marks a method that runs at each site, on its `SiteTable` and keyword arguments.
+    """Mark a job's method as one that runs at each site. A site runs no other.
 
-    A site runs no other. It is also called on a table without rows, for the shapes of its answer.
+    The method gets the site's `SiteTable` and keyword arguments. One whose answers are summed is
+    also called on a table without rows, which gives the shapes of its answer.
     """
     vars(function)[_MARK] = True
     return function
@@ -42,28 +43,38 @@ class ColumnReader(Protocol):
 
 
 class Analysis(Struct, Generic[R], frozen=True, forbid_unknown_fields=True):
-    """Subclass it with settings as fields. A site rebuilds the job from them, so they are plain."""
+    """The base class of a study's jobs.
+
+    A job is a frozen struct whose fields are its settings. They must be plain values, because a
+    real site rebuilds the job from them. Its `@query` methods run at each site, and its `run`
+    coroutine asks them. A site's audit log names each query that it answered, as the metric
+    `words/NAME`.
+    """
 
     sends: ClassVar[str] = "the answers to its queries"
     """What leaves a site, in words for its steward."""
 
     def reads(self) -> Sequence[str] | None:
-        """The columns that the queries need; None is all."""
+        """The columns that the queries need, or `None` for all."""
         return None
 
     def coded(self) -> Collection[str]:
-        """Those to read as categories even if they look like numbers, as 250.1 and 250.10 do."""
+        """The columns to read as categories though they look like numbers, such as 250.10."""
         return ()
 
     def plain(self) -> Self:
-        """The job as sites are told of it, for one with a field that cannot travel."""
+        """The job as sites are told of it. Override it if a field cannot travel."""
         return self
 
     def load(self, read: ColumnReader) -> TypedTable:
-        """Called once for each site, where its data is."""
+        """Read the table that the queries get. It is called once at each site."""
         return read(self.reads(), self.coded())
 
     async def run(self, sites: "Consortium") -> R:
-        """The coordinator's half. It may await only `sites`, and must follow from their answers
-        alone, since a resumed study runs it again on those that were logged."""
+        """Ask the sites, and return the result. This runs at the coordinator.
+
+        It may await only the methods of `sites`, and must depend on their answers alone, because a
+        resumed study runs it again on the logged answers. Return a `StudyResult` to get tables and
+        files.
+        """
         raise NotImplementedError

@@ -1,7 +1,11 @@
 """How a query's arguments travel, and how its answer becomes 64-bit words that add up exactly.
 
-A float is cut into limbs of one fixed-point number. So a sum has the same bits in any order of
-sites, and with or without the masks of secure aggregation.
+An integer is one word. A float is a fixed-point number of 288 bits, cut into six words of 48 bits
+with the units 2**96 down to 2**-144. A sum therefore has the same bits in any order of sites, and
+with or without the masks of secure aggregation. An answer's arrays follow each other in the order
+of their names, and an array of floats has all its first words, then all its second, and so on.
+
+Arguments are MessagePack, in which extension 1 is an array as its dtype, shape and bytes.
 """
 
 from collections.abc import Mapping

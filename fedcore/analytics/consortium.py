@@ -40,25 +40,30 @@ class PendingQuestion(Struct, frozen=True):
 
 
 class Consortium:
-    """All sites of a study, as its job sees them. Every site is in every answer."""
+    """All sites of a study, as a job's `run` sees them. Every site is in every answer."""
 
     def __init__(
         self, names: Sequence[ClientId], *, min_cell: int, masked: bool, journal: list[bytes]
     ) -> None:
         self.names = tuple(names)
+        """The sites' names."""
         self.min_cell = min_cell
         """The smallest count above zero that a result may show."""
         self.masked = masked
-        """The study has secure aggregation."""
+        """Whether the study has secure aggregation."""
         self.rows = 0
-        """Of all sites, from the first answer on."""
+        """The rows of all sites, known from the first answer on."""
         self.journal = journal
         self.notices: dict[tuple[str, str], Notice] = {}
         self.metrics: dict[str, float] = {}
         self._next = 0
 
     async def sum(self, query: Callable[..., Any], /, **arguments: Any) -> Sums:
-        """The sum of the sites' answers, each a dict of numbers and arrays. It is exact."""
+        """Ask every site a query that returns a dict of numbers and arrays, and add the answers.
+
+        The sum is exact, and does not depend on the order of the sites. A float counts from 4e-44
+        to 2e43. An answer may have 8 million words, of which an integer takes one and a float six.
+        """
         packed, empty = arrays.pack(arguments), SiteTable(TypedTable({}, 0, ()))
         like = arrays.as_sums(query(empty, **arrays.unpack(packed)))
         question = Question(query=_name(query), arguments=packed, words=arrays.word_count(like))
@@ -67,7 +72,10 @@ class Consortium:
     async def gather(
         self, query: Callable[..., Any], kind: type[T], /, **arguments: Any
     ) -> dict[ClientId, T]:
-        """Each site's own answer, checked to be of this type. Masks do not hide these."""
+        """Ask every site a query, and return each one's own answer, as the type `kind`.
+
+        Secure aggregation does not hide these answers.
+        """
         packed, sizes = arrays.pack(arguments), [_USUAL_SLOT] * len(self.names)
         for _ in range(2):  # The second time, each slot has the size that its site asked for.
             *starts, end = itertools.accumulate(sizes, initial=0)
@@ -93,7 +101,8 @@ class Consortium:
     async def keep(self, name: str, step: Callable[[], Awaitable[Any]]) -> Any:
         """Run a step, and from then on keep its value in place of the answers that it needed.
 
-        A long job so stays small on disk. The value is plain, and the name is unique in the job.
+        This keeps a long job small on disk. The value must be plain, and the name unique in the
+        job.
         """
         start, label = self._next, f"kept {name}"
         if start == len(self.journal) or _entry(self.journal[start])[0] != label:
@@ -103,7 +112,7 @@ class Consortium:
         return arrays.unpack(_entry(self.journal[start])[1])
 
     def warn(self, code: str, message: str, subject: str = "") -> None:
-        """It is told when the study ends, and is printed under the result's table."""
+        """Add a warning, which is issued when the study ends and printed under its table."""
         self.notices.setdefault((code, subject), Notice(code, message, subject))
 
     def log(self, name: str, value: float) -> None:

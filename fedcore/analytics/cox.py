@@ -29,6 +29,8 @@ _LARGEST_LOG_RISK = 70.0
 
 
 class CoxFit(RegressionFit, frozen=True, kw_only=True):
+    """The result of `Cox`. Its `ratios` are hazard ratios."""
+
     events: int
     stratified: bool
     log_likelihood: float
@@ -51,15 +53,24 @@ class _Hazards(Struct, frozen=True):
 
 @identifier("Cox")
 class Cox(Regression[CoxFit], frozen=True):
-    """stratified: each site has a baseline hazard of its own. One shared baseline needs sums for
-    each event time, and where a time has one event, those are that patient's values."""
+    """Cox's proportional hazards regression, with Efron's rule for ties. Its result is a `CoxFit`.
+
+    The terms, the errors and the limits are as for `GLM`.
+    """
 
     sends: ClassVar[str] = "counts, a gradient and a Hessian; unless stratified, sums by event time"
 
     time: str
+    """The column with the time of the event, or of the end of follow-up."""
     event: str
+    """The column that says whether the event happened."""
     predictors: Sequence[str]
     stratified: bool = True
+    """Whether each site has its own baseline hazard, and sends only a gradient and a Hessian.
+
+    One shared baseline needs sums for each event time. Where a time has one event, those are that
+    patient's values, **even under secure aggregation**, so a site with a `min_cell` declines.
+    """
 
     def __post_init__(self) -> None:
         settings.as_lists(self, "predictors")
@@ -72,10 +83,12 @@ class Cox(Regression[CoxFit], frozen=True):
 
     @query
     def negative_times(self, table: SiteTable) -> dict[str, Any]:
+        """Query: whether any time is negative."""
         return {"any": (table.numbers(self.time) < 0).any()}
 
     @query
     def site_likelihood(self, table: SiteTable, *, design: Any, point: Floats) -> dict[str, Any]:
+        """Query, if stratified: the site's log-likelihood, gradient and Hessian at a point."""
         rows = self._rows_at(table, design)
         times = np.unique(rows.numbers[0][rows.binary == 1])
         hazards = _hazards(_time_sums(rows, point, times))
@@ -85,6 +98,7 @@ class Cox(Regression[CoxFit], frozen=True):
     def event_time_counts(
         self, table: SiteTable, *, design: Any, starts: NDArray[Any], shift: int
     ) -> dict[str, Any]:
+        """Query, if not stratified: counts of event times in ranges, to find those times."""
         rows = self._unstratified_rows(table, design)
         patterns = value_search.sorted_patterns(rows.numbers[0][rows.binary == 1])
         return {"counts": value_search.count_ranges(patterns, starts, shift)}
@@ -93,10 +107,12 @@ class Cox(Regression[CoxFit], frozen=True):
     def event_time_sums(
         self, table: SiteTable, *, design: Any, point: Floats, times: Floats
     ) -> dict[str, Any]:
+        """Query, if not stratified: for each event time, its events and sums of the predictors."""
         return _time_sums(self._unstratified_rows(table, design), point, times)
 
     @query
     def shared_likelihood(self, table: SiteTable, *, design: Any, **arguments: Any) -> Sums:
+        """Query, if not stratified: the site's share of the likelihood and its derivatives."""
         return _row_sums(self._unstratified_rows(table, design), **arguments)
 
     async def run(self, sites: Consortium) -> CoxFit:

@@ -47,18 +47,39 @@ class _SiteStrata(Struct, frozen=True):
 
 @identifier("Describe")
 class Describe(Analysis[Description], frozen=True):
-    """categorical: columns whose numbers are codes, to be counted.
-    by_site: by default there is a column for each site, unless the study has secure aggregation.
-    quantiles: any to show besides the quartiles.
+    """Table 1: counts, means, quantiles and categories, overall, by group and by site.
+
+    The result is a `Description`. A date counts as a number of days. Text with over 100 values, or
+    with nearly one for each row, is only counted. Quantiles come from counts in shared bins: those
+    of whole numbers are exact, and others are at most 1% of the overall interquartile range too
+    low. There is no minimum or maximum.
+
+    The study's `min_cell` suppresses:
+
+    - a count from 1 to `min_cell - 1`, and further cells until the totals no longer give it away;
+    - a group or a site with so few rows, and the next smallest one;
+    - the mean of so few rows, or of a column in which so few differ from the rest, and that of
+      another group or site;
+    - a quantile with fewer than half of `min_cell` rows beyond it.
+
+    Counts of missing values and the names of rare categories are not suppressed. The protection
+    holds within one table: two studies of nearly the same rows can still be subtracted.
     """
 
     sends: ClassVar[str] = "counts, sums, sums of squares and counts in shared bins, for each group"
 
     columns: Sequence[str] | None = None
+    """The columns to describe; by default all."""
     by: str | None = None
+    """The column whose categories are the groups."""
     categorical: Sequence[str] = ()
+    """Columns whose numbers are codes, to be counted. Do name them, since the mean and deviation of
+    three codes give away their counts."""
     by_site: bool | None = None
+    """Whether each site has a column of figures. By default it has, unless the study has secure
+    aggregation."""
     quantiles: Sequence[float] = ()
+    """Quantiles to show besides the quartiles, such as 0.05."""
 
     def __post_init__(self) -> None:
         settings.as_lists(self, "columns", "categorical", "quantiles")
@@ -85,6 +106,7 @@ class Describe(Analysis[Description], frozen=True):
         categories: dict[str, list[str]],
         centres: dict[str, float],
     ) -> dict[str, Any]:
+        """Query: for each group, the counts of categories, and the sums and squares of numbers."""
         strata = self._strata(table, groups)
         found: dict[str, Any] = {"rows": strata.sizes * ~strata.held, "held": strata.held}
         for name, keys in categories.items():
@@ -104,7 +126,7 @@ class Describe(Analysis[Description], frozen=True):
 
     @query
     def ranks(self, table: SiteTable, *, groups: list[str], edges: dict[str, Floats]) -> Sums:
-        """How many of each stratum's values lie under each of its edges."""
+        """Query: for each group, how many values lie under each edge of the shared bins."""
         found = {}
         for name, wanted in edges.items():
             values, below = self._sorted(table, groups, name)[0], []
@@ -116,6 +138,7 @@ class Describe(Analysis[Description], frozen=True):
 
     @query
     def own_quantiles(self, table: SiteTable, *, groups: list[str], powers: dict[str, int]) -> Sums:
+        """Query, with `by_site`: the site's own quantiles, rounded down to the shared bins."""
         found = {}
         for name, power in powers.items():
             (values, *_), _, unusual, _ = self._sorted(table, groups, name)

@@ -31,6 +31,8 @@ _OVERDISPERSED = 2.0
 
 
 class GLMFit(RegressionFit, frozen=True, kw_only=True):
+    """The result of `GLM`."""
+
     family: str
     deviance: float
     dispersion: float
@@ -44,7 +46,12 @@ class GLMFit(RegressionFit, frozen=True, kw_only=True):
 
 @identifier("GLM")
 class GLM(Regression[GLMFit], frozen=True):
-    """exposure: for a Poisson model of rates, the column that each count is to be divided by."""
+    """Linear, logistic or Poisson regression. Its result is a `GLMFit`.
+
+    Rows with a missing value are left out and counted. There are no interactions, weights,
+    penalties or time-varying terms, because a coordinator that could construct columns could single
+    out patients. Separation, collinearity, too few rows and no convergence raise `NotEstimable`.
+    """
 
     sends: ClassVar[str] = "sums over all its complete rows: counts, a gradient and a Hessian"
     _releases_crosstabs: ClassVar[bool] = True
@@ -52,7 +59,10 @@ class GLM(Regression[GLMFit], frozen=True):
     outcome: str
     predictors: Sequence[str] = ()
     family: str = "gaussian"
+    """"gaussian", "binomial" or "poisson", each with its canonical link."""
     exposure: str | None = None
+    """For a Poisson model of rates, the column that each count is relative to, such as
+    person-years."""
 
     def __post_init__(self) -> None:
         settings.as_lists(self, "predictors")
@@ -69,6 +79,7 @@ class GLM(Regression[GLMFit], frozen=True):
 
     @query
     def outcome_sums(self, table: SiteTable, *, design: Any, centre: float) -> dict[str, Any]:
+        """Query: the sums of the outcome, of its squares and of the exposure."""
         y, exposure = self._outcome(self._rows_at(table, design))
         return {
             "sum": y.sum(),
@@ -82,6 +93,7 @@ class GLM(Regression[GLMFit], frozen=True):
     def likelihood(
         self, table: SiteTable, *, design: Any, point: Floats, centre: float, scale: float
     ) -> dict[str, Any]:
+        """Query: the deviance, gradient and Hessian at a point."""
         rows = self._rows_at(table, design)
         y, exposure = self._outcome(rows)
         x = np.column_stack([np.ones(len(y)), rows.x])

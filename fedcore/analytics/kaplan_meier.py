@@ -33,37 +33,44 @@ _ROWS_SHOWN = 8
 
 
 class SurvivalCurve(Struct, frozen=True, kw_only=True, eq=False):
-    """A step function. Each array has an entry for time 0 or the first agreed time, and for each
-    later one at which a row ends."""
+    """A Kaplan-Meier curve, as a step function.
+
+    Each array has an entry for time 0 or the first agreed time, and for each later one at which a
+    row ends.
+    """
 
     times: Floats
     values: Floats
     standard_errors: Floats
-    """Greenwood's."""
+    """By Greenwood's formula."""
     low: Floats
     high: Floats
-    """The interval, made on the scale of log(-log)."""
+    """With `low`, the interval, which is computed on the log-log scale."""
     at_risk: Integers
     rows: int
     known_until: float
-    """The last agreed time, if any row goes on beyond it."""
+    """The last agreed time, if any row goes on beyond it. After it, the curve is NaN."""
 
     def survival(self, time: float) -> float:
+        """The share that has had no event by this time."""
         return self._at(self.values, time, 1.0)
 
     def standard_error(self, time: float) -> float:
+        """The standard error of the survival at this time."""
         return self._at(self.standard_errors, time, 0.0)
 
     def interval(self, time: float) -> tuple[float, float]:
+        """The interval of the survival at this time."""
         return self._at(self.low, time, 1.0), self._at(self.high, time, 1.0)
 
     @property
     def median(self) -> float:
-        """The first time at which the curve is at or below a half; infinite if there is none."""
+        """The first time at which the curve is at or below a half, or infinity if there is none."""
         return self._halved(self.values)
 
     @property
     def median_interval(self) -> tuple[float, float]:
+        """The times at which the two ends of the interval reach a half."""
         return self._halved(self.low), self._halved(self.high)
 
     def _at(self, steps: Floats, time: float, before: float) -> float:
@@ -82,9 +89,16 @@ class LogRankTest(Struct, frozen=True):
 
 
 class SurvivalFit(StudyResult, frozen=True, kw_only=True):
+    """The result of `KaplanMeier`.
+
+    Its JSON leaves out the whole curves, whose steps are single patients' times.
+    """
+
     overall: SurvivalCurve
     groups: dict[str, SurvivalCurve]
     log_rank: LogRankTest | None
+    """The test's `statistic`, `degrees_of_freedom` and `p_value`, or `None` if there is one
+    group."""
     time: str
     event: str
     by: str | None
@@ -93,16 +107,20 @@ class SurvivalFit(StudyResult, frozen=True, kw_only=True):
     shown_times: list[float]
 
     def survival(self, time: float, group: Value | None = None) -> float:
+        """The share of all rows, or of one group, that has had no event by this time."""
         return self.curve(group).survival(time)
 
     def standard_error(self, time: float, group: Value | None = None) -> float:
+        """The standard error of `survival`."""
         return self.curve(group).standard_error(time)
 
     @property
     def median(self) -> float:
+        """The median survival time of all rows."""
         return self.overall.median
 
     def curve(self, group: Value | None = None) -> SurvivalCurve:
+        """The curve of all rows, or of one group."""
         by_key = {value_key(label): curve for label, curve in self.groups.items()}
         if group is not None and value_key(as_text(group)) not in by_key:
             known = listed(map(repr, self.groups)) or "none, without by="
@@ -154,7 +172,6 @@ class SurvivalFit(StudyResult, frozen=True, kw_only=True):
         return notes
 
     def fields(self) -> dict[str, Any]:
-        """Without the whole curves, whose steps are single patients' times."""
         kept = {k: v for k, v in super().fields().items() if k not in ("overall", "groups")}
         return kept | {"medians": {name: curve.median for name, curve in self._named().items()}}
 
@@ -173,16 +190,25 @@ class SurvivalFit(StudyResult, frozen=True, kw_only=True):
 
 @identifier("KaplanMeier")
 class KaplanMeier(Analysis[SurvivalFit], frozen=True):
-    """times: those that the sites count at. A row's time is rounded up to the next of them. The
-    default is 10,000 even steps, or every whole number if that is enough."""
+    """Kaplan-Meier curves and the log-rank test. Its result is a `SurvivalFit`."""
 
     sends: ClassVar[str] = "counts of events and of censored rows between the agreed times"
 
     time: str
+    """The column with the time of the event, or of the end of follow-up."""
     event: str
+    """The column that says whether the event happened."""
     by: str | None = None
+    """The column whose categories each get a curve."""
     times: Sequence[float] | None = None
+    """The times at which the sites count. A row's time is rounded up to the next of them.
+
+    The default is every whole number if the times are whole and at most 10,000, which is exact, and
+    otherwise 10,000 even steps. A step of so fine a curve is one patient's time, so to publish
+    less, agree on fewer, such as `range(30, 731, 30)`.
+    """
     positive: Sequence[Value] | None = None
+    """The values of `event` that mean yes; by default the later of two."""
     confidence: float = 0.95
 
     def __post_init__(self) -> None:
@@ -202,6 +228,7 @@ class KaplanMeier(Analysis[SurvivalFit], frozen=True):
 
     @query
     def time_range(self, table: SiteTable) -> dict[str, Any]:
+        """Query: whether any time is negative, and which powers of ten the longest is beyond."""
         times = table.numbers(self.time)
         longest = np.nanmax(times, initial=0)
         return {"negative": (times < 0).any(), "beyond": longest > 10.0**_POWERS}
@@ -210,7 +237,10 @@ class KaplanMeier(Analysis[SurvivalFit], frozen=True):
     def interval_counts(
         self, table: SiteTable, *, times: Floats, event: dict[str, Any], groups: list[str]
     ) -> dict[str, Any]:
-        """By group, then censored or not, then time. The last group and time are for the rest."""
+        """Query: counts by group, by censored or not, and by agreed time.
+
+        The last group and the last time are for the rows that fit no other.
+        """
         time, happened = table.numbers(self.time), BinaryColumn(**event).read(table)
         group = table.codes(self.by, groups) if self.by else np.zeros(table.rows, int)
         complete = ~np.isnan(time + happened) & (group >= 0)

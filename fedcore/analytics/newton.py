@@ -18,7 +18,7 @@ _LONG_STEP = 0.01
 
 
 class NotEstimable(InvalidInput):
-    """The rows cannot give what a study asks for. The message names the column."""
+    """The rows cannot give what a study asks for. The message names the column to blame."""
 
 
 class Likelihood(Struct, frozen=True):

@@ -69,18 +69,22 @@ class PooledDesign(Struct, frozen=True):
 
 
 class Regression(Analysis[R], frozen=True, kw_only=True):
-    """categorical: predictors whose numbers are codes. Text is always taken as categories.
-    reference: for a predictor, the category to compare with; by default its first.
-    positive: the values of a yes-or-no column that mean yes; by default the later of two.
-    """
+    """The settings and the queries that `GLM` and `Cox` share."""
 
     _releases_crosstabs: ClassVar[bool] = False
+    """Whether the Hessian gives the counts of each pair of categories."""
 
     categorical: Sequence[str] = ()
+    """Predictors whose numbers are codes. Text is always taken as categories."""
     reference: Mapping[str, Value] = {}
+    """For a predictor, the category to compare the others with; by default its first."""
     positive: Sequence[Value] | None = None
+    """The values of the outcome or the event that mean yes. The default is the later of two, such
+    as 1 or "yes", and the table's title says which."""
     confidence: float = 0.95
+    """The level of the intervals."""
     max_iterations: int = 100
+    """The most steps of Newton's method."""
 
     def _check_settings(self, predictors: Sequence[str]) -> None:
         settings.as_lists(self, "categorical", "positive")
@@ -96,6 +100,7 @@ class Regression(Analysis[R], frozen=True, kw_only=True):
 
     @query
     def term_sums(self, table: SiteTable, *, design: Any) -> dict[str, Any]:
+        """Query: the number of complete rows, their categories' counts, and each term's sums."""
         rows = self._rows_at(table, design)
         return {
             "rows": len(rows.x),
@@ -107,7 +112,7 @@ class Regression(Analysis[R], frozen=True, kw_only=True):
         }
 
     def _rows_at(self, table: SiteTable, design: Any) -> ModelRows:
-        """Those with every value, if the site's policy allows sums over them."""
+        """The rows that have every value, if the site's policy allows sums over them."""
         key = arrays.pack(design), table.min_cell
         if table.cache.get("design") != key:
             own = _model_rows(table, msgspec.convert(design, Design), self._releases_crosstabs)
@@ -128,7 +133,7 @@ class Regression(Analysis[R], frozen=True, kw_only=True):
         numbers: Sequence[str],
         binary: BinaryColumn | None,
     ) -> PooledDesign:
-        """Each term is centred and scaled, so that the fit is as exact in any unit."""
+        """Settle the terms, and centre and scale each, so that the fit is as exact in any unit."""
         columns = [
             DesignColumn(each.name, list(catalog.named(each)))
             if each.categorical
@@ -168,6 +173,7 @@ class Regression(Analysis[R], frozen=True, kw_only=True):
         return PooledDesign(design, terms, references, rows, int(first["positives"]))
 
     async def _emptiest(self, sites: Consortium) -> str:
+        """Advice that names the column with the most missing values."""
         column = min((await self._columns_of(sites)).values(), key=lambda each: each.present)
         if column.present == sites.rows:
             return "Use fewer predictors."
@@ -193,15 +199,22 @@ class Regression(Analysis[R], frozen=True, kw_only=True):
 
 
 class RegressionFit(StudyResult, frozen=True, kw_only=True):
-    """Each dict is by term: a number's name, or "column=category"."""
+    """The coefficients of a regression, with their errors, intervals and Wald tests.
+
+    Each dict is by term: "intercept", a number's name, or "column=category". A linear model's tests
+    use Student's distribution, and others the normal one.
+    """
 
     model: str
+    """The model in words, as the table's title."""
     coefficients: dict[str, float]
     standard_errors: dict[str, float]
     intervals: dict[str, tuple[float, float]]
     p_values: dict[str, float]
     covariance: Floats
+    """The covariance matrix of the coefficients, in their order."""
     references: dict[str, str]
+    """For each predictor with categories, the one that the others are compared with."""
     confidence: float
     iterations: int
     ratio_name: str | None
@@ -209,10 +222,12 @@ class RegressionFit(StudyResult, frozen=True, kw_only=True):
 
     @property
     def ratios(self) -> dict[str, float]:
+        """The exponential of each coefficient: an odds, rate or hazard ratio."""
         return {term: _exp(value) for term, value in self.coefficients.items()}
 
     @property
     def ratio_intervals(self) -> dict[str, tuple[float, float]]:
+        """The interval of each ratio."""
         return {term: (_exp(low), _exp(high)) for term, (low, high) in self.intervals.items()}
 
     def title(self) -> str:

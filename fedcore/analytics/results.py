@@ -27,29 +27,34 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 class StudyResult(Struct, frozen=True, kw_only=True, eq=False):
-    """A subclass has `records`, and may have its own `title`, `cells`, `footnotes` and `plots`."""
+    """The base class of a study's results, which gives them a table, CSV, JSON and plots.
+
+    A subclass defines `records`, and may override `title`, `cells`, `footnotes` and `plots`.
+    """
 
     rows: int = 0
-    """Those that the result rests on."""
+    """The number of rows that the result rests on."""
     rows_left_out: int = 0
-    """For their missing values."""
+    """The number of rows that were left out for their missing values."""
     sites: tuple[ClientId, ...] = ()
     warnings: tuple[WarningRaised, ...] = ()
 
     def records(self) -> list[dict[str, Any]]:
-        """One flat dict for each row of the CSV file, in full precision. None is suppressed."""
+        """One flat dict for each row of the CSV file, in full precision. `None` is suppressed."""
         raise NotImplementedError
 
     def title(self) -> str:
+        """The table's title."""
         return type(self).__name__
 
     def cells(self) -> list[list[str]]:
-        """The table for people to read, with its header."""
+        """The table as rows of text for people to read, with its header first."""
         records = self.records()
         shown = [[figure(value) for value in record.values()] for record in records]
         return [list(records[0]), *shown] if records else []
 
     def footnotes(self) -> list[str]:
+        """The sentences under the table that are particular to this kind of result."""
         return []
 
     def plots(self) -> dict[str, "Figure"]:
@@ -57,14 +62,14 @@ class StudyResult(Struct, frozen=True, kw_only=True, eq=False):
         return {}
 
     def notes(self) -> list[str]:
-        """The sentences under the table."""
+        """All sentences under the table: the number of rows, the footnotes and the warnings."""
         basis = f"{counted(self.rows, 'row')} at {counted(len(self.sites), 'site')}"
         if self.rows_left_out:
             basis += f"; {self.rows_left_out:,} more left out for missing values"
         return [f"{basis}.", *self.footnotes(), *(each.message for each in self.warnings)]
 
     def table(self) -> str:
-        """In Markdown, with its title and notes."""
+        """The table in Markdown, with its title and notes. Printing the result shows this."""
         rows = [[_literal(cell) for cell in row] for row in self.cells()]
         widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
         rows[1:1] = [["-" * (w - 1) + ("-" if n == 0 else ":") for n, w in enumerate(widths)]]
@@ -73,10 +78,14 @@ class StudyResult(Struct, frozen=True, kw_only=True, eq=False):
         return "\n\n".join(parts) + "\n"
 
     def to_csv(self) -> str:
+        """The records as CSV.
+
+        Text that a spreadsheet would run as a formula gets an apostrophe before it.
+        """
         return csv_text(self.records())
 
     def to_json(self) -> str:
-        """NaN and the infinities are null."""
+        """The result as JSON, in which NaN and the infinities are null."""
         head = {"format": FORMAT, "title": self.title(), **self.fields()}
         head["warnings"] = [{"code": w.code, "message": w.message} for w in self.warnings]
         whole = msgspec.json.encode(head | {"records": self.records()}, enc_hook=_plain)
@@ -87,7 +96,7 @@ class StudyResult(Struct, frozen=True, kw_only=True, eq=False):
         return structs.asdict(self)
 
     def write(self, folder: str | PathLike[str], *, plots: bool = True) -> list[Path]:
-        """result.md, result.csv, result.json, and a PNG file for each plot."""
+        """Write `result.md`, `result.csv`, `result.json` and a PNG file for each plot."""
         (folder := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
         # Without the mark that utf-8-sig writes, a spreadsheet misreads accents.
         files = {

@@ -91,12 +91,20 @@ class OfferedStudy(Protocol):
 
 
 class StudySite:
-    """Pass it as the `setup` of `join`. The table is read anew for each study.
+    """A real site's table, from which it answers studies.
 
-    source: a table's path, or a DataFrame.
-    jobs: the classes of the jobs that this site runs; by default the built-in ones.
-    model: the site's own copy of a torch model, for `Evaluate`.
-    threads: for boosted trees; by default all cores.
+    Pass it as the `setup` of [`join`][fedcore_adapters.http.join]. The table is read anew for each
+    study, and after a restart. A study notices if the number of rows has changed meanwhile, but not
+    if values have. Sites are not sent the result.
+
+    Args:
+        source: A table's path, or a DataFrame.
+        table: How to read the file.
+        column_map: How the site's columns become the study's.
+        jobs: The classes of the jobs that the site runs; by default the built-in ones. No code
+            travels, so a job of your own must be listed here.
+        model: The site's own copy of a torch model, for `Evaluate`.
+        threads: The threads for boosted trees; by default all cores.
     """
 
     def __init__(

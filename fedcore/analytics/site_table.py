@@ -24,18 +24,23 @@ class DisclosureLimits(Struct, frozen=True, kw_only=True):
 
 
 class SiteTable:
-    """A column that this site lacks is missing in every row."""
+    """One site's rows as a query sees them. A column that the site lacks is missing in every row.
+
+    A query keeps to the site's policy by calling `check_rows`, and `check_counts` or `rounded`.
+    """
 
     def __init__(self, table: TypedTable, limits: DisclosureLimits | None = None) -> None:
         self.rows = table.rows
+        """The number of rows."""
         self.names = tuple(table.columns)
+        """The names of the columns."""
         self.limits = limits or DisclosureLimits()
         self.min_cell = self.limits.min_cell
         """The smallest count above zero that the answer to this query may hold."""
         self.cache: dict[Any, Any] = {}
-        """It lasts from query to query, but may be lost at any time."""
+        """A place for what later queries can use again. It may be lost at any time."""
         self.threads = 1
-        """How many a query may keep busy."""
+        """How many threads a query may keep busy."""
         self.was_rounded = self.was_unused = False
         self._columns = {name_key(name): column for name, column in table.columns.items()}
 
@@ -43,21 +48,27 @@ class SiteTable:
         return self.rows
 
     def begin(self, *, summed: bool) -> None:
+        """Prepare for the next query. The study calls this, and a job does not."""
         self.min_cell = 0 if summed and self.limits.masked else self.limits.min_cell
         self.was_rounded = self.was_unused = False
 
     def is_text(self, name: str) -> bool:
+        """Whether the column was read as categories."""
         return isinstance(self._columns.get(name_key(name)), Categories)
 
     def numbers(self, name: str) -> Floats:
-        """NaN is a missing value. Do not change the array."""
+        """A column as floats, with NaN where a value is missing. Do not change the array."""
         column = self._columns.get(name_key(name))
         if isinstance(column, Categories) and column.keys:
             raise InvalidInput(f"{name!r} holds text, and numbers are needed.")
         return column if isinstance(column, np.ndarray) else np.full(self.rows, np.nan)
 
     def categories(self, name: str) -> Categories:
-        """Of any column: each number is then a category."""
+        """Any column as categories.
+
+        It has the distinct `values`, their `keys` in a spelling that all sites share, and each
+        row's place among them as `codes`.
+        """
         if isinstance(column := self._columns.get(name_key(name)), Categories):
             return column
         if (key := ("categories", name)) not in self.cache:
@@ -75,24 +86,30 @@ class SiteTable:
         return np.array([*(places.get(key, len(keys)) for key in own.keys), -1])[own.codes]
 
     def check_rows(self, used: int) -> None:
-        """Refuse to answer from too few rows, such as after those with gaps are left out. If there
-        are none, the study is told."""
+        """Raise `PolicyRefused` if so many rows are too few for `min_rows` or `min_cell`.
+
+        With no rows at all, the study warns that the site is unused.
+        """
         self.was_unused = not used
         if 0 < used < (least := self.limits.min_rows):
             raise PolicyRefused("min_rows", f"the site has fewer than {least} complete rows.")
         self.check_counts(used, "the complete rows")
 
     def check_counts(self, counts: ArrayLike, what: str) -> None:
-        """Refuse to give an answer that holds these counts, if one of them is too small."""
+        """Raise `PolicyRefused` if one of these counts is above 0 and below `min_cell`."""
         if is_small(counts, self.min_cell).any():
             self.refuse(f"a count of {what} would be below {self.min_cell}.")
 
     def refuse(self, reason: str) -> None:
+        """Raise `PolicyRefused` under the rule `min_cell`. The coordinator is told the reason."""
         raise PolicyRefused("min_cell", reason if self.limits.masked else f"{reason} {_USE_MASKS}")
 
     def rounded(self, histogram: Integers, what: str) -> Integers:
-        """A histogram along the last axis, in which rows have moved to nearby bins until no count
-        is too small. The study is told if any did."""
+        """A histogram in which rows have moved to nearby bins until no count is too small.
+
+        The bins are the last axis. If any row moved, the study warns that its result is
+        approximate.
+        """
         if not is_small(histogram, least := self.min_cell).any():
             return histogram
         below = histogram.cumsum(-1)

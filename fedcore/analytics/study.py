@@ -51,12 +51,43 @@ class DescribesRuns(Protocol):
 
 
 class Study(Generic[R]):
-    """docs/studies.md has each setting. Building one reads the tables, and starts nothing.
+    """One job, such as a regression, on tables that stay at their sites.
 
-    clients: each site's table, as a path or a DataFrame; or the names alone of real sites.
-    site_column: `clients` is one table, whose rows this column deals to the sites.
-    threads: for a site's trees. By default all cores, unless an executor has workers.
-    min_cell: counts below it, and figures of so few rows, are not shown in the result.
+    Each round of the study's log is one question to all sites. No site is ever left out: if one
+    fails or is away, the question is put three times, and then the study fails with an error that
+    names the site. Building a study reads the tables, and starts nothing.
+
+    ```python
+    import pandas as pd
+
+    from fedcore.analytics import Describe, Study
+
+    clients = {
+        "north": pd.DataFrame({"age": range(40, 60)}),
+        "south": pd.DataFrame({"age": range(60, 80)}),
+    }
+    assert Study(Describe(), clients).run().columns["age"].mean == 59.5
+    ```
+
+    Args:
+        job: What to compute, such as `Describe()` or `GLM(...)`.
+        clients: Each site's table by the site's name, as a path or a DataFrame; or for real sites,
+            a list of their names. Columns and categories are matched without regard to case and
+            spacing.
+        executor: Where the sites answer. The default is this process.
+        privacy: `SecureAggregation()`, which changes no bit of a sum. Differential privacy is
+            refused, since its noise would not cover a study's sums.
+        run_dir: The folder from which the study resumes after any stop. It refuses another job,
+            other sites or other rows. It keeps the summed answers, and the finished table as
+            `table.json`.
+        subscribers: As for a `Federation`.
+        min_cell: The smallest count that the result shows, and 0 shows all. It does not limit what
+            the coordinator learns, which is up to each site's policy.
+        site_column: If `clients` is a single table, the column that names each row's site.
+        table: How to read the files.
+        column_map: How the files' columns become the study's.
+        client_timeout: The most seconds for one site's answer.
+        threads: The threads for a site's trees. The default is all cores, or one for each worker.
     """
 
     def __init__(
@@ -122,14 +153,14 @@ class Study(Generic[R]):
         self._federation()
 
     def run(self) -> R:
-        """Run to the end, from where it was if it has a `run_dir`."""
+        """Run to the end, from the last answer in any `run_dir`, and return the result."""
         federation, execution = self._federation()
         with self._described():
             return self._result(execution, federation.run())
 
     @asynccontextmanager
     async def start(self, *, paused: bool = False) -> AsyncIterator["StudyRun[R]"]:
-        """Run in the background of an `async with` block. Leaving it stops the study, resumably."""
+        """Run in the background of an `async with` block, whose end stops the study."""
         federation, execution = self._federation()
         with self._described():
             async with federation.start(paused=paused) as run:
@@ -208,7 +239,10 @@ class Study(Generic[R]):
 
 
 class StudyRun(Generic[R]):
-    """What `async with study.start()` gives: the part of a `Run` that suits a study."""
+    """A study that is running, as `async with study.start()` gives it.
+
+    It also has the `store`, `pause`, `resume`, `stop` and `publish` of a [`Run`][fedcore.Run].
+    """
 
     def __init__(self, run: Run, finish: Callable[[RunResult], R]) -> None:
         self.store = run.store
@@ -218,6 +252,7 @@ class StudyRun(Generic[R]):
         self._finish = finish
 
     def events(self, *kinds: type[E], after: int | None = None, live: bool = False) -> Stream[E]:
+        """A stream of the study's events, as from [`Run.events`][fedcore.Run.events]."""
         return self._run.events(*kinds, after=after, live=live)
 
     async def result(self) -> R:

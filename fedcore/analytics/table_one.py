@@ -17,20 +17,25 @@ _INDENT = "\u2003"
 
 
 class ColumnSummary(Struct, frozen=True, kw_only=True):
-    """None is suppressed, and NaN has no rows to rest on."""
+    """The figures of one column, in all rows or in those of one group or site.
+
+    A figure is `None` if it is suppressed, and NaN if there are no rows to compute it from.
+    """
 
     count: int | None
+    """The rows that have a value."""
     missing: int | None
     mean: float | None = None
     std: float | None = None
-    """With n - 1."""
+    """The sample standard deviation, with n - 1."""
     quantiles: dict[float, float | None] = {}
-    """For numbers."""
+    """For a column of numbers, the value at each share, such as 0.25."""
     counts: dict[str, int | None] = {}
-    """For categories."""
+    """For a column of categories, the rows of each."""
 
     @property
     def median(self) -> float | None:
+        """The quantile at 0.5."""
         return self.quantiles.get(0.5)
 
 
@@ -40,10 +45,15 @@ class Stratum(Struct, frozen=True):
 
 
 class Description(StudyResult, frozen=True, kw_only=True):
+    """The result of `Describe`. Its table shows a suppressed figure as †."""
+
     columns: dict[str, ColumnSummary]
+    """Each column's figures in all rows."""
     by: str | None
     groups: dict[str, Stratum]
+    """For each category of `by`, its `rows` and its `columns`."""
     by_site: dict[ClientId, Stratum]
+    """For each site, its `rows` and its `columns`."""
     min_cell: int
 
     def title(self) -> str:

@@ -21,6 +21,28 @@ from fedcore.ports.executor import Executor
 
 __all__ = ["StudyFile"]
 
+_ABOUT = """
+Run a study on one table for each site, and print the answer that the pooled rows would give. Name
+a job and its flags, or else a TOML file, which `fedcore serve` can also run at real sites.
+
+  fedcore study glm --data north.csv south.csv --outcome ill --predictors age
+  fedcore study study.toml --out results
+"""
+_DETAILS = """
+With a file, the only flags are those that each job lists under "results". Its keys are:
+
+  privacy = "SecureAggregation"    optional, as are workers and client_timeout
+  [study]
+  job = "glm"                      or module:Class for a job of your own
+  outcome = "ill"                  the job's flags, with _ for -, and min_cell
+  predictors = ["age", "rx"]
+  reference = { rx = "placebo" }
+  [data]                           not used at real sites
+  source = ["north.csv", "south.csv"]    or a table of files by site
+
+[data] may also have site_column, names, [data.table] and [data.columns]. Paths begin at the file's
+folder.
+"""
 _COLUMN: dict[str, Any] = {"metavar": "COLUMN"}
 _COLUMNS: dict[str, Any] = {**_COLUMN, "nargs": "+", "action": "extend"}
 _VALUES: dict[str, Any] = {"metavar": "VALUE", "nargs": "+", "action": "extend"}
@@ -35,36 +57,39 @@ _SUMMARIES = {
 }
 _JOB_FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     # Each field of a job: argparse's settings, and the help.
-    "columns": (_COLUMNS, "by default all"),
+    "columns": (_COLUMNS, "the columns to describe (default: all)"),
     "by": (_COLUMN, "the column of groups"),
-    "by_site": (_SWITCH, "figures for each site; by default yes, unless --secure"),
-    "quantiles": (_VALUES, "besides the quartiles, such as 0.05 0.95"),
-    "outcome": (_COLUMN, "what to explain"),
-    "label": (_COLUMN, "what to predict"),
+    "by_site": (_SWITCH, "show each site too (default: yes, unless --secure)"),
+    "quantiles": (_VALUES, "to show besides the quartiles, such as 0.05 0.95"),
+    "outcome": (_COLUMN, "the column to explain"),
+    "label": (_COLUMN, "the column to predict"),
     "time": (_COLUMN, "the time of the event, or of the end of follow-up"),
     "event": (_COLUMN, "whether the event happened"),
     "predictors": (_COLUMNS, "the model's inputs"),
     "family": ({"metavar": "NAME"}, "gaussian, binomial or poisson"),
-    "exposure": (_COLUMN, "such as person-years, for a model of rates"),
+    "exposure": (_COLUMN, "for a Poisson model of rates, a column such as person-years"),
     "categorical": (_COLUMNS, "columns whose numbers are codes"),
     "reference": ({**_VALUES, "metavar": "COLUMN=VALUE"}, "the category to compare with"),
-    "positive": (_VALUES, "the values that mean yes; by default the later of two"),
-    "stratified": (_SWITCH, "each site has its own baseline; a shared one reveals patients"),
-    "times": (_VALUES, "the times that sites count at"),
-    "confidence": (_NUMBER, "of the intervals"),
-    "max_iterations": (_NUMBER, "of Newton's method"),
-    "trees": (_NUMBER, "rounds of boosting"),
-    "depth": (_NUMBER, "of each tree"),
+    "positive": (_VALUES, "the values that mean yes (default: the later of two)"),
+    "stratified": (
+        _SWITCH,
+        "give each site its own baseline (the default); a shared one reveals single patients",
+    ),
+    "times": (_VALUES, "the times at which the sites count; fewer reveal less"),
+    "confidence": (_NUMBER, "the level of the intervals"),
+    "max_iterations": (_NUMBER, "the most steps of Newton's method"),
+    "trees": (_NUMBER, "the number of rounds of boosting"),
+    "depth": (_NUMBER, "the depth of each tree"),
     "learning_rate": (_NUMBER, "XGBoost's eta"),
     "bins": (_NUMBER, "XGBoost's max_bin"),
     "l2": (_NUMBER, "XGBoost's lambda"),
     "min_child_weight": (_NUMBER, "as in XGBoost"),
     "min_gain": (_NUMBER, "XGBoost's gamma"),
     "ignore": (_COLUMNS, "columns to leave out"),
-    "task": ({"metavar": "NAME"}, "classification or regression; by default told from the label"),
+    "task": ({"metavar": "NAME"}, "classification or regression (default: by the label)"),
     "model": ({"metavar": "FILE"}, "the model.json of trees, or an export of `fedcore run`"),
     "scores": (_COLUMN, "probabilities that are in the table, in place of --model"),
-    "threshold": (_NUMBER, "from which a row is called positive"),
+    "threshold": (_NUMBER, "the probability from which a row is called positive"),
 }
 _TABLE_FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "separator": ({"metavar": "TEXT"}, "one character, or \\t"),
@@ -78,14 +103,14 @@ _TABLE_FLAGS: dict[str, tuple[dict[str, Any], str]] = {
 
 
 class StudyFile(Struct, frozen=True):
-    """A study's settings, and the name of the file that they are from."""
+    """A study that a TOML file describes, as `fedcore study` and `fedcore serve` run it."""
 
     settings: StudySettings
     place: str = ""
 
     @classmethod
     def read(cls, path: Path | None) -> "StudyFile | None":
-        """None if the file has no [study] table."""
+        """Read the study in a file, or return `None` if the file has no `[study]` table."""
         with located(str(path)):
             if path is None or "study" not in (table := read_toml(path.expanduser())):
                 return None
@@ -102,7 +127,7 @@ class StudyFile(Struct, frozen=True):
         as_csv: bool = False,
         plots: bool = True,
     ) -> int:
-        """Run it, print the result, and write that to `out`, or else under `run_dir`."""
+        """Run the study, print its result, and write that to `out`, or else under `run_dir`."""
         if sites is not None and self.settings.data is not None:
             _say("No effect here, since each site reads its own table: [data].")
         if (out := out or (run_dir and run_dir / "results")) and out.expanduser().is_file():
@@ -180,11 +205,7 @@ def _as_table(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = parser_for(
-        "study",
-        "Study tables that stay apart, and get the pooled answer. In place of a job, name a TOML "
-        "file with a [study] table, which `fedcore serve` runs at real sites.",
-    )
+    parser = parser_for("study", _ABOUT, _DETAILS)
     jobs = parser.add_subparsers(dest="job", required=True, title="jobs")
     for name, kind in JOBS.items():
         own = jobs.add_parser(name, help=_SUMMARIES[name], allow_abbrev=False)
@@ -192,7 +213,7 @@ def _parser() -> argparse.ArgumentParser:
         fields = {field.name: field for field in structs.fields(kind())}
         for key in (key for key in _JOB_FLAGS if key in fields):
             (settings, text), default = _JOB_FLAGS[key], fields[key].default
-            text += f" ({default})" if type(default) in (str, int, float) else ""
+            text += f" (default: {default})" if type(default) in (str, int, float) else ""
             own.add_argument(_flag(key), help=text, required=fields[key].required, **settings)
         add = own.add_argument_group("data").add_argument
         paths = {**_VALUES, "metavar": "PATH", "dest": "source", "required": True}
@@ -202,15 +223,15 @@ def _parser() -> argparse.ArgumentParser:
         for key, (settings, text) in _TABLE_FLAGS.items():
             add(_flag(key), help=text, **settings)
         add = own.add_argument_group("running").add_argument
-        add("--min-cell", metavar="N", help="smaller counts are not shown (5)")
+        add("--min-cell", metavar="N", help="smaller counts are not shown (default: 5)")
         add("--secure", action="store_true", help="add the sums under secure aggregation")
-        add("--workers", metavar="N", help="processes for the sites; 0 is this one (0)")
+        add("--workers", metavar="N", help="processes for the sites (default: 0, this one)")
         _add_output_flags(own)
     return parser
 
 
 def _file_parser() -> argparse.ArgumentParser:
-    parser = parser_for("study", "Run the [study] table of a file on the tables of its [data].")
+    parser = parser_for("study", _ABOUT, _DETAILS)
     parser.add_argument("file", type=Path, metavar="STUDY.toml")
     _add_output_flags(parser)
     return parser
@@ -220,8 +241,13 @@ def _add_output_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("results")
     add, one_of = group.add_argument, group.add_mutually_exclusive_group().add_argument
     add("--out", type=Path, metavar="DIR", help="write Markdown, CSV, JSON, plots and any model")
-    add("--run-dir", type=Path, metavar="DIR", help="to resume from; also holds results/")
-    add("--no-plots", action="store_true", help="do without matplotlib")
+    add(
+        "--run-dir",
+        type=Path,
+        metavar="DIR",
+        help="keep the answers here, to resume from; also the results, without --out",
+    )
+    add("--no-plots", action="store_true", help="write no plots, which need matplotlib")
     one_of("--json", action="store_true", help="print JSON in place of the table")
     one_of("--csv", action="store_true", help="print CSV in place of the table")
 

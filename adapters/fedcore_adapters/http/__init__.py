@@ -1,4 +1,8 @@
-"""Real sites over HTTP: a coordinator that mounts in any ASGI app, and sites that join it."""
+"""Real sites over HTTP: a coordinator that mounts in any ASGI app, and sites that join it.
+
+A federation or a study runs at real sites when its executor is a `Coordinator`, and each site calls
+`join`. Both ends log to the standard logger `fedcore_adapters.http`. This needs the `http` extra.
+"""
 
 import logging
 from importlib.util import find_spec

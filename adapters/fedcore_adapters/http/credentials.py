@@ -1,11 +1,16 @@
-"""A folder of everything that a served run needs to know who is who.
+"""The folder of keys, certificates and tokens by which a coordinator and its sites know each other.
 
-authority.pem             signs certificates; needed only to add sites or hosts
-coordinator/server.pem    the coordinator's key and certificate
-coordinator/ca.pem        the authority's certificate, which is public
-coordinator/tokens.json   digests of all tokens
-sites/NAME.pem            one site's bundle, to hand over
-watch.token               the read-only token, to hand over
+    authority.pem             the authority's key and certificate
+    coordinator/server.pem    the coordinator's key and certificate
+    coordinator/ca.pem        the authority's certificate alone
+    coordinator/tokens.json   {"format": 1, "sites": {NAME: DIGEST}, "watch": DIGEST}
+    sites/NAME.pem            one site's bundle
+    watch.token               the read-only token, on one line
+
+A digest is "sha256:" and the hexadecimal SHA-256 of a token, or null for a revoked site. It needs
+no salt, since a token has 256 random bits. A bundle is the three lines "fedcore bundle 1", "site:
+NAME" and "token: TOKEN", and then in PEM the site's key, its certificate and the authority's
+certificate. Keys are on the curve P-256. Only its owner may read a file.
 """
 
 import os
@@ -32,23 +37,41 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class Credentials:
+    """A folder with a private certificate authority, and all certificates and tokens.
+
+    This is [`fedcore credentials`](../cli.md#fedcore-credentials) from Python, whose help says who
+    gets each file. `folder` may also be just the coordinator's part of such a folder.
+    """
+
     def __init__(self, folder: str | PathLike[str]) -> None:
         self.folder = Path(folder)
         alone = (self.folder / "tokens.json").exists()  # The coordinator was given only its part.
         own = self.folder if alone else self.folder / "coordinator"
         self.tokens = own / "tokens.json"
+        """The file of the tokens' digests, for `Coordinator(tokens=)`."""
         self.certificate = own / "server.pem"
+        """The coordinator's key and certificate, for `serve(certificate=)`."""
         self.ca = own / "ca.pem"
+        """The authority's certificate, for `serve(client_ca=)`."""
         self.watch_token = self.folder / "watch.token"
+        """The file that holds the watch token."""
         self._authority = self.folder / "authority.pem"
 
     def bundle(self, site: str) -> Path:
+        """The path of a site's bundle, for `join(bundle=)`."""
         return self.folder / "sites" / f"{site}.pem"
 
     def issue(
         self, *, sites: Sequence[str] = (), hosts: Sequence[str] = (), days: int = 825
     ) -> list[Path]:
-        """Make what is missing, add sites, and certify the hosts. Returns the files written."""
+        """Create whatever the folder lacks, add sites, and return the paths of the files written.
+
+        Args:
+            sites: The sites to make a bundle for. One that has a bundle must be revoked first.
+            hosts: Every name and address by which sites reach the coordinator. They replace those
+                of an earlier call. The certificate is always valid for loopback too.
+            days: How long the new certificates last, at most the authority's 3650 days.
+        """
         for setting, names in (("sites", sites), ("hosts", hosts)):
             if isinstance(names, str):
                 raise InvalidInput(f"{setting}= takes a list of names. Write [{names!r}].")
@@ -76,7 +99,7 @@ class Credentials:
             return self._save(files, tokens)
 
     def revoke(self, *sites: str) -> None:
-        """A coordinator that reads `tokens` shuts them out within a second."""
+        """Withdraw these sites' tokens. A running coordinator shuts them out within a second."""
         with self._existing_tokens() as tokens:
             if unknown := [site for site in sites if site not in tokens.sites]:
                 known = ", ".join(tokens.sites)
@@ -85,6 +108,7 @@ class Credentials:
             self._save({}, tokens)
 
     def renew_watch_token(self) -> None:
+        """Replace the watch token with a new one."""
         with self._existing_tokens() as tokens:
             token = _new_token()
             renewed = structs.replace(tokens, watch=digest_of(token))

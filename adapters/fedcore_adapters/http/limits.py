@@ -11,26 +11,36 @@ SMALLEST_BODY = 1 << 16
 
 
 class Limits(Struct, frozen=True, kw_only=True):
+    """How much a coordinator accepts from one caller, so that none uses up its memory or disk.
+
+    A site sends a request again after HTTP status 408 or 429. An update that is over a limit is
+    logged as `UpdateRejected`, and costs the run only that update.
+    """
+
     body: int = 1 << 20
-    """Bytes in one request. Uploads come in pieces of this size, which nginx allows by default."""
+    """Bytes in one request (413 beyond it). Uploads come in pieces of this size, which nginx allows
+    by default. Raise it on a fast link with a long round trip."""
     update: int | None = None
-    """Bytes of tensors in one update, encoded or decoded. None follows the model's size."""
+    """Bytes of tensors in one update, encoded or decoded (413). `None` allows four times the model
+    in float32."""
     report: int = 4 << 20
-    """Bytes of all else in one update: metrics, an error's text, a stage's reply."""
+    """Bytes of all else in one update, such as metrics and an error's text (422)."""
     metrics: int = MAX_METRICS + 1
-    """Metrics for each split of one update, with the loss."""
+    """Metrics for each split of one update, including the loss (422)."""
     progress: int = 100_000
-    """Calls of `Context.log` that are kept of one turn."""
+    """Calls of `Context.log` that are kept of one turn. Later ones are dropped."""
     requests: int = 8
-    """Requests under way at once, for each site."""
+    """Requests that one site may have under way at once (429)."""
     watchers: int = 64
-    """Requests under way at once with the watch token."""
+    """Requests under way at once with the watch token (429)."""
     rate: float = 500.0
-    """Requests a second, for each token."""
+    """Requests a second, for each token (429)."""
     sockets: int = 10_000
-    """Open connections of all callers together. Only `serve` can count them."""
+    """Open connections of all callers together (429). Only `serve` can count them. A site keeps two
+    or three, so a large federation needs a higher `ulimit -n`."""
     stall: float = 30.0
-    """Seconds that a request or a download may go without moving a byte."""
+    """Seconds that a request or a download may go without moving a byte (408, or the connection is
+    closed)."""
 
     def __post_init__(self) -> None:
         least = {"body": SMALLEST_BODY, "requests": 3, "progress": 0}
@@ -42,6 +52,7 @@ class Limits(Struct, frozen=True, kw_only=True):
         number("Limits.stall", self.stall, above=0)
 
     def update_bytes(self, terms: ProtocolConfig) -> int:
+        """The value of `update` for a run with this model and these stages."""
         if self.update is not None:
             return self.update
         extras = (stage.extras(terms.layout) for stage in terms.stages)

@@ -1,4 +1,8 @@
-"""The two large things that travel: sets of tensors, named by their content, and uploads."""
+"""The two large things that travel: sets of tensors, which are named by their content, and uploads.
+
+An upload is the length of a report as four little-endian bytes, that `SiteReport` in MessagePack,
+and then the update's tensors in the codec's format if there are any.
+"""
 
 import struct
 from collections.abc import Mapping
@@ -17,7 +21,7 @@ _LENGTH = struct.Struct("<I")
 
 
 def name_of(tensors: Mapping[str, Tensor]) -> str:
-    """The same on both ends and after a restart, so that no one fetches what they hold."""
+    """A hash of the tensors, by which a site knows that it already holds them."""
     digest = xxhash.xxh3_128()
     for name in sorted(tensors):
         digest.update(f"{name}\0{TensorSpec.of(tensors[name])}\0".encode())

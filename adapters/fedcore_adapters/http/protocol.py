@@ -1,16 +1,23 @@
-"""What a site and the coordinator say to each other. Bodies are MessagePack; sites always call.
+"""The messages between a site and the coordinator. The site makes every request.
 
     POST v1/terms           Poll -> RunInfo | Wait | RunEnded; held open until there is a run
     POST v1/join            Join; replaces any earlier process of the site
     POST v1/poll            Poll -> SiteAssignment | Wait | Cancel | RunEnded; also the heartbeat
     GET  v1/tensors/NAME    the codec's bytes, against ?base=NAME; resumes by Range and If-Range
     POST v1/orders/ID/log   ProgressBatch
-    PUT  v1/orders/ID       one piece of an upload -> how many of its bytes have arrived
+    PUT  v1/orders/ID       ?upload=&offset=&size=, one piece -> how many bytes have arrived
     POST v1/leave
 
-An upload is a `SiteReport` behind its length, and then the update's tensors if there are any.
-Every request may be repeated without harm. Tags and field names are the format, and class names are
-not. A new field needs a default, with which a peer that does not know it behaves as before.
+Bodies are MessagePack, and `payloads` describes an upload. Each request has the site's bearer
+token, and no message names a site, so no site can act for another. Every request may be repeated
+without harm: an assignment has a random id, and is settled once.
+
+Weights go down as differences from the last ones that the site holds. A site that missed a round
+gets them whole, and one that built the same starting model fetches nothing. Updates go up as
+differences too. Client state stays at the site, and the coordinator holds a random key for it.
+
+Tags and field names are the format, and class names are not. A new field needs a default with which
+a peer that does not know the field behaves as before.
 """
 
 from enum import IntEnum

@@ -34,11 +34,20 @@ def serve(
     key: str | PathLike[str] | None = None,
     client_ca: str | PathLike[str] | None = None,
 ) -> Iterator[str]:
-    """Serve from a thread while the block runs, and give the address. Leaving frees the port.
+    """Serve a coordinator's app on a thread for the length of a `with` block, which gets its URL.
 
-    port: 0 takes any that is free.
-    certificate, key: PEM files that turn TLS on; the key may be in the certificate's file.
-    client_ca: turns mutual TLS on: a site then needs its own certificate from this authority.
+    Use it when the host has no ASGI server of its own. It accepts TLS 1.2 or later, caps the number
+    of connections, and drops those that send no whole request. Leaving the block frees the port.
+
+    Args:
+        coordinator: The coordinator to serve.
+        host: The address to listen on. Any but loopback needs a `certificate`, or a coordinator
+            with `insecure=True`.
+        port: 0 takes any free port.
+        certificate: A PEM file, which turns TLS on.
+        key: The certificate's key, if that is in another file.
+        client_ca: An authority's PEM file, which turns mutual TLS on. A site's token then works
+            only together with that site's own certificate. A watcher needs no certificate.
     """
     if certificate is None and (key or client_ca):
         raise InvalidInput("key= and client_ca= need a certificate=.")

@@ -16,7 +16,7 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE
 
 
 class Bundle(Struct, frozen=True):
-    """Three lines of text, then in PEM a key, its certificate, and the authority to trust."""
+    """A site's credential, in the format that `credentials` describes."""
 
     site: str
     token: str

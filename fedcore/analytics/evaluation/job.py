@@ -31,22 +31,36 @@ _DIGEST = "sha256"
 
 @identifier("Evaluate")
 class Evaluate(Analysis[Performance], frozen=True):
-    """model: the result of `BoostedTrees` or its saved file, a `Predictor`, or a torch module.
-    label: the column of the true class; by default the one that the model was trained on.
-    predictors: the columns that a torch module takes as they are, if the sites have tables.
-    scores: in place of a model, a column of probabilities.
-    by_site: by default each site has figures too, unless the study has secure aggregation.
+    """A classifier's AUC, sensitivity, specificity and calibration on the sites' rows.
+
+    The result is a `Performance`. Sites send histograms of the probabilities in about 4,000 bins,
+    so the AUC is that of the pooled rows and not a mean of the sites'. With more than two classes,
+    each is set against the rest. Models of a number, or of several labels, are refused.
     """
 
     sends: ClassVar[str] = "a histogram of the model's probabilities for each class"
 
     model: Any = None
+    """The result of `BoostedTrees` or its saved file, a `Predictor`, or a torch module that gives
+    logits.
+
+    For a torch module, each site has `(x, y)`, a `Dataset` or a `DataLoader`, or else a table with
+    `label` and `predictors`. Trees travel to real sites. A torch model or a `Predictor` does not:
+    each site gives its own copy to `StudySite`, or to `fedcore join --evaluate`.
+    """
     label: str | None = None
+    """The column of the true class; by default the one that the model was trained on."""
     predictors: Sequence[str] = ()
+    """The columns that a torch module takes as they are."""
     scores: str | None = None
+    """In place of a model, a column of probabilities."""
     positive: Sequence[Value] | None = None
+    """With `scores` or `predictors`, the values of the label that mean yes."""
     threshold: float = 0.5
+    """The probability from which a row is called positive."""
     by_site: bool | None = None
+    """Whether each site has figures too. By default it has, unless the study has secure
+    aggregation."""
     confidence: float = 0.95
 
     def __post_init__(self) -> None:
@@ -71,7 +85,7 @@ class Evaluate(Analysis[Performance], frozen=True):
             raise InvalidInput("Name the column of the true class in label.")
 
     def plain(self) -> Self:
-        """Trees travel, since they are only numbers. A torch model is named by its digest."""
+        # Trees travel, since they are only numbers. A torch model is named by its digest.
         if not isinstance(self.model, ExportedModel | nn.Module):
             return self
         return structs.replace(self, model={_DIGEST: scoring.digest_of(self.model)})
@@ -88,7 +102,7 @@ class Evaluate(Analysis[Performance], frozen=True):
 
     @query
     def score_histograms(self, table: SiteTable, *, classes: list[int]) -> dict[str, Any]:
-        """For each of these classes: of the other rows, and of its own."""
+        """Query: for each class, histograms of its probability in the other rows and in its own."""
         truth, edges = table.numbers(_CLASS), performance.edges_for(self.threshold)
         table.check_rows(int((known := ~np.isnan(truth)).sum()))
         counts = np.zeros((len(classes), 2, len(edges) - 1), np.int64)

@@ -35,27 +35,33 @@ class CalibrationBin(Struct, frozen=True):
 
 
 class ClassPerformance(Struct, frozen=True, kw_only=True, eq=False):
-    """Of one class against the rest. A figure is NaN if the rows lack a class that it needs."""
+    """How well one class is told from the rest.
+
+    A figure is NaN if the rows lack a class that it needs.
+    """
 
     rows: int
     positives: int
     auc: float
     auc_low: float
     auc_high: float
-    """DeLong's interval."""
+    """With `auc_low`, DeLong's interval."""
     sensitivity: float
     specificity: float
     observed: float
     """The share of positives, to compare with the mean probability that was `predicted`."""
     predicted: float
     calibration: list[CalibrationBin]
-    """By tenths of the probability. One with too few rows is joined to a neighbour."""
+    """For each tenth of the probability, its `low`, `high`, `rows`, `predicted` and `observed`. A
+    tenth with too few rows is joined to a neighbour."""
     roc: tuple[Floats, Floats]
+    """The false and the true positive rates."""
 
     @classmethod
     def of(
         cls, counts: Integers, threshold: float, confidence: float, least: int
     ) -> "ClassPerformance":
+        """Compute the figures from the histograms of the negatives and the positives."""
         edges, (negatives, positives) = edges_for(threshold), counts.sum(1).tolist()
         middles, called = (edges[:-1] + edges[1:]) / 2, edges[:-1] >= threshold
         no, yes = counts[0] / (negatives or math.nan), counts[1] / (positives or math.nan)
@@ -81,24 +87,28 @@ class ClassPerformance(Struct, frozen=True, kw_only=True, eq=False):
 
 
 class Performance(StudyResult, frozen=True, kw_only=True):
+    """The result of `Evaluate`. Its JSON leaves out the ROC curves, whose steps are single rows."""
+
     classes: dict[str, ClassPerformance]
-    """Of two classes, the second alone."""
+    """The figures of each class, or of two classes those of the second alone."""
     by_site: dict[ClientId, dict[str, ClassPerformance | None]]
-    """None is suppressed."""
+    """The same for each site, with `None` where they are suppressed."""
     threshold: float
     confidence: float
 
     @property
     def auc(self) -> float:
-        """With more than two classes it is their mean, as are the next two."""
+        """The area under the ROC curve, or with more than two classes the mean of theirs."""
         return self._mean("auc")
 
     @property
     def sensitivity(self) -> float:
+        """The sensitivity at `threshold`, or the mean of the classes'."""
         return self._mean("sensitivity")
 
     @property
     def specificity(self) -> float:
+        """The specificity at `threshold`, or the mean of the classes'."""
         return self._mean("specificity")
 
     def title(self) -> str:
@@ -128,7 +138,6 @@ class Performance(StudyResult, frozen=True, kw_only=True):
         return notes
 
     def fields(self) -> dict[str, Any]:
-        """Without the ROC curves, whose steps are single rows."""
         kept = {k: v for k, v in super().fields().items() if k not in ("classes", "by_site")}
         bins = {
             name: {stratum: own and own.calibration for stratum, own in self._strata(name).items()}

@@ -35,11 +35,13 @@ _ABOVE_ALL = float(np.finfo(np.float32).max)
 
 
 class TreesFit(StudyResult, frozen=True, kw_only=True):
+    """The result of `BoostedTrees`. `write` also saves the trees, as `model.json`."""
+
     model: TreeEnsemble
 
     @property
     def classes(self) -> list[str]:
-        """Empty for regression."""
+        """The names of the classes, or an empty list for regression."""
         return self.model.label.classes
 
     @property
@@ -54,9 +56,11 @@ class TreesFit(StudyResult, frozen=True, kw_only=True):
         return {name: gains[name] / total for name in sorted(gains, key=lambda n: -gains[n])}
 
     def predict(self, source: Any, *, table: TableOptions | None = None) -> Floats:
+        """Predict for each row of a file or a DataFrame, as `TreeEnsemble.predict` does."""
         return self.model.predict(source, table=table)
 
     def save(self, path: str | PathLike[str]) -> None:
+        """Save the trees for XGBoost, as `TreeEnsemble.save` does."""
         self.model.save(path)
 
     def title(self) -> str:
@@ -85,28 +89,41 @@ class TreesFit(StudyResult, frozen=True, kw_only=True):
 
 @identifier("BoostedTrees")
 class BoostedTrees(Analysis[TreesFit], frozen=True):
-    """The defaults but for `depth` are XGBoost's, whose names are in docs/studies.md.
+    """Gradient-boosted trees, grown as XGBoost grows them. Its result is a `TreesFit`.
 
-    predictors: by default every other column but those in `ignore`.
-    task: "classification" or "regression". By default text and whole numbers below 20 are classes.
-    positive: the label's values that make one of two classes.
+    The sums are whole numbers, so the trees do not depend on how the rows are divided among the
+    sites. Each category is a feature of 0 or 1, and at each split missing values go to the side
+    that suits them. Each level of a tree is one round, so on a small table this is far slower than
+    XGBoost. The defaults are XGBoost's, except for `trees` and `depth`.
     """
 
     sends: ClassVar[str] = "counts by ranges of each column, and sums of gradients for each bin"
 
     label: str
     predictors: Sequence[str] | None = None
+    """The model's inputs; by default every other column but those in `ignore`."""
     trees: int = 100
+    """XGBoost's `num_boost_round`."""
     depth: int = 4
+    """XGBoost's `max_depth`, at most 12."""
     learning_rate: float = 0.3
+    """XGBoost's `eta`."""
     bins: int = 256
+    """XGBoost's `max_bin`, at most 4096."""
     l2: float = 1.0
+    """XGBoost's `lambda`."""
     min_child_weight: float = 1.0
+    """As in XGBoost. A leaf may rest on few rows, so raise this before you share a model."""
     min_gain: float = 0.0
+    """XGBoost's `gamma`."""
     categorical: Sequence[str] = ()
+    """Columns whose numbers are codes."""
     ignore: Sequence[str] = ()
     task: str | None = None
+    """"classification" or "regression". By default a label of text, or of whole numbers from -1 to
+    19, is taken as classes."""
     positive: Sequence[Value] | None = None
+    """The label's values that mean yes, which makes two classes of many."""
 
     def __post_init__(self) -> None:
         settings.as_lists(self, "predictors", "categorical", "ignore", "positive")
@@ -131,6 +148,7 @@ class BoostedTrees(Analysis[TreesFit], frozen=True):
 
     @query
     def label_sums(self, table: SiteTable, *, label: Any, centre: float) -> dict[str, Any]:
+        """Query: the counts of the label's classes, or its sum and its squares."""
         _refuse_unmasked(table)
         own = TreeLabel(**label)
         values = (values := own.read(table))[~np.isnan(values)]
@@ -147,6 +165,7 @@ class BoostedTrees(Analysis[TreesFit], frozen=True):
     def value_counts(
         self, table: SiteTable, *, model: Any, starts: list[NDArray[Any]], shift: int
     ) -> dict[str, Any]:
+        """Query: counts of each feature's values in ranges, from which the bins are found."""
         _refuse_unmasked(table)
         if (key := ("patterns", arrays.pack(model))) not in table.cache:
             own = msgspec.convert(model, TreeEnsemble)
@@ -160,6 +179,7 @@ class BoostedTrees(Analysis[TreesFit], frozen=True):
     def histograms(
         self, table: SiteTable, *, binning: bytes, nodes: Nodes, starts: Integers, wanted: list[int]
     ) -> dict[str, Any]:
+        """Query: for the wanted nodes, the sums of the gradients and Hessians in each bin."""
         _refuse_unmasked(table)
         if not table.rows:
             bins = sum(len(each) + 1 for each in arrays.unpack(binning)[1])

@@ -102,22 +102,24 @@ class Tree(Struct, frozen=True):
 
 
 class TreeEnsemble(Struct, frozen=True, kw_only=True):
+    """Fitted trees with the columns and categories that they read, as `TreesFit.model` has them."""
+
     format: int = FORMAT
     inputs: list[TreeInput]
     label: TreeLabel
     start: float
     """The margin before the first tree."""
     trees: list[Tree] = []
-    """With more than two classes, they take turns."""
+    """With more than two classes, each round of boosting has one for each class."""
 
     @property
     def feature_names(self) -> list[str]:
-        """XGBoost allows no square bracket and no < in them."""
+        """The features' names, with `_` for each `[`, `]` and `<`, which XGBoost forbids."""
         return [re.sub(r"[\[\]<]", "_", name) for each in self.inputs for name in each.names]
 
     @property
     def columns(self) -> tuple[list[str], list[str]]:
-        """Those that it reads, and those of them that hold categories."""
+        """The columns that the trees read, and those of them that hold categories."""
         coded = [each.column for each in self.inputs if each.categories is not None]
         return [each.column for each in self.inputs], coded
 
@@ -126,12 +128,16 @@ class TreeEnsemble(Struct, frozen=True, kw_only=True):
         return self._features(self._read(source, table)).T
 
     def predict(self, source: Any, *, table: TableOptions | None = None) -> Floats:
-        """For each row of a file or a DataFrame: its number; of two classes, the probability of
-        the second; of more, a probability for each."""
+        """Predict for each row of a file or a DataFrame.
+
+        It gives the number in a regression, the probability of the second of two classes, or a
+        probability for each of more.
+        """
         found = self.predictions(self._read(source, table))
         return found[0] if len(found) == 1 else found.T
 
     def predictions(self, table: SiteTable) -> Floats:
+        """Predict within a query. The array has a row for each output."""
         features = self._features(table)
         margins = np.full((self.label.outputs, table.rows), self.start)
         for place, tree in enumerate(self.trees):
@@ -139,13 +145,18 @@ class TreeEnsemble(Struct, frozen=True, kw_only=True):
         return self.label.predictions(margins)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """As JSON that `xgboost.Booster(model_file=path)` loads."""
+        """Save the trees as JSON that `xgboost.Booster(model_file=path)` loads.
+
+        The file holds no sums of Hessians, since they would count each leaf's rows, so XGBoost
+        cannot compute SHAP values from it. Its thresholds are values that occur in the data.
+        """
         if (path := Path(path).expanduser()).suffix != ".json":
             raise InvalidInput(f"XGBoost tells the format by the name: end {path.name} in .json.")
         path.write_bytes(msgspec.json.encode(self._for_xgboost()))
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "TreeEnsemble":
+        """Read a file that `save` wrote."""
         try:
             learner = msgspec.json.decode(Path(path).expanduser().read_bytes())["learner"]
             own = decode_versioned(learner["attributes"][_ATTRIBUTE], cls, path, FORMAT)

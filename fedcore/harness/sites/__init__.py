@@ -1,4 +1,7 @@
-"""An experiment at real sites: what its coordinator offers, and what a site makes of the offer."""
+"""An experiment at real sites: what `fedcore serve` offers, and what `fedcore join` makes of it.
+
+The HTTP adapter builds those commands from these parts, and another transport could do the same.
+"""
 
 from fedcore.harness.sites.coordinator import ServedData
 from fedcore.harness.sites.keys import (

@@ -27,14 +27,16 @@ from fedcore.stores.metric_table import paged
 
 
 class ServedData(Struct, frozen=True):
+    """What a coordinator knows of the data: a sample, or else a schema and its scales."""
+
     data: FederatedData
     schema: Schema | None = None
     scales: dict[str, ZScore] | None = None
-    """None while a schema's are still to be pooled."""
+    """The mean and deviation of a schema's numbers, or `None` while they are still to be pooled."""
 
     @classmethod
     def of(cls, runs: Sequence[Experiment]) -> "ServedData":
-        """For one run, or for all those of a sweep. With a schema, no row is read."""
+        """Load the sample of one run, or of all runs of a sweep. With a schema, no row is read."""
         if (schema := schema_of(runs[0])) is None:
             with warnings.catch_warnings(action="ignore", category=FedcoreWarning):
                 return cls(load_data(runs[0]))  # Its warnings are among its notes.
@@ -52,9 +54,11 @@ class ServedData(Struct, frozen=True):
 
     @property
     def needs_scales(self) -> bool:
+        """Whether the sites must be asked for the scales before training can begin."""
         return self.schema is not None and self.scales is None
 
     def offer(self, experiment: Experiment) -> ExperimentOffer:
+        """What to tell the sites of this experiment."""
         public = experiment.public()
         return ExperimentOffer(
             model=public.get("model", experiment.model),
@@ -67,7 +71,7 @@ class ServedData(Struct, frozen=True):
         )
 
     def resuming(self, experiment: Experiment, run_dir: Path) -> "ServedData":
-        """With the scales of the run in the folder or in its storage, if one has begun."""
+        """A copy with the scales of the run in `run_dir` or in its storage, if one has begun."""
         if self.schema is None:
             return self
         restore(experiment, run_dir)  # It also refuses a bad folder, before any site is asked.
@@ -77,7 +81,7 @@ class ServedData(Struct, frozen=True):
             return self.continuing(store.assets().get(PREPROCESSING), run_dir)
 
     def continuing(self, preprocessing: bytes | None, place: Path) -> "ServedData":
-        """With the scales of an earlier start, which left this preprocessing in `place`."""
+        """A copy with the scales of an earlier start, which left this preprocessing in `place`."""
         assert self.schema is not None
         scales = preprocessing and self.schema.scales_in(Preprocessing.from_json(preprocessing))
         if not isinstance(scales, dict):
@@ -90,7 +94,10 @@ class ServedData(Struct, frozen=True):
     def pooling(
         self, experiment: Experiment, executor: Executor, sites: Sequence[str]
     ) -> "ServedData":
-        """With the sites' scales. A mistake in the training's settings is raised first."""
+        """Pool the sites' scales in a run of one round, and return a copy with them.
+
+        A mistake in the training's settings is raised before any site is asked.
+        """
         assert self.schema is not None
         unstored = structs.replace(experiment, storage=None, snapshots=[])
         training = federation(unstored, self.data, executor=executor, sites=sites)

@@ -24,7 +24,7 @@ _ONE_WORKER = "No effect above 1, since there is work for one process"
 
 
 def coordinator_rules(experiment: Experiment, served: ServedData) -> Rules:
-    """A key that is not named goes to the `Federation`."""
+    """Which settings have no effect at a coordinator, and why, for `without_effect`."""
     rules: dict[str, str | None] = {"": None, "sweep": "No effect without --sweep"}
     rules |= {"task": "No effect at the sites, which each have a task of their own"}
     if isinstance(task_of(experiment, served.data), LocalSGD):
@@ -43,7 +43,7 @@ def coordinator_rules(experiment: Experiment, served: ServedData) -> Rules:
 
 
 def site_rules(experiment: Experiment, *, rehearsal: bool) -> Rules:
-    """A key that is not named is the coordinator's."""
+    """Which settings have no effect at a site that trains, and why, for `without_effect`."""
     own = ("name", "folder", "schema", "model", "task", "seed", "privacy", "strict")
     rules: dict[str, str | None] = {"": "No effect here, since the coordinator sets the run"}
     rules |= dict.fromkeys((*own, "device", "threads", "flag"))
@@ -57,7 +57,10 @@ def site_rules(experiment: Experiment, *, rehearsal: bool) -> Rules:
 
 
 def study_rules(*, pinned: bool) -> Rules:
-    """At a site. Only with its own schema or preprocessing does it have a label to name."""
+    """Which settings have no effect at a site that answers a study, and why, for `without_effect`.
+
+    Only a site that is `pinned` to its own schema or preprocessing has a label to name.
+    """
     reason = "No effect in a study"
     own = ("name", "folder", "schema", "privacy", "strict", "threads", "workers", "flag")
     rules = {"": reason, **dict.fromkeys(own), **_taking_effect("data", STUDY_KEYS)}
@@ -67,7 +70,7 @@ def study_rules(*, pinned: bool) -> Rules:
 
 
 def check_sweep(experiment: Experiment, rules: Rules) -> None:
-    """Refuse to compare runs that would not differ."""
+    """Refuse a sweep over a setting that the sites choose, since its runs would not differ."""
     fixed = {**rules, **dict.fromkeys(("data", "data.label", "schema"), "")}
     for changes in (experiment.sweep.grid, *experiment.sweep.cases.values()):
         for key in flattened(changes):
@@ -76,7 +79,10 @@ def check_sweep(experiment: Experiment, rules: Rules) -> None:
 
 
 def without_effect(given: Mapping[str, str], rules: Rules) -> list[str]:
-    """A sentence for each reason. `given` has each key that was set, and how it was written."""
+    """Sentences that name the settings that have no effect, one for each reason.
+
+    `given` maps each key that was set to how it was written, such as a flag.
+    """
     found = defaultdict(list)
     for key, written in given.items():
         if (reason := _reason_against(key, rules)) is not None:

@@ -20,18 +20,21 @@ _KEY = "fedcore-experiment"
 
 
 class ExperimentOffer(Struct, frozen=True, kw_only=True):
+    """What a coordinator tells its sites of an experiment. It holds no row, path or secret."""
+
     format: int = FORMAT
     model: PartSpec
     strategy: str
     rounds: int
-    """With `strategy`, only to show: the run's terms are what counts."""
+    """This and `strategy` are only for display. The run's protocol has the values that count."""
     privacy: list[str] = []
     """The names of the run's mechanisms."""
     schema: Schema | None = None
     scales: dict[str, ZScore] | None = None
-    """With a schema, None asks the sites for them, and training is the next run."""
+    """With a schema, `None` asks the sites for the scales, and training is the next run."""
     preprocessing: str | None = None
-    """Without a schema, its digest alone: it was fitted to rows, and can quote them."""
+    """Without a schema, the preprocessing's digest. The whole was fitted to rows, and can quote
+    them."""
 
     def __post_init__(self) -> None:
         for scale in (self.scales or {}).values():
@@ -39,15 +42,16 @@ class ExperimentOffer(Struct, frozen=True, kw_only=True):
 
     @property
     def asks_for_scales(self) -> bool:
+        """Whether this run only pools the scales."""
         return self.schema is not None and self.scales is None
 
     def description(self) -> dict[str, Any]:
-        """For the coordinator to send."""
+        """The offer in plain values, as a coordinator's `description`."""
         return {_KEY: msgspec.json.decode(msgspec.json.encode(self))}
 
     @classmethod
     def within(cls, description: Mapping[str, Any]) -> "ExperimentOffer | None":
-        """None if no experiment made the run, or if its coordinator is of an earlier release."""
+        """The offer in a run's description, or `None` if it holds none, as in release 0.1.0."""
         if _KEY not in description:
             return None
         try:

@@ -1,7 +1,8 @@
 """Pooling the means and deviations of a schema's numbers, as a federation of one round.
 
 A site's update is four sums for each column, divided by its rows, so that the ordinary weighted
-mean adds them up. No single value leaves: no minimum, maximum or quantile.
+mean adds them up. No single value leaves: no minimum, maximum or quantile. The figures are rounded
+to three digits of the deviation, and a column is left out if they would give away a small count.
 """
 
 import math

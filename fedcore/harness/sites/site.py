@@ -31,6 +31,8 @@ _MOST_OFFERED_WEIGHTS = 10**8
 
 
 class SiteRun(Struct, frozen=True, kw_only=True):
+    """A site's task, model and rows for one run."""
+
     task: Any
     model: nn.Module
     model_spec: PartSpec
@@ -40,16 +42,18 @@ class SiteRun(Struct, frozen=True, kw_only=True):
     own_config: dict[str, Any]
     """What the task uses for each key that the run's `config` leaves alone."""
     training: str
-    """In words, for a dry run that is not offered the training itself."""
+    """The training in words, for a dry run that is offered only the pooling of the scales."""
 
 
 class Site:
-    """One site's experiment, from which each run that is offered is built anew.
+    """One site's experiment, from which it builds each run that it is offered.
 
-    preprocessing: the only one that the site accepts, as is the experiment's `schema`.
-    client: the share to train on in a rehearsal.
-    own_model: if False, the site builds the built-in model that the run names.
-    withheld: the columns that its policy withholds.
+    Args:
+        experiment: The site's own settings. If it has a `schema`, the site accepts no other.
+        preprocessing: The only preprocessing that the site accepts.
+        client: The share of the data to train on in a rehearsal.
+        own_model: If false, the site builds the built-in model that the run names.
+        withheld: The columns that the site's policy withholds.
     """
 
     def __init__(
@@ -78,14 +82,15 @@ class Site:
 
     @property
     def pinned(self) -> bool:
-        """Whether a file of its own says how its rows are encoded."""
+        """Whether a schema or preprocessing of the site's own says how its rows are encoded."""
         return self._schema is not None or self._preprocessing is not None
 
     def may_need_schema(self) -> bool:
+        """Whether the site has tables that only a run's schema can say how to encode."""
         return not self.pinned and bool(read_tables(self._experiment))
 
     def training(self, offer: ExperimentOffer | None) -> SiteRun:
-        """Without an offer, the site's own files say how its rows are encoded."""
+        """Build the training that is offered. Without an offer, the site's own files decide."""
         spec, rows, experiment = self._model_spec(offer), self._rows(offer), self._experiment
         shape = (Path(experiment.folder), rows.data.input_shape, rows.data.outputs, experiment.seed)
         if offer is not None and not self._own_model:
@@ -116,7 +121,7 @@ class Site:
         )
 
     def scales(self, offer: ExperimentOffer, *, min_cell: int, private: bool) -> SiteRun:
-        """The answer to an offer that asks for scales. A `private` site's is all zeros."""
+        """Build the answer to an offer that asks for scales. A `private` site sends zeros."""
         assert offer.schema is not None
         run = self.training(offer)  # A site that could not train sends no scales either.
         if private:  # With no row in reach, no stage of the coordinator's can tell of one either.
@@ -129,6 +134,7 @@ class Site:
         )
 
     def study(self) -> ReadableTable:
+        """Read the site's table, with only the columns that a study may see."""
         pinned = self._preprocessing or (self._schema and self._schema.preprocessing())
         return study_table(self._experiment, pinned or None, self._withheld)
 

@@ -271,7 +271,7 @@ def test_a_quantity_is_predicted_in_the_runs_unit():
 
 
 def test_the_manuals_schema_and_site_fit_each_other_without_a_coordinator(capsys):
-    page = (Path(__file__).parents[3] / "docs" / "sites.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guides/sites.md").read_text()
     schema, own = re.findall(r"^```toml\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     Path("schema.toml").write_text(schema)
     Path("own.toml").write_text(own)

@@ -190,7 +190,7 @@ def test_a_dry_run_tells_what_would_happen_and_does_not_join(rig):
 
 
 def test_the_policy_in_the_stewards_guide_has_every_rule(tmp_path):
-    guide = (Path(__file__).parents[3] / "docs" / "steward.md").read_text()
+    guide = (Path(__file__).parents[3] / "docs/guides/steward.md").read_text()
     text = guide.partition("```toml\n")[2].partition("```")[0]
     assert SitePolicy.from_toml(written(tmp_path, text)).config["batch_size"].min == 32
     assert tomllib.loads(text).keys() == set(SitePolicy.__struct_fields__)

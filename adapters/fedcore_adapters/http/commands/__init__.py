@@ -1,1 +1,1 @@
-"""`fedcore serve`, `fedcore join` and `fedcore credentials`."""
+"""`fedcore serve`, `fedcore join`, `fedcore credentials` and `fedcore audit`."""

@@ -9,15 +9,25 @@ from fedcore.cli.plugins import json_line, parser_for, printable
 from fedcore.errors import InvalidInput, RunDamaged
 from fedcore_adapters.http.site.audit import LOG, AuditEntry, AuditReader
 
+_ABOUT = """
+Print all that a site has sent, and check that its audit log is as it was written. Each entry has a
+message's kind, size and SHA-256, its counts and metrics, and the settings and privacy in force.
+Polls are only counted, and a setting is shown when it changes.
+
+The exit status is 1 if an entry was changed, moved or lost, and the site then refuses to join.
+Whoever can write to the folder could write a whole new log, so note the last hash somewhere else,
+and compare it with that entry's line in audit.jsonl later.
+"""
+
 
 def main(argv: list[str]) -> int:
-    parser = parser_for(
-        "audit",
-        "Print all that a site has sent, and check that its log is as it was written. The exit "
-        "status is 1 if it is not.",
-    )
+    parser = parser_for("audit", _ABOUT)
     parser.add_argument("state_dir", type=Path, metavar="STATE_DIR", help="the site's --state-dir")
-    parser.add_argument("--json", action="store_true", help="print one JSON object, with polls too")
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print one JSON object with verified, problem, hash, bytes and all entries",
+    )
     arguments = parser.parse_args(argv)
     reader = AuditReader(arguments.state_dir)
     entries, damage = list[AuditEntry](), None
@@ -42,7 +52,6 @@ def main(argv: list[str]) -> int:
 
 
 def _print(entries: list[AuditEntry]) -> None:
-    """Polls are only counted, and a setting is shown when it changes."""
     counts, sizes = Counter[str](), Counter[str]()
     shown: dict[tuple[str, type], Any] = {}
     for entry in entries:

@@ -34,6 +34,56 @@ _PATIENCE = 600.0
 _SHORT_PATIENCE = 30.0
 """For the first run to be offered, where someone is likely to sit and wait for the answer."""
 
+_ABOUT = """
+Take part in a served run or study as one site. The data, the task and the policy are the site's
+own, and the coordinator sets the rest. The site only connects outwards.
+
+  fedcore join https://fl.example.org:8443 --bundle north.pem \\
+      --data patients.csv --policy site.toml --state-dir state
+"""
+_DETAILS = """
+The coordinator's lr, epochs, steps, batch_size, momentum, weight_decay and max_grad_norm replace
+the site's own. The site prints each change, and its policy can bound them. The rest of [task],
+[data], --workers and --device are the site's, and --seed draws its test rows. The site builds the
+run's model if that is built in and has at most 100 million weights; --model accepts no other. With
+--privacy, the site itself applies ExampleDP, or a LocalDP that the run lacks, and needs
+--state-dir. It requires any other mechanism of the run. Settings that have no effect here are
+named when the command starts.
+
+The [data] table of the site's experiment file says how its columns become the run's. None of it
+leaves the site. The rules of [data.columns] apply in the order from, recode, multiply, add.
+
+  label = "num"                   the site's name for the label
+  classes = { ill = [1, 2] }      its values of each class (not in a study)
+  ignore = ["hiv"]                columns that no run may read
+  [data.columns]
+  age = "Alter"                   the site's name, or its number from 1
+  mass = { from = "g", multiply = 0.001, add = 0 }
+  sex = { recode = { F = "female", U = "" } }      "" is a missing value
+  pressure = { absent = true }    not recorded here
+
+A column that the run needs and the site lacks is an error. An ignored or withheld column is
+missing in every row, under whatever name the run asks for it; if it is the label, the run is
+declined. A withheld name that the table lacks gets a warning, or an error if it looks like a typo.
+In a table without a header, withhold a column by its number or pass --schema, since otherwise the
+coordinator chooses the names.
+
+Before it joins, the site is shown counts of unknown categories, empty columns, values out of range
+and values over 5 deviations from the pooled mean. The counts stay here. With --strict it then
+declines the run.
+
+If neither end has a schema and there is no --preprocessing, the run is a rehearsal: the site loads
+all of the experiment's data and keeps the share that bears its name. On the same kind of hardware
+that gives the weights of `fedcore run --set task.fast=false`.
+
+In place of an experiment file, module:function names a function that returns the arguments of
+`join` as a dict: task, model, data and any more. --policy still applies. Such a site encodes its
+own rows, so nothing checks its preprocessing, and it cannot join a run that pools scales.
+
+The exit status is 2 if the site declines. If no coordinator answers a dry run, it shows what the
+site's own --schema or --preprocessing tell, and the status is 1.
+"""
+
 
 def main(argv: list[str]) -> int:
     parser = _parser()
@@ -199,29 +249,91 @@ def _save(path: Path, part: Participation, digest: str, run: SiteRun | None) -> 
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = parser_for(
-        "join",
-        "Train as one site of a served run. The data, the task and the policy are this site's own; "
-        "the coordinator sets the rest. In place of an experiment file, module:function names a "
-        "function that returns the arguments of `join` as a dict: task, model, data and any more.",
+    parser = parser_for("join", _ABOUT, _DETAILS)
+    parser.add_argument("url", metavar="URL", help="the coordinator's address")
+    parser.add_argument(
+        "experiment", nargs="?", type=Path, metavar="EXPERIMENT.toml", help="the site's settings"
     )
-    parser.add_argument("url", metavar="URL")
-    parser.add_argument("experiment", nargs="?", type=Path, metavar="EXPERIMENT.toml")
     add = parser.add_argument_group("joining").add_argument
-    add("--bundle", type=Path, metavar="FILE", help=f"the site's; or else set {_TOKEN_VARIABLE}")
+    add(
+        "--bundle",
+        type=Path,
+        metavar="FILE",
+        help="the site's file from `fedcore credentials`; without one, put the site's token in "
+        "the variable FEDCORE_TOKEN",
+    )
     add("--ca", type=Path, metavar="PEM", help="the authority to trust, if not the bundle's")
-    add("--policy", type=Path, metavar="FILE", help="what this site allows, as TOML")
-    add("--dry-run", action="store_true", help="show what the site would read, run and send")
-    add("--standing", action="store_true", help="serve one run after another, until stopped")
-    add("--schema", type=Path, metavar="FILE", help="accept no other schema (default: the run's)")
-    add("--preprocessing", type=Path, metavar="FILE", help="from `serve --write-preprocessing`")
-    add("--client", metavar="NAME", help="in a rehearsal, the share to train on (the site's name)")
-    add("--state-dir", type=Path, metavar="DIR", help="for the audit log, the ledger and the state")
-    add("--patience", type=float, metavar="SECONDS", help="for an answer (600; standing, inf)")
-    add("--proxy", metavar="URL", help="(default: HTTPS_PROXY)")
+    add(
+        "--policy",
+        type=Path,
+        metavar="FILE",
+        help="a TOML file of what the site allows, with the keys of SitePolicy (default: "
+        "everything may leave)",
+    )
+    add(
+        "--state-dir",
+        type=Path,
+        metavar="DIR",
+        help="keeps the audit log, the privacy ledger and the client's state; use the same one "
+        "for all runs",
+    )
+    add(
+        "--dry-run",
+        action="store_true",
+        help="show what the open run would read, run and send here, or the rule that it breaks, "
+        "without joining it",
+    )
+    add(
+        "--standing",
+        action="store_true",
+        help="serve one run after another until stopped, also after declining one, and read the "
+        "data anew for each",
+    )
+    add(
+        "--schema",
+        type=Path,
+        metavar="FILE",
+        help="accept no other schema, and show a study only its columns (default: the run's)",
+    )
+    add(
+        "--preprocessing",
+        type=Path,
+        metavar="FILE",
+        help="the file from `serve --write-preprocessing`; accept no other",
+    )
+    add(
+        "--client",
+        metavar="NAME",
+        help="in a rehearsal, the share to train on (default: the site's name)",
+    )
+    add(
+        "--patience",
+        type=float,
+        metavar="SECONDS",
+        help="how long to go without an answer (default: 600; inf if standing; 30 for the first "
+        "offer in a dry run, or if the site's own files do not fit)",
+    )
+    add("--proxy", metavar="URL", help="a forward proxy (default: HTTPS_PROXY)")
     add("--insecure", action="store_true", help="allow plain HTTP beyond loopback")
-    add("--save", type=Path, metavar="FILE", help="write the final model, for `fedcore predict`")
-    add("--evaluate", type=Path, metavar="MODEL", help="an export that a study may test here")
-    add("--json", action="store_true", help="print each run's result as one JSON object")
+    add(
+        "--save",
+        type=Path,
+        metavar="FILE",
+        help="write the final model with the site's column rules, so that `fedcore predict` "
+        "reads the site's tables and answers in the run's classes and units; a standing "
+        "site adds a digest to each name",
+    )
+    add(
+        "--evaluate",
+        type=Path,
+        metavar="MODEL",
+        help="a file from `fedcore export` that a study may test here",
+    )
+    add(
+        "--json",
+        action="store_true",
+        help="print a line of JSON for each run, with client, rounds, reason, problem, "
+        "weights_sha256 and saved",
+    )
     add_experiment_flags(parser)
     return parser

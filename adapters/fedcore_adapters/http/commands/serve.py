@@ -39,6 +39,51 @@ from fedcore_adapters.http.server import serve
 
 _SWEEP_PREPROCESSING = "preprocessing.json"
 
+_ABOUT = """
+Coordinate a run whose clients are real sites, each of which runs `fedcore join`. It takes the
+experiment file and the flags of `fedcore run`. A file with a [study] table is served as a study
+instead, whose results go into --run-dir.
+
+  fedcore serve --credentials keys --host 0.0.0.0 --schema schema.toml \\
+      --run-dir runs/heart --model linear --rounds 30
+
+The sites' own test results lead the report, and choose the best checkpoint. Under a local privacy
+mechanism they send none. The dashboard is under /watch/, with the watch token as the password. The
+list of sites is read at the start, so make bundles for those that will come late too.
+"""
+_DETAILS = """
+With --schema the coordinator holds no row. The schema has a label, and under [columns] each
+column's keys. A list stands for its categories, and a word for its type.
+
+  type         "number" or "category"; there is no free text
+  categories   its values, whose case and spacing do not count
+  range        the plausible values; one outside counts as missing
+  mean, std    a known scale, which no site is then asked for
+  unit         for those who prepare the tables; nothing is converted
+
+A label that is a number makes a regression. The model has two inputs for each number (its z-score,
+and whether it is missing) and one for each category, at most 100,000 in all. A table without a
+header is read in the schema's order.
+
+Before training, a run of one round asks each site for the count, mean and deviation of each number
+in its training rows. The site's policy and audit log apply, and it counts as a turn. A site leaves
+out a column whose figures would give away a count below its min_cell, or below 5, and a site with
+its own privacy sends zeros. A column that no site describes is scaled by its range. A run with
+--privacy asks for no scales, so each number then needs a range or a known scale. A resumed run
+keeps its first scales.
+
+Without --schema, --data names a sample that the coordinator may hold. It fixes the columns,
+categories and scales, and its held-out rows are a central test. Each site then needs the file from
+--write-preprocessing, and one with any other is refused.
+
+Of [task], the sites get lr, epochs, steps, batch_size, momentum, weight_decay and max_grad_norm if
+they are given. The rest of it, --workers and --device are only for the central test. Settings that
+have no effect here are named when the command starts.
+
+In place of an experiment file, module:function names a function that takes the Coordinator and
+returns a Federation. It may set coordinator.watcher to a Dashboard.
+"""
+
 
 def main(argv: list[str]) -> int:
     parser = _parser()
@@ -245,27 +290,65 @@ def _sweep(
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = parser_for(
-        "serve",
-        "Coordinate real sites. With --schema it holds no rows. Otherwise the data here is its own "
-        "sample, which shapes the model and gives a central test. In place of an experiment file, "
-        "module:function names a function that takes the Coordinator and returns a Federation.",
-    )
+    parser = parser_for("serve", _ABOUT, _DETAILS)
     add = parser.add_argument_group("serving").add_argument
-    add("--credentials", type=Path, required=True, metavar="DIR", help="from `fedcore credentials`")
-    add("--schema", type=Path, metavar="FILE", help="the sites' columns, in place of --data")
-    add("--sweep", action="store_true", help="serve each run of [sweep], and report in --run-dir")
-    add("--no-plots", action="store_true", help="write that report without matplotlib")
-    add("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
-    add("--port", type=int, default=8443, help="(8443)")
+    add(
+        "--credentials",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="the folder from `fedcore credentials`, or just its coordinator/",
+    )
+    add(
+        "--schema",
+        type=Path,
+        metavar="FILE",
+        help="a TOML file of the sites' columns, in place of --data; also the key `schema`",
+    )
+    add(
+        "--write-preprocessing",
+        type=Path,
+        metavar="FILE",
+        help="write the file for `join --preprocessing`, which can quote the sample's values",
+    )
+    add(
+        "--sweep",
+        action="store_true",
+        help="serve each run of [sweep] to standing sites, and write the report into --run-dir",
+    )
+    add("--no-plots", action="store_true", help="leave the plots out of a report or a study")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    add("--port", type=int, default=8443, help="the port to listen on (default: 8443)")
     add("--mutual-tls", action="store_true", help="require each site's own certificate too")
-    add("--certificate", type=Path, metavar="PEM", help="use this one instead of the folder's")
+    add(
+        "--certificate",
+        type=Path,
+        metavar="PEM",
+        help="a certificate in place of the folder's, as from a public authority; sites then "
+        "name that authority with --ca",
+    )
     add("--key", type=Path, metavar="PEM", help="its key, if that is in another file")
-    add("--plain", action="store_true", help="no TLS, as behind a proxy on this machine")
+    add("--plain", action="store_true", help="serve without TLS, as behind a local proxy")
     add("--insecure", action="store_true", help="allow --plain beyond loopback")
-    add("--patience", type=float, default=60.0, metavar="SECONDS", help="for a silent site (60)")
-    add("--wait", type=float, default=600.0, metavar="SECONDS", help="if all are gone (600; inf)")
-    add("--heartbeat", type=float, metavar="SECONDS", help="the longest idle connection (5)")
-    add("--write-preprocessing", type=Path, metavar="FILE", help="for `join --preprocessing`")
+    add(
+        "--patience",
+        type=float,
+        default=60.0,
+        metavar="SECONDS",
+        help="how long a round waits for a silent site (default: 60)",
+    )
+    add(
+        "--wait",
+        type=float,
+        default=600.0,
+        metavar="SECONDS",
+        help="how long to wait once all sites are gone, or inf (default: 600)",
+    )
+    add(
+        "--heartbeat",
+        type=float,
+        metavar="SECONDS",
+        help="the longest that a site's connection is idle (default: 5)",
+    )
     add_run_flags(parser)
     return parser

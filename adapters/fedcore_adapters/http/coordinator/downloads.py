@@ -37,7 +37,7 @@ class DownloadCache:
         self._encoder = ThreadPoolExecutor(1, "fedcore-encoder")
 
     def put(self, role: TensorRole, tensors: Weights) -> str:
-        """The name of these tensors. Only the engine's thread adds or removes any."""
+        """Offer these tensors, and return their name. Only the engine's thread may call this."""
         known = (name for name, held in self._tensors.items() if held is tensors)
         name = next(known, None) or name_of(tensors)
         with self._lock:
@@ -49,7 +49,7 @@ class DownloadCache:
         return name
 
     def keep(self, wanted: Collection[str | None]) -> None:
-        """Let go of all but what assignments name, and the bases."""
+        """Drop all tensors but the `wanted` ones and those that sites may hold as a base."""
         kept = {*wanted, *self._recent["weights"], *self._recent["announced"]}
         newest = {recent[-1] for recent in self._recent.values() if recent}
         with self._lock:

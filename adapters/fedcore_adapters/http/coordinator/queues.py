@@ -58,7 +58,7 @@ class AssignmentQueues:
     ) -> None:
         self.id = secrets.token_hex(16)
         self.moved = 0.0
-        """When tensors last travelled."""
+        """When a site last downloaded tensors, on the monotonic clock."""
         self._liveness = liveness
         self._terms = terms
         self._limits = limits

@@ -1,7 +1,11 @@
-"""A site's record of all that it sent: JSON lines, each of which holds the hash of the one before.
+"""A site's record of all that it sent, as JSON lines that form a chain of hashes.
 
-A line is `{"hash":"H",` and then the rest of an `AuditEntry`. H is the SHA-256 of the line without
-that key. A small file beside the log holds the last entry's number, so that a lost end shows too.
+A line of `audit.jsonl` is `{"hash":"H",` and then the rest of an `AuditEntry`. H is the SHA-256 of
+the line without that key. `audit.count` holds the last entry's number, so that a lost end shows
+too. The hashes have no key, so whoever can write to the folder can write a whole new chain.
+
+An entry is on the disk before its message leaves. A message that is sent again in a row, such as an
+idle site's poll, has one entry. The turns that `max_turns` limits are counted from this log.
 """
 
 import hashlib
@@ -30,12 +34,18 @@ class AuditEntry(Struct, frozen=True, kw_only=True):
     format: int
     number: int
     previous: str
+    """The hash of the entry before, or "" in the first."""
     time: str
     what: str
-    """A message, such as "update" or "poll"; or "turn", which sends nothing and begins a turn."""
+    """The message: "poll", "join", "update", "test result", "reply" (to a stage, such as keys for
+    secure aggregation), "progress", "failure" or "leave". Or "turn", which begins a turn and sends
+    nothing."""
     bytes: int
     sha256: str
+    """Of the message's body, as `bytes` is its size."""
     details: dict[str, Any]
+    """The message's counts, metrics and text, and the settings and privacy in force. An update's
+    "tensor_bytes" is the size in the coordinator's `UpdateAccepted`."""
 
 
 class AuditReader:

@@ -24,20 +24,23 @@ _NEWS = RunInfo | Wait | RunEnded
 
 
 class Participation(Struct, frozen=True, kw_only=True):
-    """What `join` returns."""
+    """What became of a site's part in one run, as `join` returns it."""
 
     client: ClientId | None
-    """The site's name; None if the run was over before it came."""
+    """The site's name, or `None` if the run was over before the site came."""
     rounds: int
+    """The rounds that the run completed."""
     reason: str
-    """The run's own, or "retired" or "dry run"; at a standing site also "declined" or "failed"."""
+    """Why the run ended, as in a federation's result, or else "retired" or "dry run". At a standing
+    site it may also be "declined" or "failed"."""
     weights: Weights | None
-    """The run's final weights, if the site was there at its end."""
+    """The run's final weights as a state dict, if the site was there at its end."""
     stored: Weights | None = None
     """`weights` as the run stores them, with each tied tensor once."""
     problem: str = ""
     """Why the site retired or declined."""
     description: dict[str, Any] = {}
+    """The coordinator's `description` of the run."""
     summary: dict[str, str] = {}
     """In words, what the site "reads", "runs" and "sends" in this run, and its "privacy"."""
 
@@ -52,7 +55,7 @@ class SiteClient:
         self._site = site
         self._turns = TurnTaker(transport, runner, site)
         self._part = _NO_PART
-        """What is known so far of the run at hand."""
+        """What is known so far of the current run."""
         self._own: SiteSetup | None = None
         self._session: str | None = None
         self._joined = False

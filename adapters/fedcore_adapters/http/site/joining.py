@@ -60,28 +60,65 @@ async def join(
     insecure: bool = False,
     spool_dir: Place | None = None,
 ) -> Participation:
-    """Take part in the run at `url` until it ends. Cancel it to leave.
+    """Take part as a site in the run at `url`, until that ends. Cancel the call to leave.
 
-    task, model, data: as a `Federation` takes them. A table alone as `data` answers studies.
-    setup: called on a thread for each run, with its offer. It returns a dict that holds any of
-        task, model, data, columns, stages, device, policy and own_config, or raises to decline.
-    policy: what this site allows. A run that does not fit raises `PolicyRefused`.
-    columns: those that the task reads, for the policy's `withhold`; by default the data's own.
-    standing: serve run after run. A function is called after each, and the site stays while it
-        returns true. A run that fails or is declined is then a result rather than an error.
-    dry_run: check the run and return its `summary`, without joining it.
-    token, bundle: the site's token, or its file from `fedcore credentials`, which holds the
-        token, the authority to trust and a client certificate.
-    ca: the authority of the coordinator's certificate, if it is not a public one.
-    threads: the default is the federation's, which gives the bytes of its simulation.
-    state_dir: keeps the audit log, the privacy ledger and the client's state across restarts.
-    stages: classes of your own that the run's strategy uses.
-    approve: sees the stages that would run here, with their settings, and may decline.
-    executor: runs the trainer; the default is one worker process, or on Windows this one.
-    patience: seconds without an answer after which to give up; None is never. With
-        `standing=True` the site gives up that run alone.
-    proxy: the default follows HTTPS_PROXY and NO_PROXY.
-    insecure: allow plain HTTP to an address that is not loopback.
+    The site only connects outwards, and runs no code that it is sent. It tests on its `val` and
+    `test` data in the rounds in which it trained, or in all rounds if it is in the federation's
+    `test_clients`.
+
+    When a connection breaks, the site tries again with pauses that grow up to the coordinator's
+    `heartbeat`, and transfers go on where they stopped. A poll is always open, and the site
+    shortens it if a proxy cuts idle connections. A site that is killed, and is back within the
+    coordinator's `patience`, repeats its turn. If it has lost its client state, it fails one turn
+    and then starts afresh. A second process with the same token takes over, and the first one
+    raises. While a run is stopped and the coordinator still answers, the site waits for it to be
+    resumed, without limit.
+
+    Args:
+        url: The coordinator's address, with the prefix that its app is mounted under.
+        task: The site's own task, in any form that a `Federation` takes.
+        model: The site's own model. One that differs from the coordinator's is named on joining.
+        data: The site's data. A table's path or a DataFrame, without `task` and `model`, answers
+            studies.
+        setup: A function that builds the site's side of each run. It is called on a thread with a
+            `RunOffer`, and returns a dict with any of `task`, `model`, `data`, `columns`, `stages`,
+            `device` and `policy`, which override these arguments. It may add `own_config`, the
+            values that the task would use anyway, so that a coordinator that sets the same has
+            changed nothing. To decline the run, it or a trainer raises `PolicyRefused(rule, text)`,
+            whose text the coordinator gets. The text of any other error in `setup` stays at the
+            site.
+        policy: What the site allows. Without one, everything may leave, also the text of errors.
+        columns: The columns that the task reads, for the policy's `withhold`. The default is those
+            of a DataFrame. Tensors have no names, so name the columns that they were made from.
+        standing: Go on to the next run when one ends, fails, is declined or is for other sites,
+            until cancelled. A function in place of `True` gets each run's `Participation`, and the
+            site stays while it returns true.
+        dry_run: Wait for a run, check it, and return its `summary` without joining it.
+        token: The site's token.
+        bundle: In place of `token`, the site's file from `Credentials`. It holds the token, a
+            client certificate and the authority to trust.
+        ca: The authority of the coordinator's certificate. The default is the bundle's alone, or
+            without a bundle the public ones. The host name is checked, and no redirect is followed.
+        threads: Torch's threads. The default is the federation's, and other values change the last
+            bits.
+        device: Where to train. The default is where the model is.
+        state_dir: Keeps the audit log, the privacy ledger and the client's state across restarts.
+            Use one for each site, for all its runs. Without it there is no audit log.
+        stages: Your own stage classes, if the run's strategy has any with a client half. The site
+            builds no others but fedcore's.
+        approve: Gets the stages that would run here, with their settings. A false answer declines
+            the run.
+        executor: Runs the trainer and the tester. The default is one worker process, or on Windows
+            this process.
+        patience: Seconds without an answer after which to raise, or `None` for never. With
+            `standing=True` the site gives up only the current run, and waits on.
+        proxy: A forward proxy. The default follows `HTTPS_PROXY` and `NO_PROXY`.
+        insecure: Allow plain HTTP to an address that is not loopback.
+        spool_dir: Where large transfers wait; by default the temporary folder.
+
+    Raises:
+        PolicyRefused: The run does not fit the policy. Its `rule` is the policy's key.
+        RunFailed: The run failed, or the coordinator gave no answer for `patience`.
     """
     address = _address(url, insecure)
     if (token is None) == (bundle is None):

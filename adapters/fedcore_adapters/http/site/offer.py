@@ -15,12 +15,14 @@ from fedcore_adapters.http.site.policy import SitePolicy
 
 
 class RunOffer(Struct, frozen=True, kw_only=True):
-    """What the `setup` of `join` is called with."""
+    """A run that a site has not joined yet, as the `setup` of `join` gets it."""
 
     client: ClientId
+    """The site's name."""
     description: dict[str, Any]
-    """The coordinator's `description`, and so its word alone."""
+    """The coordinator's `description`. Nothing has checked it, so treat it as untrusted."""
     policy: SitePolicy
+    """The `policy` that `join` was given."""
 
 
 class SiteSetup(Struct, frozen=True, kw_only=True):

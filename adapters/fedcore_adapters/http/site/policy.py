@@ -1,4 +1,4 @@
-"""A site's policy: what its steward allows, whatever the coordinator asks. There is no I/O here."""
+"""A site's policy: what its steward allows, whatever the coordinator asks."""
 
 import math
 import unicodedata
@@ -84,27 +84,65 @@ class ConfigBounds(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class SitePolicy(Struct, frozen=True, kw_only=True):
-    """Pass it to `join`. docs/steward.md explains each rule."""
+    """What a site allows to leave it, whatever the coordinator asks. Pass it to `join`.
+
+    The site checks the rules when a run is offered, and again on every turn. It declines a run that
+    does not fit before any answer leaves, and both ends are told the rule. When its turns or its
+    privacy budget are spent, it *retires*: it sends no more, the run goes on, and it still gets the
+    final model.
+
+    ```python
+    from fedcore.privacy import ExampleDP
+    from fedcore_adapters.http import SitePolicy
+
+    policy = SitePolicy(
+        min_rows=20,
+        withhold=["hiv"],
+        config={"batch_size": (32, None), "optimizer": {"sgd", "adam"}, "epochs": None},
+        privacy=ExampleDP(epsilon=3, delta=1e-5, clip=1.0),
+    )
+    ```
+    """
 
     min_rows: int = 0
-    """The fewest rows to train on."""
+    """The fewest rows to train on, or the fewest complete rows for a study. With `LocalSGD` and no
+    local noise it also bounds `steps` times `batch_size`, since one step on a small batch gives
+    those rows away."""
     min_cell: int = 0
-    """The smallest count that may leave, and so the fewest rows to test on."""
+    """The smallest count of rows that may leave. A smaller split is not tested. If the site
+    requires secure aggregation, a study's smaller counts may go into the masked sum."""
     withhold: Collection[str] = ()
-    """Columns that no run may read."""
+    """Columns that no run may read. Only the letters and digits of a name count, in any case."""
     require: Collection[Any] = ()
-    """Mechanisms that a run must have: each a name, or a dict of its name and weakest settings."""
+    """Mechanisms that the run itself must have, each as a name or as a dict of its `name` and its
+    weakest settings: "SecureAggregation" with its lowest `threshold`, "LocalDP" or "ExampleDP" with
+    the most `epsilon` and its `delta`, or "CentralDP".
+
+    Each round is held to the threshold, and the ledger is charged for the noise that each turn
+    really has. Secure aggregation and `CentralDP` still rely on a coordinator that keeps to the
+    protocol: of `CentralDP`, a site can see only that its update is clipped.
+    """
     config: Mapping[str, Any] | None = None
-    """The keys that a coordinator may set: each with (min, max), a set of values, or None for any
-    value. None in place of the dict allows every key."""
+    """The keys of `config` that a coordinator may set, in tests too. Each has `(min, max)`, a set
+    of values, or `None` for any value. `None` in place of the dict allows every key."""
     max_turns: int | None = None
-    """Training turns, over all runs with one `state_dir`."""
+    """The most turns of training, or questions of a study, over all runs with one `state_dir`. The
+    site runs as many tests, and one more for the starting model."""
     share_errors: bool = False
-    """Whether the text of errors and warnings may leave, which can quote data."""
+    """Whether the text of errors and warnings may leave, which can quote data. Beside local noise
+    it never does."""
     privacy: Any = None
-    """The site's own `LocalDP` or `ExampleDP`, whose budget is for all runs together."""
+    """The site's own `ExampleDP` or `LocalDP`, which needs nothing from the coordinator.
+
+    `epsilon` is the budget of all runs together, and the first run spreads it over its rounds. To
+    make it last longer, give a `noise_multiplier` too. The noise comes from the site's own secret
+    keys, not from the run's seed. A turn is paid for before it runs, and if the last one is asked
+    for again it gets the same bytes, so the noise cannot be averaged away. No count or metric
+    leaves unless the mechanism has `client_metrics=True`, and every study is declined.
+    """
     public_rows: int = 1
-    """The weight that the site claims where its own privacy hides its count of rows."""
+    """The number of rows that the site claims, and so its update's weight, where privacy hides the
+    true one. Left at 1, it causes the warning `site-weight`."""
 
     def __post_init__(self) -> None:
         for name, least in (("min_rows", 0), ("min_cell", 0), ("public_rows", 1)):
@@ -137,6 +175,11 @@ class SitePolicy(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def from_toml(cls, path: str | PathLike[str]) -> "SitePolicy":
+        """Read a policy from a TOML file with these fields as keys. An unknown key is an error.
+
+        `privacy` is a table with the mechanism's `name`. A key under `[config]` has `[min, max]`,
+        or a table with any of `min`, `max` and `values`.
+        """
         from fedcore.harness import read_toml  # Slow to import, and a site may never need it.
 
         try:
@@ -150,10 +193,11 @@ class SitePolicy(Struct, frozen=True, kw_only=True):
         return bool(self.privacy) or any(each.name in LOCAL_MECHANISMS for each in self.require)
 
     def withholds(self, column: object) -> bool:
-        """Only letters and digits count, so that "HIV Status" does not slip past "hiv_status"."""
+        """Whether this column is withheld, in any spelling: "HIV Status" matches "hiv_status"."""
         return _letters(str(column)) in map(_letters, self.withhold)
 
     def check_columns(self, columns: Iterable[object] | None) -> None:
+        """Raise `PolicyRefused` if one of these columns is withheld, or may be."""
         if self.withhold and columns is None:
             raise PolicyRefused(
                 "withhold", "the site cannot tell which columns its data holds. Pass columns=[...]."
@@ -162,6 +206,7 @@ class SitePolicy(Struct, frozen=True, kw_only=True):
             raise PolicyRefused("withhold", f"the run would read the column {read[0]!r}.")
 
     def check_rows(self, rows: int | None) -> None:
+        """Raise `PolicyRefused` if so many rows are too few to train on."""
         rule = "min_cell" if self.min_cell > self.min_rows else "min_rows"
         if (least := getattr(self, rule)) and rows is None:
             raise PolicyRefused(rule, "the site's training data has no length. Give it a __len__.")
@@ -169,6 +214,7 @@ class SitePolicy(Struct, frozen=True, kw_only=True):
             raise PolicyRefused(rule, f"the site has fewer than {least} rows to train on.")
 
     def check_config(self, config: Mapping[str, Any]) -> None:
+        """Raise `PolicyRefused` if a coordinator may not set these values."""
         if self.config is None:
             return
         for key, value in config.items():
@@ -182,7 +228,7 @@ class SitePolicy(Struct, frozen=True, kw_only=True):
                 )
 
     def settings(self) -> dict[str, Any]:
-        """In plain values, for the audit log."""
+        """The policy in plain values, as the audit log has it."""
         own = self.privacy and {"name": type(self.privacy).__name__, **structs.asdict(self.privacy)}
         return structs.asdict(self) | {"privacy": own}
 

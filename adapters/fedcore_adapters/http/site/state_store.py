@@ -1,8 +1,16 @@
-"""A client's state, which never leaves its site.
+"""The versions of a client's state, which never leave its site.
 
 The coordinator knows only a random key for each version, and names in every assignment the last one
-that counted. An update that is rejected or lost is so rolled back without a word. A key begins with
-a tag of its run, so that one run's versions never push out another's.
+that counted. An update that is rejected or lost is therefore rolled back with no further message. A
+key begins with a tag of its run, so that one run's versions never push out another's.
+
+A site keeps up to 5 versions for the current run, and 3 for each of the 8 runs before it, so that
+those can be resumed. Without a folder it keeps those of 1 earlier run. Its `state_dir` holds:
+
+    KEY.state                  one version, named by its 16-byte key in hexadecimal
+    audit.jsonl, audit.count   the audit log (`audit`), the only part that keeps growing
+    last.upload                the last noised update (`last_upload`)
+    privacy-ledger.sqlite      the privacy spent (`fedcore.privacy.ledger`)
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""A site's line to the coordinator. It gets each request through, or says why it cannot."""
+"""A site's connection to the coordinator, which repeats each request until it gets through."""
 
 import hashlib
 import logging
@@ -79,12 +79,13 @@ class HttpTransport:
         self._piece = self._largest_piece = SMALLEST_BODY
 
     def agree(self, info: RunInfo) -> None:
+        """Adopt the heartbeat and the request size of the run that is offered."""
         self._heartbeat = self._hold = info.heartbeat
         self._piece = self._largest_piece = info.body
         self._run = {"run": f"{info.run or info.session:.32} at {self._http.base_url}"}
 
     def rename(self) -> None:
-        """Call as a new process from now on, which is not told of the last run's end again."""
+        """Take a new process name, so that the coordinator does not repeat the last run's end."""
         self._headers[PROCESS_HEADER] = secrets.token_hex(16)
         self._run, self._heard = {}, time.monotonic()
 

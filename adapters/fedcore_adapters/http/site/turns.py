@@ -1,4 +1,4 @@
-"""A site at work in one run: one poll is always open, and at most one assignment is in hand."""
+"""A site at work in one run. One poll is always open, and it has at most one assignment."""
 
 import logging
 from collections.abc import Callable
