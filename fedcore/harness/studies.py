@@ -15,6 +15,7 @@ from fedcore.executors import Processes
 from fedcore.harness.arguments import as_list, call, located, suggestion
 from fedcore.harness.predictor import Predictor
 from fedcore.harness.registry import PartSpec, build, is_reference, resolve
+from fedcore.harness.sites.schema_file import column_rules
 from fedcore.ports.executor import Executor
 
 if TYPE_CHECKING:
@@ -43,7 +44,8 @@ class StudyData(Struct, frozen=True):
     site_column: str | None = None
     names: list[str] = []
     table: TableOptions | None = None
-    columns: dict[str, ColumnRule] = {}
+    columns: dict[str, Any] = {}
+    """As in a site's own file."""
 
     def clients(self, folder: Path) -> Mapping[str, Path] | Path:
         if isinstance(self.source, dict):
@@ -66,7 +68,9 @@ class StudyData(Struct, frozen=True):
 
     def column_map(self) -> ColumnMap | None:
         rules = {name: ColumnRule(source=place) for place, name in enumerate(self.names, 1)}
-        for name, rule in self.columns.items():
+        with located("data"):
+            own = column_rules(self.columns)
+        for name, rule in own.items():
             placed = name in rules and rule.source is None
             rules[name] = structs.replace(rule, source=rules[name].source) if placed else rule
         return ColumnMap(rules=rules) if rules else None

@@ -48,6 +48,16 @@ def test_flags_a_file_and_python_give_one_result(command):
     assert {row["term"]: float(row["coefficient"]) for row in printed} == expected
 
 
+def test_a_file_renames_and_converts_columns_as_a_site_does(command):
+    Path("study.toml").write_text(
+        '[study]\njob = "describe"\ncolumns = ["years", "hours"]\n[data]\nsource = "sites"\n'
+        '[data.columns]\nyears = "age"\nhours = { from = "days", multiply = 24 }\n'
+    )
+    found = command("study", "study.toml", "--json").json["columns"]
+    means = found["years"]["mean"], found["hours"]["mean"]
+    assert means == pytest.approx((TABLE.age.mean(), 24 * TABLE.days.mean()))
+
+
 @pytest.mark.parametrize(
     ("words", "said", "plots"),
     [

@@ -54,7 +54,7 @@ def serve(
     if certificate is None and not is_loopback(host) and not coordinator.insecure:
         raise InvalidInput(
             f"Plain HTTP on {host} would show tokens and updates to the network. Pass a "
-            "certificate=, or make the Coordinator with insecure=True."
+            "certificate=, or make the Coordinator with insecure=True (--insecure)."
         )
     tls = None if certificate is None else _server_context(Path(certificate), key, client_ca)
     config = uvicorn.Config(

@@ -162,7 +162,7 @@ def _address(url: str, insecure: bool) -> httpx.URL:
     if address.scheme == "http" and not is_loopback(address.host) and not insecure:
         raise InvalidInput(
             f"Plain HTTP to {address.host} would show the token and the updates to the network. "
-            "Use https://, or pass insecure=True."
+            "Use https://, or pass insecure=True (--insecure)."
         )
     return address
 

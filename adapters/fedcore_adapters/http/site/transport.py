@@ -207,7 +207,8 @@ class HttpTransport:
         if not self._met and (cause := _tls_fault(error)):
             raise InvalidInput(
                 f"TLS with {url} failed: {cause}. Check the address, and pass the coordinator's "
-                "certificate authority as ca=, or the site's bundle."
+                "certificate authority as ca= (--ca), or the site's bundle. The certificate must "
+                "name this host, as `fedcore credentials --hosts` makes it do."
             ) from None
         if self._patience is not None and time.monotonic() - self._heard > self._patience:
             raise CoordinatorLost(
