@@ -1,4 +1,7 @@
-"""Bytes to named tensors. Nothing that is read is trusted."""
+"""Bytes to named tensors. Nothing that is read is trusted.
+
+`python -m bench fuzz` fuzzes this with atheris, with the checksums made to pass.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 

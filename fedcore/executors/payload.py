@@ -51,9 +51,13 @@ class Payload(Struct, frozen=True):
     """
 
     model: PickleLocation
+    """Where the pickled model lies in the file."""
     rest: PickleLocation
+    """Where the rest of the `WorkerConfig` lies."""
     settings: TorchSettings
+    """torch's global settings in the host."""
     log_levels: dict[str, int]
+    """The levels of the host's loggers."""
 
     @classmethod
     def write(cls, setup: WorkerConfig, file: int) -> "Payload":

@@ -295,8 +295,9 @@ class Stage(Struct, frozen=True, kw_only=True):
     def start(self, server: ServerContext) -> None:
         """Check the run on the server, before its first round and again at each resume.
 
-        Raise `InvalidInput` to refuse it. `server.state` holds what the last completed round saved.
-        No round is under way, so `server.log`, `server.ask` and `server.warn` have no effect.
+        Raise `InvalidInput` to refuse it, or call `server.warn`. `server.state` holds what the last
+        completed round saved. No round is under way, so `server.log` and `server.ask` have no
+        effect.
         """
 
     def extras(self, layout: Layout) -> Specs:

@@ -3,6 +3,12 @@
 Pass a mechanism as `Federation(privacy=...)`, or a list of one kind of differential privacy and
 `SecureAggregation`, in either order. They need the `privacy` extra.
 
+```python
+from fedcore.privacy import CentralDP, SecureAggregation
+
+privacy = [CentralDP(epsilon=2, delta=1e-6, clip=0.4), SecureAggregation(dropout=0.1)]
+```
+
 `ExampleDP`, `CentralDP` and `LocalDP` share these rules:
 
 - Give `epsilon`, `noise_multiplier` or both. A run keeps the noise of its first round, so extending

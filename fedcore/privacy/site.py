@@ -3,10 +3,9 @@
 This is for transports, such as the HTTP adapter. The site's ledger has one account for each
 mechanism, for all runs together.
 
-With `epsilon` alone, the noise is calibrated as if the run had the whole budget, so the first
-complete run spends it all. To share a budget among runs, give a `noise_multiplier` too. If both the
-site and the run have `ExampleDP`, one DP-SGD runs, with the site's settings unless the run's
-`epsilon` is smaller.
+With `epsilon` alone, the noise is calibrated as if the run had the whole budget. If both the site
+and the run have `ExampleDP`, one DP-SGD runs, with the site's settings unless the run's `epsilon`
+is smaller.
 """
 
 import math
