@@ -15,6 +15,7 @@ from fedcore.harness.toml import parse_toml
 from fedcore.settings.checks import did_you_mean
 from fedcore.stores.store import checked_folder
 
+_TABLES = "tables (each is worked out unless it is given)"
 _MANY = {"nargs": "+", "action": "extend"}
 _COLUMNS = {**_MANY, "metavar": "COLUMN"}
 _FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {
@@ -67,7 +68,7 @@ _FLAGS: dict[str, dict[str, tuple[str, dict[str, Any], str]]] = {
             "what the label is (default: inferred from its values)",
         ),
     },
-    "tables (each is worked out unless it is given)": {
+    _TABLES: {
         "--separator": (
             "data.table.separator",
             {"metavar": "TEXT"},
@@ -207,12 +208,8 @@ def add_experiment_flags(parser: argparse.ArgumentParser, *, without: Collection
 
     `without` names those that would have no effect on the command, which then refuses them.
     """
-    for title, flags in _FLAGS.items():
-        group = parser.add_argument_group(title)
-        for flag, (key, settings, text) in flags.items():
-            if flag not in without:
-                metavar = "N" if settings.get("type") is int else "NAME"
-                group.add_argument(flag, dest=key, help=text, **{"metavar": metavar, **settings})
+    for title in _FLAGS:
+        _add_group(parser, title, without)
     parser.add_argument(
         "--set",
         action="append",
@@ -220,6 +217,29 @@ def add_experiment_flags(parser: argparse.ArgumentParser, *, without: Collection
         metavar="KEY=VALUE",
         help="set any key of an experiment file, such as strategy.mu=0.01",
     )
+
+
+def add_table_flags(parser: argparse.ArgumentParser) -> None:
+    _add_group(parser, _TABLES)
+
+
+def table_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keys of `[data.table]` that the flags of `add_table_flags` gave."""
+    values = {key: getattr(arguments, key) for key, _, _ in _FLAGS[_TABLES].values()}
+    table = {key.rpartition(".")[2]: value for key, value in values.items() if value is not None}
+    if "header" in table:
+        table["header"] = _value(table["header"].lower())
+    if table.get("separator") == r"\t":
+        table["separator"] = "\t"
+    return table
+
+
+def _add_group(parser: argparse.ArgumentParser, title: str, without: Collection[str] = ()) -> None:
+    group = parser.add_argument_group(title)
+    for flag, (key, settings, text) in _FLAGS[title].items():
+        if flag not in without:
+            metavar = "N" if settings.get("type") is int else "NAME"
+            group.add_argument(flag, dest=key, help=text, **{"metavar": metavar, **settings})
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
@@ -302,10 +322,7 @@ def with_flags(experiment: Experiment, arguments: argparse.Namespace) -> Experim
     if Path(experiment.folder).resolve() != Path.cwd():  # Typed paths start where the user is.
         for key in changes.keys() & {"data.source", "data.test"}:
             changes[key] = [_from_here(word) for word in changes[key]]
-    if "data.table.header" in changes:
-        changes["data.table.header"] = _value(changes["data.table.header"].lower())
-    if changes.get("data.table.separator") == r"\t":
-        changes["data.table.separator"] = "\t"
+    changes |= {f"data.table.{key}": value for key, value in table_options(arguments).items()}
     experiment = experiment.changed(changes)
     for key, value in assignments(arguments):
         experiment = experiment.changed({key: value})

@@ -261,3 +261,11 @@ def test_a_warning_is_shown_once_by_run_and_by_show_and_ends_a_strict_run(fedcor
 def test_the_help_explains_every_key_of_the_result(fedcore, run):
     listed = re.findall(r"^  (\w+)(?:, (\w+))?  ", fedcore("run", "--help").out, re.MULTILINE)
     assert {key for pair in listed for key in pair if key} == set(run("--rounds", 1, "--json").json)
+
+
+def test_table_flags_say_how_a_file_is_read(run):
+    Path("t.txt").write_text("".join(f"{n % 7},{n % 3}\t{n % 2}\n" for n in range(40)))
+    flags = ("--data", "t.txt", "--label", 2, "--rounds", 1, "--json")
+    told = run(*flags, "--separator", r"\t", "--header", "FALSE", "--decimal", ",").json
+    assert (told["examples"], "Read as numbers or dates: '1'." in told["notes"]) == (40, True)
+    assert run(*flags, "--header", 3).json["examples"] == 37
