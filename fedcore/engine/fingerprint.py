@@ -29,10 +29,12 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from fedcore.clients import ClientData, ClientId, Roster
 from fedcore.engine.run_config import RunConfig
+from fedcore.ports.model import as_given
 from fedcore.settings.run import MAY_CHANGE
+from fedcore.settings.signatures import signature_of
 from fedcore.tasks.optimizers import OptimizerSpec
 from fedcore.weights import is_plain, raw_bytes
-from fedcore.weights.modules import named_layers
+from fedcore.weights.modules import named_layers, unwrap
 from fedcore.work.examples import length_of
 from fedcore.work.failures import is_library
 
@@ -50,6 +52,8 @@ def fingerprint(config: RunConfig) -> dict[str, str]:
     own = {"trainer": type(task).train, "tester": type(task).test}
     for role, function in getattr(task, "functions", own).items():
         found[f"the {role}'s code@{_PYTHON}"] = _digest(*_code_of(function, set()))
+        found |= {f"the {role}'s {name}": value for name, value in _numeric_defaults(function)}
+    found["the model's class"] = type(as_given(unwrap(setup.model))).__name__
     layers = [layer for _, layer in named_layers(setup.model)]
     kinds = Counter(type(layer).__name__ for layer in layers)
     found["the model's layers"] = ", ".join(f"{n} {kind}" for kind, n in sorted(kinds.items()))
@@ -112,6 +116,14 @@ def _shown(value: Any, depth: int = 3) -> str:
     if isinstance(value, list | tuple) and depth:
         return "[" + ", ".join(_shown(item, depth - 1) for item in value[:100]) + "]"
     return str(getattr(value, "__name__", type(value).__name__))
+
+
+def _numeric_defaults(function: Any) -> Iterator[tuple[str, str]]:
+    """The code's digest covers these too, but cannot show a value such as a learning rate."""
+    with suppress(TypeError, ValueError):  # Compiled code may have no signature.
+        for name, parameter in signature_of(function).parameters.items():
+            if type(parameter.default) in (int, float):
+                yield name, str(parameter.default)
 
 
 def _code_of(function: Any, seen: set[CodeType]) -> Iterator[object]:

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from functools import partial
 
 import pytest
 from torch import nn
@@ -15,6 +16,10 @@ from tests import small
 @federate.trainer.pytorch
 def other_trainer(model: nn.Module, data: DataLoader, context: Context) -> TrainResult:
     return TrainResult(loss=small.sgd(model, data, 0.5))
+
+
+class Stack(nn.Sequential):
+    pass
 
 
 def with_tanh():
@@ -37,6 +42,8 @@ def relabelled():
 
 CHANGES = {
     "the trainer's code": {"trainer": other_trainer},
+    "the trainer's lr (0.3, not 0.1)": {"trainer": partial(small.train, lr=0.3)},
+    "the model's class (Stack, not Sequential)": {"model": Stack(*small.net())},
     "the model's layers": {"model": with_tanh()},
     "the model's architecture": {"model": with_more_dropout()},
     "the clients' data": {"clients": relabelled()},
