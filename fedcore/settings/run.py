@@ -6,9 +6,9 @@ HTTP protocol a field of its name, which `fill` then sets.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
 from msgspec import Struct
 
@@ -32,55 +32,57 @@ def _patterns(name: str, value: Any) -> tuple[str, ...]:
     return patterns
 
 
-def _setting(default: Any, check: Callable[[str, Any], Any], *, may_change: bool = False) -> Any:
-    """One that `may_change` can have another value when the run is resumed."""
-    return field(default=default, metadata={"check": check, "may_change": may_change})
+@dataclass(frozen=True)
+class _Rule:
+    check: Callable[[str, Any], Any]
+    may_change: bool = False
+    """Whether the setting can have another value when the run is resumed."""
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class RunSettings:
     """The settings of a `Federation` that are plain values."""
 
-    seed: int = _setting(0, partial(whole_number, at_least=0, below=2**63))
+    seed: Annotated[int, _Rule(partial(whole_number, at_least=0, below=2**63))] = 0
     """The seed from which all sampling, shuffling and dropout derive."""
-    cohort: int | None = _setting(None, _count)
+    cohort: Annotated[int | None, _Rule(_count)] = None
     """How many clients train in each round. The default is all of them."""
-    quorum: int = _setting(1, _count)
+    quorum: Annotated[int, _Rule(_count)] = 1
     """The fewest updates with any weight that a round needs. With fewer, it keeps the old model,
     says why in `RoundCompleted.skipped`, and changes no client's or stage's state.
     """
-    over_select: int = _setting(0, partial(whole_number, at_least=0))
+    over_select: Annotated[int, _Rule(partial(whole_number, at_least=0))] = 0
     """How many clients to ask beyond `cohort`. The round closes with the first `cohort` updates,
     and the others get an `UpdateRejected`.
     """
-    round_deadline: float | None = _setting(None, _seconds, may_change=True)
+    round_deadline: Annotated[float | None, _Rule(_seconds, may_change=True)] = None
     """Seconds after which a round closes with the updates that it has.
 
     Late ones get an `UpdateRejected`. The time that workers take to start does not count. Each
     exchange of a stage's messages, and the clients' tests, have as long again, and a client that
     misses one gets a `ClientFailed`.
     """
-    client_timeout: float | None = _setting(None, _seconds, may_change=True)
+    client_timeout: Annotated[float | None, _Rule(_seconds, may_change=True)] = None
     """Seconds that one call of the trainer or the tester may take. A slower client gets a
     `ClientFailed`. Its worker is replaced, and the other clients of its block run again.
     """
-    test_timeout: float | None = _setting(None, _seconds, may_change=True)
+    test_timeout: Annotated[float | None, _Rule(_seconds, may_change=True)] = None
     """Seconds that the central test may take. If it takes longer, or fails, the run fails.
 
     By default there is a limit only with a `client_timeout`: five times that, or that times the
     ratio of the test's rows to a median client's, whichever is more.
     """
-    max_examples: int = _setting(10**9, partial(_count, below=2**53))
+    max_examples: Annotated[int, _Rule(partial(_count, below=2**53))] = 10**9
     """The largest count of examples that an update may claim. An update whose count is larger,
     negative or not whole is rejected.
     """
-    test_every: int = _setting(1, _count, may_change=True)
+    test_every: Annotated[int, _Rule(_count, may_change=True)] = 1
     """Test in the rounds that are multiples of this. The final model is always tested."""
-    measure_bytes: bool = _setting(False, _switch)
+    measure_bytes: Annotated[bool, _Rule(_switch)] = False
     """Encode each update, so that the log has its true size on the wire rather than the size of its
     tensors.
     """
-    overlap: bool | None = _setting(None, _switch, may_change=True)
+    overlap: Annotated[bool | None, _Rule(_switch, may_change=True)] = None
     """Let `Processes` train a round while the one before is tested and committed.
 
     It is on by default for `LocalSGD`. The weights and the log are the same, but the run holds one
@@ -89,7 +91,7 @@ class RunSettings:
     schedules, a `config` function, a sampler that reads the store, deadlines, privacy, SCAFFOLD or
     FedBuff.
     """
-    block_size: int | None = _setting(None, _count)
+    block_size: Annotated[int | None, _Rule(_count)] = None
     """How many clients a worker sums before it hands the sum over. It changes the rounding.
 
     The default follows from the cohort's size, and never from the workers. Larger blocks move and
@@ -97,21 +99,22 @@ class RunSettings:
     `LocalSGD(fast=True)` should halve the work, the default is half the cohort, up to 32, and a
     worker holds the data of a whole block at once.
     """
-    threads: int = _setting(1, _count)
+    threads: Annotated[int, _Rule(_count)] = 1
     """How many threads torch uses for each client. It can change the rounding."""
-    also_federate: Sequence[str] = _setting((), _patterns, may_change=True)
+    also_federate: Annotated[Sequence[str], _Rule(_patterns, may_change=True)] = ()
     """Frozen layers or tensors that are to be federated all the same, such as a backbone that the
     trainer thaws. Names may hold wildcards, as in `"*.norm"`.
     """
-    strict: bool = _setting(False, _switch, may_change=True)
+    strict: Annotated[bool, _Rule(_switch, may_change=True)] = False
     """End the run with `errors.WarningAsError` at its first warning. The round under way is
     completed first, and the run can be resumed.
     """
-    baseline: bool = _setting(False, _switch, may_change=True)
+    baseline: Annotated[bool, _Rule(_switch, may_change=True)] = False
     """Test the starting model before round 1. The metrics are `result.baseline`."""
 
 
-MAY_CHANGE = tuple(each.name for each in fields(RunSettings) if each.metadata["may_change"])
+_RULES: dict[str, _Rule] = {each.name: get_args(each.type)[1] for each in fields(RunSettings)}
+MAY_CHANGE = tuple(name for name, rule in _RULES.items() if rule.may_change)
 
 
 def checked_settings(source: object) -> RunSettings:
@@ -119,7 +122,7 @@ def checked_settings(source: object) -> RunSettings:
     values = {}
     for each in fields(RunSettings):
         if (value := getattr(source, each.name)) is not None or each.default is not None:
-            values[each.name] = each.metadata["check"](each.name, value)
+            values[each.name] = _RULES[each.name].check(each.name, value)
     return RunSettings(**values)
 
 
