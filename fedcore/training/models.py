@@ -20,8 +20,9 @@ MAX_LAYERS = 1000
 def linear(input_shape: Sequence[int], outputs: int) -> nn.Sequential:
     """Build one linear layer, for logistic or linear regression. It has 7,850 parameters on MNIST.
 
-    Like the other built-in models, it takes the shape of one example and the number of outputs. It
-    is a plain `Sequential`, whose weights load without fedcore.
+    Like the other built-in models, it takes the shape of one example and the number of outputs, and
+    may have at most a billion parameters in 1,000 dense layers. It is a plain `Sequential`, whose
+    weights load without fedcore.
     """
     return mlp(input_shape, outputs, hidden=())
 
