@@ -38,6 +38,8 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
 
     - **Numbers** give one normalized input. A missing value gets the mean. If any training row
       lacks the value, a second input says whether it is missing.
+      A stray word among them, or a unit after each, is an error that names the cell. A scale such
+      as 0, 1, 2, 3+ is read as categories.
     - **Dates** are numbers: days since 30 December 1899, as spreadsheets count.
     - **Categories** give an input for each of the 256 commonest. Case, spacing and a closing full
       stop do not count, and a missing or new value sets no input. Numbers among them are compared
