@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from fedcore.cli.display import warnings_left_to_the_display
-from fedcore.cli.options import parser_for
+from fedcore.cli.options import add_table_flags, parser_for, table_options
 from fedcore.cli.text import printable
 from fedcore.errors import InvalidInput, RunFailed
 from fedcore.events import Event, RoundCompleted, RunStarted
@@ -90,15 +90,6 @@ _JOB_FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "model": ({"metavar": "FILE"}, "the model.json of trees, or an export of `fedcore run`"),
     "scores": (_COLUMN, "probabilities that are in the table, in place of --model"),
     "threshold": (_NUMBER, "the probability from which a row is called positive"),
-}
-_TABLE_FLAGS: dict[str, tuple[dict[str, Any], str]] = {
-    "separator": ({"metavar": "TEXT"}, "one character, or \\t"),
-    "decimal": ({"metavar": "TEXT"}, "a point or a comma"),
-    "encoding": ({"metavar": "NAME"}, "such as cp1252"),
-    "header": ({"metavar": "LINE"}, "true, false, or its line's number"),
-    "sheet": ({"metavar": "NAME"}, "a name, or a number from 1"),
-    "missing": (_VALUES, "such as -9"),
-    "dates": ({"metavar": "ORDER"}, "day-first or month-first"),
 }
 
 
@@ -190,15 +181,10 @@ def _as_table(arguments: argparse.Namespace) -> dict[str, Any]:
         if bare := [pair for pair in job["reference"] if "=" not in pair]:
             raise InvalidInput(f"--reference takes COLUMN=VALUE, not {bare[0]!r}.")
         job["reference"] = dict(pair.split("=", 1) for pair in job["reference"])
-    table = {key: given[key] for key in _TABLE_FLAGS if key in given}
-    if table.get("separator") == r"\t":
-        table["separator"] = "\t"
-    if (header := table.get("header")) is not None:
-        table["header"] = {"true": True, "false": False}.get(header.lower(), header)
     data = {key: given[key] for key in ("source", "site_column", "names") if key in given}
     whole: dict[str, Any] = {
         "study": job,
-        "data": {**data, "table": table},
+        "data": {**data, "table": table_options(arguments)},
         "workers": given.get("workers", 0),
     }
     return whole | ({"privacy": "SecureAggregation"} if arguments.secure else {})
@@ -214,14 +200,14 @@ def _parser() -> argparse.ArgumentParser:
         for key in (key for key in _JOB_FLAGS if key in fields):
             (settings, text), default = _JOB_FLAGS[key], fields[key].default
             text += f" (default: {default})" if type(default) in (str, int, float) else ""
-            own.add_argument(_flag(key), help=text, required=fields[key].required, **settings)
+            flag = "--" + key.replace("_", "-")
+            own.add_argument(flag, help=text, required=fields[key].required, **settings)
         add = own.add_argument_group("data").add_argument
         paths = {**_VALUES, "metavar": "PATH", "dest": "source", "required": True}
         add("--data", help="a table for each site, or a folder of them", **paths)
         add("--site-column", help="cut one table into sites by this column", **_COLUMN)
         add("--names", help="the columns of tables that have no header", **_COLUMNS)
-        for key, (settings, text) in _TABLE_FLAGS.items():
-            add(_flag(key), help=text, **settings)
+        add_table_flags(own)
         add = own.add_argument_group("running").add_argument
         add("--min-cell", metavar="N", help="smaller counts are not shown (default: 5)")
         add("--secure", action="store_true", help="add the sums under secure aggregation")
@@ -250,7 +236,3 @@ def _add_output_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-plots", action="store_true", help="write no plots, which need matplotlib")
     one_of("--json", action="store_true", help="print JSON in place of the table")
     one_of("--csv", action="store_true", help="print CSV in place of the table")
-
-
-def _flag(key: str) -> str:
-    return "--" + key.replace("_", "-")

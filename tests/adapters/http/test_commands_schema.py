@@ -16,7 +16,7 @@ from bench.hospitals.sites import trial
 from fedcore import events, open_run
 from fedcore.cli import main
 from fedcore.data import Preprocessing, load
-from fedcore.errors import InvalidInput, PolicyRefused
+from fedcore.errors import FedcoreWarning, InvalidInput, PolicyRefused
 from fedcore.harness import Experiment, Predictor, federation
 from fedcore.harness.sites import ServedData, Site
 from fedcore_adapters.http import Credentials
@@ -178,6 +178,15 @@ def test_a_dry_run_shows_the_figures_that_would_leave_and_sends_none(capsys):
     assert re.search(r"sends: .*age \(64, \d\d\.\d, \d\d\.?\d?\)", shown)
     assert "LocalSGD trains linear" in shown
     assert set(sent("north")) == {"poll"}
+
+
+def test_a_site_is_not_warned_of_a_column_that_the_schema_leaves_out(capsys):
+    rows = [(*r[:4], ("well", "ill")[r[4]], r[4]) for r in patients(200, 0)]
+    write("north.csv", "age,creatinine,sex,hiv,y,treated", rows)
+    with pytest.warns(FedcoreWarning, match="'treated' gives the label away"):
+        load("north.csv", label="y", clients=1)
+    assert together(["--rounds", "1"], north=[*NORTH, "--label", "y"]) == [0, 0]
+    assert "Warning: 'treated'" not in capsys.readouterr().err
 
 
 def test_a_standing_site_serves_every_run_of_a_sweep(monkeypatch, capsys):

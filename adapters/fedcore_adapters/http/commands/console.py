@@ -38,13 +38,23 @@ class Notes:
 
     def __init__(self) -> None:
         self._said: set[str] = set()
+        self._muted = False
 
     def say(self, *lines: str, prefix: str = "") -> None:
-        say(*(prefix + line for line in lines if line not in self._said))
-        self._said.update(lines)
+        if not self._muted:
+            say(*(prefix + line for line in lines if line not in self._said))
+            self._said.update(lines)
 
     def warn(self, *lines: str) -> None:
         self.say(*lines, prefix="Warning: ")
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        self._muted = True
+        try:
+            yield
+        finally:
+            self._muted = False
 
     @contextmanager
     def showing_warnings(self) -> Iterator[None]:

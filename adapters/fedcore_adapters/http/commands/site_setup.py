@@ -128,10 +128,15 @@ class ExperimentSetup:
         return answer(structs.replace(offer, policy=policy))
 
     def _check_own_files(self, policy: SitePolicy) -> None:
-        self.run = run = self._site.training(None)
-        if not run.rows.rehearsal:  # Only the offer shows whether it really is one.
+        if self._site.pinned:
+            self.run = run = self._site.training(None)
             self._report(run)
             policy.check_rows(len(run.rows.rows.train))
+            return
+        # This loads the data as a rehearsal would. If the run has a schema it is none, and warnings
+        # about columns that the run does not use would mislead.
+        with self._notes.muted():
+            self.run = self._site.training(None)
 
     def _report(self, run: SiteRun) -> None:
         rules = site_rules(self._experiment, rehearsal=run.rows.rehearsal)
