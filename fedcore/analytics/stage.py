@@ -31,6 +31,7 @@ from fedcore.ports.stage import (
 from fedcore.ports.store import EventStore
 from fedcore.results import TestResult, TrainResult
 from fedcore.weights import Layout, Specs, TensorSpec, Weights, raw_bytes
+from fedcore.work.failures import error_cause
 
 FORMAT = 1
 """Of a study's description, its questions and its journal."""
@@ -80,8 +81,7 @@ class JobExecution:
             return "completed" if self.finished else None
         causes = {each.client: each.reason for each in store.events(UpdateRejected, round=round)}
         causes |= {each.client: each.error for each in store.events(ClientFailed, round=round)}
-        lasts = {site: text.strip().rpartition("\n")[2] for site, text in causes.items()}
-        lines = [f"{site!r}: {text.rstrip('.'):.500}." for site, text in lasts.items()]
+        lines = [f"{site!r}: {error_cause(why).rstrip('.'):.500}." for site, why in causes.items()]
         skipped = [each.skipped or "" for each in store.events(RoundCompleted, round=round)]
         raise RunFailed(
             f"A study needs every site, and not all answered. {' '.join(lines or skipped)} Mend "

@@ -10,7 +10,7 @@ from typing import Any
 from fedcore.cli.display import display, warnings_left_to_the_display
 from fedcore.cli.options import add_experiment_flags, parser_for, with_flags
 from fedcore.cli.streams import output_to_stderr
-from fedcore.cli.text import json_line, last_line, printable
+from fedcore.cli.text import cause_line, json_line, printable
 from fedcore.harness import Experiment, federation
 from fedcore.harness.arguments import located
 from fedcore.harness.sweep import DataFactory, FederationFactory, data_cache, run_sweep
@@ -93,7 +93,7 @@ def compare(
     failed = [trial for trial in report.runs if trial.reason == "failed"]
     for trial in failed:
         print(
-            f"{printable(out / trial.run_dir)} failed: {last_line(trial.error or '')}",
+            f"{printable(out / trial.run_dir)} failed: {cause_line(trial.error or '')}",
             file=sys.stderr,
         )
     print(f"The report is in {printable(out)}", file=sys.stderr)

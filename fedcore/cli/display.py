@@ -22,7 +22,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fedcore import events
-from fedcore.cli.text import figure, last_line, metrics_line, printable
+from fedcore.cli.text import cause_line, figure, metrics_line, printable
 from fedcore.errors import FedcoreWarning
 
 _MAX_WARNINGS = 10
@@ -63,11 +63,11 @@ class Lines:
                 )
             case events.ClientFailed():
                 who = "the central test" if event.client is None else f"client {event.client}"
-                self._warn(event, f"{who} failed: {last_line(event.error)}")
+                self._warn(event, f"{who} failed: {cause_line(event.error)}")
             case events.UpdateRejected():
                 self._warn(event, f"the update of {event.client} was rejected: {event.reason}")
             case events.SubscriberFailed():
-                self._warn(event, f"{event.subscriber} failed: {last_line(event.error)}")
+                self._warn(event, f"{event.subscriber} failed: {cause_line(event.error)}")
             case events.WarningRaised() if event.code not in _SHOWN_ABOVE:
                 self.say(f"Warning: {event.message}")
 

@@ -18,20 +18,29 @@ from fedcore.cli.run import conduct
 from fedcore.cli.signals import on_stop
 from fedcore.cli.study import StudyFile
 from fedcore.cli.text import command, json_line, printable
+from fedcore.engine.job_scheduler import BY_DESIGN
 from fedcore.harness.assembly import parts_of, seeded_model, task_of
 from fedcore.harness.dataset import load_data
 from fedcore.harness.exporting import save_model
-from fedcore.harness.registry import is_reference, resolve
+from fedcore.harness.history import best_checkpoint
+from fedcore.harness.registry import describe, is_reference, resolve
 from fedcore.harness.sweep import cells
+from fedcore.harness.timing import WorkerStarts
+from fedcore.work.failures import error_cause
 
 __all__ = [
+    "BY_DESIGN",
     "StudyFile",
+    "WorkerStarts",
     "add_experiment_flags",
     "add_run_flags",
+    "best_checkpoint",
     "cells",
     "command",
     "compare",
     "conduct",
+    "describe",
+    "error_cause",
     "experiment_of",
     "given_settings",
     "is_reference",

@@ -10,7 +10,7 @@ from msgspec import Struct
 from fedcore import events, open_run
 from fedcore.cli.options import parser_for
 from fedcore.cli.outcome import Spent, Warned, best_line
-from fedcore.cli.text import duration, figure, json_line, last_line, printable, size
+from fedcore.cli.text import cause_line, duration, figure, json_line, printable, size
 from fedcore.data.wording import counted
 from fedcore.errors import InvalidInput
 from fedcore.harness.history import Best, best_checkpoint, ending, latest_metrics
@@ -52,9 +52,16 @@ class Overview(Struct, frozen=True, kw_only=True):
 
 
 def main(argv: list[str]) -> int:
-    parser = parser_for("show", "Sum up a run, finished or still going.")
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser = parser_for(
+        "show",
+        "Sum up a run: its metrics, checkpoints, warnings and problems, and where the time went. "
+        "It reads any run folder, also one that a Python program made or is still writing.",
+        f"A client is listed as a straggler if its median turn takes {STRAGGLES_AT} times as long "
+        "as the median client's. A worker's first turn does not count, since it includes the "
+        "worker's start.",
+    )
+    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="the run's folder")
+    parser.add_argument("--json", action="store_true", help="print the same as one JSON object")
     arguments = parser.parse_args(argv)
     overview = _overview(arguments.run_dir)
     if arguments.json:
@@ -113,7 +120,7 @@ _PROBLEMS: dict[type[events.Event], str] = {
 
 def _cause(event: events.Event) -> str:
     who = getattr(event, "client", getattr(event, "subscriber", None))
-    return ("" if who is None else f"{who}: ") + last_line(getattr(event, _PROBLEMS[type(event)]))
+    return ("" if who is None else f"{who}: ") + cause_line(getattr(event, _PROBLEMS[type(event)]))
 
 
 def _lines(run: Overview, run_dir: Path) -> Iterator[str]:
@@ -135,7 +142,7 @@ def _lines(run: Overview, run_dir: Path) -> Iterator[str]:
     if run.privacy:
         facts.append(("privacy", str(run.privacy)))
     if run.error:
-        facts.append(("error", last_line(run.error)))
+        facts.append(("error", cause_line(run.error)))
     yield from _columns(facts)
     yield from _section("Warnings", [(each.code, each.message) for each in run.warnings])
 

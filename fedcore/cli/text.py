@@ -6,15 +6,17 @@ from typing import Any
 
 import msgspec
 
+from fedcore.work.failures import error_cause
+
 
 def printable(value: object) -> str:
     """Escape the control characters in text from data or a site, which could steer a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
 
 
-def last_line(text: str) -> str:
-    """Of a traceback, the exception."""
-    return printable(text.strip().rpartition("\n")[2])[:300]
+def cause_line(text: str) -> str:
+    """The cause of a logged error, as one short line."""
+    return printable(error_cause(text))[:300]
 
 
 def figure(value: float) -> str:

@@ -111,7 +111,10 @@ class Best(Struct, frozen=True):
 
 
 def best_checkpoint(store: Store, run_dir: Path) -> Best | None:
-    """The kept round that tested best; the earliest wins a tie."""
+    """Find the kept checkpoint with the best test accuracy, or else the lowest test loss.
+
+    The earliest wins a tie. In a served run, the sites' own tests count before a central one.
+    """
     measure = Measure.leading(store, served=True)
     if measure.name.startswith(AT_CLIENTS) and SERVED not in store.assets():
         measure = Measure.leading(store, served=False)

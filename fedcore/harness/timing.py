@@ -2,13 +2,16 @@
 
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from itertools import groupby
 
 from msgspec import Struct
 
 from fedcore import events
 from fedcore.clients import ClientId
+from fedcore.harness.history import SERVED
 from fedcore.ports.store import EventStore
+from fedcore.stores import Store
 from fedcore.stores.metric_table import paged
 
 STRAGGLES_AT = 1.5
@@ -18,12 +21,32 @@ STRAGGLES_AT = 1.5
 class Straggler(Struct, frozen=True):
     client: ClientId
     seconds: float
-    """The median over its turns, which a worker's slow first call does not move."""
+    """The median over its turns."""
     times_median: float
     examples: int
     turns: int
     slowest_in: int
     """The number of rounds in which no client took longer."""
+
+
+class WorkerStarts:
+    """Finds the updates whose time includes the start of their worker, such as its first imports.
+
+    That time is no fault of the client's. Make a new one at each `RunStarted`.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._at_sites = SERVED in store.assets()
+        self._first: dict[ClientId, tuple[int, float] | None] = {}
+
+    def includes(self, update: events.UpdateAccepted) -> bool:
+        """Whether this is a worker's first turn. Pass every update, in the order of the log."""
+        # Clients that train as one group are each logged with the same share of its time.
+        turn = update.round, update.seconds
+        worker = update.client if self._at_sites else update.worker
+        if self._first.setdefault(worker, turn) != turn:
+            self._first[worker] = None
+        return self._first[worker] is not None
 
 
 def phases(store: EventStore) -> dict[str, float]:
@@ -35,12 +58,12 @@ def phases(store: EventStore) -> dict[str, float]:
     return dict(totals)
 
 
-def stragglers(store: EventStore, limit: int = 5) -> list[Straggler]:
+def stragglers(store: Store, limit: int = 5) -> list[Straggler]:
     """The slowest of the clients that straggle, slowest first."""
     turns: dict[ClientId, list[float]] = defaultdict(list)
     examples: dict[ClientId, int] = {}
     slowest: Counter[ClientId] = Counter()
-    for _, group in groupby(paged(store, events.UpdateAccepted), lambda update: update.round):
+    for _, group in groupby(_warm_updates(store), lambda update: update.round):
         updates = list(group)
         slowest[max(updates, key=lambda update: update.seconds).client] += 1
         for update in updates:
@@ -54,3 +77,13 @@ def stragglers(store: EventStore, limit: int = 5) -> list[Straggler]:
         for c in sorted(typical, key=typical.__getitem__, reverse=True)[:limit]
         if typical[c] >= STRAGGLES_AT * median
     ]
+
+
+def _warm_updates(store: Store) -> Iterator[events.UpdateAccepted]:
+    kinds: tuple[type[events.Event], ...] = (events.RunStarted, events.UpdateAccepted)
+    starts = WorkerStarts(store)
+    for event in paged(store, *kinds):
+        if not isinstance(event, events.UpdateAccepted):
+            starts = WorkerStarts(store)
+        elif not starts.includes(event):
+            yield event

@@ -94,6 +94,19 @@ def test_show_names_the_straggler_and_the_failing_client(fedcore):
     assert "site 3: ZeroDivisionError" in text
 
 
+def test_show_gives_an_errors_cause_and_blames_no_client_for_its_workers_start(fedcore):
+    def loss(outputs, targets):
+        time.sleep({9: 0.3}.get(len(targets), 0))
+        if len(targets) == 2:
+            raise OSError("the disk is full\nSee the manual.")
+        return cross_entropy(outputs, targets)
+
+    federation(loss=loss, rows=(9, 3, 3, 2), rounds=1).run()
+    shown = fedcore("show", "kept", "--json").json
+    assert "site 0" not in [each["client"] for each in shown["stragglers"]]
+    assert [each["latest"] for each in shown["problems"]] == ["site 3: OSError: the disk is full"]
+
+
 @pytest.mark.parametrize("name", ["events", "show", "export", "verify"])
 def test_a_folder_without_a_run_is_bad_input(fedcore, name):
     refused = fedcore(name, "nowhere")
