@@ -1,4 +1,4 @@
-"""Watching a run: one self-contained page, and its events as Server-Sent Events."""
+"""A web page that shows a run or compares several, and a run's events as Server-Sent Events."""
 
 from importlib.util import find_spec
 

@@ -1,44 +1,66 @@
-"""What became of a client's turn in a round: in time, straggling, rejected or failed."""
+"""What became of each client's turns, and which clients need a look first."""
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator
 from typing import Literal
 
 from msgspec import Struct
 
+from fedcore.cli.plugins import BY_DESIGN
 from fedcore.events import ClientFailed, UpdateAccepted, UpdateRejected
 from fedcore.harness import STRAGGLES_AT
 
+Status = Literal["accepted", "starting", "straggled", "unused", "rejected", "failed", "untested"]
+"""An update is "starting" if its time includes its worker's start, and "unused" if it was left out
+though nothing was wrong with it. "untested" is a failed test, which costs no update."""
+
 _JITTER_SECONDS = 0.05
-_MAX_TEXT = 4000
 
 
-class Incident(Struct, frozen=True):
-    round: int
-    kind: Literal["rejected", "failed", "skipped", "recovered", "subscriber"]
-    who: str
-    reason: str
-    detail: str = ""
+class ClientRecord(Struct, gc=False):
+    """One client's turns. `accepted` includes those that were starting or straggled."""
 
-    @classmethod
-    def of(cls, event: UpdateRejected | ClientFailed) -> "Incident":
-        if isinstance(event, UpdateRejected):
-            return cls(event.round, "rejected", str(event.client), event.reason[:_MAX_TEXT])
-        reason, detail = split_error(event.error)
-        where = "" if event.split == "train" else f"In its {event.split}: "
-        return cls(event.round, "failed", str(event.client), where + reason, detail)
+    accepted: int = 0
+    starting: int = 0
+    straggled: int = 0
+    unused: int = 0
+    rejected: int = 0
+    failed: int = 0
+    untested: int = 0
+    seconds: float = 0.0
+    """Of the accepted turns that were not starting."""
+    bytes: int = 0
+
+    def add(self, status: Status, update: UpdateAccepted | None = None) -> None:
+        if status != "accepted":
+            setattr(self, status, getattr(self, status) + 1)
+        if update is not None:
+            self.accepted += 1
+            self.bytes += update.bytes
+            self.seconds += 0 if status == "starting" else update.seconds
+
+    def concern(self) -> tuple[float, ...]:
+        """A sort key in which no amount of slowness outweighs one failure."""
+        mean = self.seconds / max(self.accepted - self.starting, 1)
+        return self.failed + self.rejected, self.untested, self.straggled + self.unused, mean
 
 
-def split_error(error: str) -> tuple[str, str]:
-    """A traceback's last line, and the end of the whole if there is more to it."""
-    before, _, last = error.strip().rpartition("\n")
-    return last[:_MAX_TEXT], error[-_MAX_TEXT:] if before else ""
+def trouble_of(event: UpdateRejected | ClientFailed) -> Status:
+    if isinstance(event, UpdateRejected):
+        return "unused" if event.reason in BY_DESIGN else "rejected"
+    return "failed" if event.split == "train" else "untested"
 
 
-def straggling_above(updates: Sequence[UpdateAccepted]) -> float:
-    """The seconds beyond which one of a round's updates counts as a straggler's."""
-    if not updates:
-        return math.inf
-    median = statistics.median_low([update.seconds for update in updates])
-    return max(STRAGGLES_AT * median, median + _JITTER_SECONDS)
+def paces(
+    updates: Collection[UpdateAccepted], starting: Collection[int]
+) -> Iterator[tuple[UpdateAccepted, Status]]:
+    """Judge one round's updates against its median. `starting` holds events' `seq`."""
+    times = [update.seconds for update in updates if update.seq not in starting]
+    median = statistics.median_low(times) if times else math.inf
+    limit = max(STRAGGLES_AT * median, median + _JITTER_SECONDS)
+    for update in updates:
+        if update.seq in starting:
+            yield update, "starting"
+        else:
+            yield update, "straggled" if update.seconds > limit else "accepted"

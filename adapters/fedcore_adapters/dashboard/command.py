@@ -1,4 +1,4 @@
-"""`fedcore dashboard`: serve one run's page until interrupted."""
+"""`fedcore dashboard`: serve the page of one run or several until interrupted."""
 
 import argparse
 import os
@@ -17,6 +17,7 @@ from fedcore import open_run
 from fedcore.cli.plugins import parser_for, printable
 from fedcore.errors import InvalidInput
 from fedcore_adapters.dashboard.app import Dashboard
+from fedcore_adapters.dashboard.source import is_vacant, runs_within
 from fedcore_adapters.http import Coordinator, Credentials, serve
 from fedcore_adapters.http.addresses import is_loopback
 from fedcore_adapters.http.tls import read_text
@@ -24,8 +25,9 @@ from fedcore_adapters.http.tls import read_text
 
 def main(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
-    if not arguments.wait or (arguments.run_dir.exists() and not _is_empty(arguments.run_dir)):
-        open_run(arguments.run_dir).close()
+    for folder in map(Path.expanduser, arguments.run_dirs):
+        if not (runs_within(folder) or (arguments.wait and is_vacant(folder))):
+            open_run(folder).close()
     credentials = Credentials(arguments.credentials) if arguments.credentials else None
     certificate = arguments.certificate or (credentials.certificate if credentials else None)
     if not (certificate or arguments.insecure or is_loopback(arguments.host)):
@@ -40,7 +42,7 @@ def main(argv: list[str]) -> int:
         host = Coordinator(
             credentials.tokens if credentials else {},
             watch_token=read_text(token_file).strip() if token_file else None,
-            watcher=Dashboard(arguments.run_dir),
+            watcher=Dashboard(arguments.run_dirs),
             insecure=arguments.insecure,
         )
         host.app.routes.append(Route("/", RedirectResponse("watch/")))
@@ -73,21 +75,27 @@ def _private_file(token: str) -> Iterator[Path]:
         Path(name).unlink(missing_ok=True)
 
 
-def _is_empty(place: Path) -> bool:
-    return place.is_dir() and not any(place.iterdir())
-
-
 def _parser() -> argparse.ArgumentParser:
-    parser = parser_for("dashboard", "Watch a live or finished run in a browser.")
+    parser = parser_for(
+        "dashboard",
+        "Watch a live or finished run in a browser, or compare several. It only reads the run "
+        "folders, and serves until you press Ctrl-C.",
+        "The page needs a token: give it as the password, with any name. The command makes a new "
+        "one and keeps it, until it ends, in a file that only you can read. On a terminal it also "
+        "prints a link that holds the token. A program sends `Authorization: Bearer TOKEN`.",
+    )
     add = parser.add_argument
-    add("run_dir", type=Path, metavar="RUN_DIR")
-    add("--wait", action="store_true", help="the run need not have begun")
-    add("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
-    add("--port", type=int, default=0, help="(any that is free)")
+    folders = "a run folder, or a folder of runs such as that of `fedcore bench`"
+    add("run_dirs", type=Path, nargs="+", metavar="RUN_DIR", help=folders)
+    add("--wait", action="store_true", help="the run or the sweep need not have begun")
+    host = "the address to listen on (default: 127.0.0.1); beyond loopback, use TLS or --insecure"
+    add("--host", default="127.0.0.1", metavar="ADDRESS", help=host)
+    add("--port", type=int, default=0, metavar="N", help="(default: any that is free)")
     either = parser.add_mutually_exclusive_group().add_argument
     either("--token-file", type=Path, metavar="FILE", help="use this token, and not a new one")
-    either("--credentials", type=Path, metavar="DIR", help="use its watch token and certificate")
-    add("--certificate", type=Path, metavar="PEM", help="turn TLS on")
+    made = "use the watch token and the certificate that `fedcore credentials` made"
+    either("--credentials", type=Path, metavar="DIR", help=made)
+    add("--certificate", type=Path, metavar="PEM", help="turn TLS on with your own certificate")
     add("--key", type=Path, metavar="PEM", help="its key, if that is in another file")
     add("--insecure", action="store_true", help="allow plain HTTP beyond loopback")
     return parser

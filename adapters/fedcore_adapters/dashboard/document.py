@@ -6,13 +6,13 @@ from hashlib import sha256
 from importlib.resources import files
 from string import Template
 
-_SCRIPTS = ("elements.js", "chart.js", "timeline.js", "panels.js", "main.js")
+_SCRIPTS = ("elements", "figures", "tooltip", "chart", "timeline", "run", "comparison", "main")
 
 
 @cache
 def document() -> tuple[str, str]:
     """The HTML, and its Content-Security-Policy."""
-    style, script = _read("style.css"), "\n".join(map(_read, _SCRIPTS))
+    style, script = _read("style.css"), "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
     policy = (
         f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; "
         "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "

@@ -2,10 +2,14 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 _BUCKETS = 200
+_BUCKETS_OF_A_MEAN = 60
+"""Fewer, since a comparison draws many lines in each chart."""
 
 
 class Series:
@@ -25,19 +29,42 @@ class Series:
     def last(self) -> float:
         return self.values[-1] if self.values else 0.0
 
-    def outline(self, first: int, last: int) -> list[tuple[int, float]]:
-        """The ends, and each bucket's lowest, highest and first not finite: no spike is lost."""
+    def between(self, first: int, last: int) -> tuple["array[int]", "array[float]"]:
         span = slice(bisect_left(self.rounds, first), bisect_right(self.rounds, last))
-        rounds, values = self.rounds[span], self.values[span]
-        if len(values) <= 2 * _BUCKETS:
-            return list(zip(rounds, values, strict=True))
-        width = -(-len(values) // _BUCKETS)
-        buckets = np.pad(np.array(values), (0, -len(values) % width), "edge").reshape(-1, width)
-        finite, starts = np.isfinite(buckets), np.arange(0, buckets.size, width)
-        picks = (
-            starts + np.where(finite, buckets, np.inf).argmin(axis=1),
-            starts + np.where(finite, buckets, -np.inf).argmax(axis=1),
-            (starts + finite.argmin(axis=1))[~finite.all(axis=1)],
-            np.array([0, len(values) - 1]),
-        )
-        return [(rounds[index], values[index]) for index in np.unique(np.concatenate(picks))]
+        return self.rounds[span], self.values[span]
+
+    def outline(self, first: int, last: int) -> list[tuple[int, float]]:
+        rounds, values = self.between(first, last)
+        return [(rounds[place], values[place]) for place in _outlined(values, _BUCKETS)]
+
+
+def mean_outline(
+    several: Sequence[Series], first: int, last: int
+) -> list[tuple[int, float, float, int]]:
+    """Each round with the mean, the sample deviation and the number of the values that it has."""
+    parts = zip(*(series.between(first, last) for series in several), strict=True)
+    all_rounds, values = map(np.concatenate, parts)
+    rounds, places, counts = np.unique(all_rounds, return_inverse=True, return_counts=True)
+    with np.errstate(invalid="ignore", over="ignore"):
+        means = np.bincount(places, values) / counts
+        squares = np.bincount(places, (values - means[places]) ** 2)
+    deviations = np.sqrt(squares / np.maximum(counts - 1, 1))
+    kept = _outlined(means, _BUCKETS_OF_A_MEAN)
+    return list(zip(*(c[kept].tolist() for c in (rounds, means, deviations, counts)), strict=True))
+
+
+def _outlined(numbers: ArrayLike, count: int) -> list[int]:
+    """The places of the ends, and of each bucket's lowest, highest and first value that is not
+    finite, so that no spike is lost."""
+    if len(values := np.array(numbers)) <= 2 * count:
+        return list(range(len(values)))
+    width = -(-len(values) // count)
+    buckets = np.pad(values, (0, -len(values) % width), "edge").reshape(-1, width)
+    finite, starts = np.isfinite(buckets), np.arange(0, buckets.size, width)
+    picks = (
+        starts + np.where(finite, buckets, np.inf).argmin(axis=1),
+        starts + np.where(finite, buckets, -np.inf).argmax(axis=1),
+        (starts + finite.argmin(axis=1))[~finite.all(axis=1)],
+        np.array([0, len(values) - 1]),
+    )
+    return sorted(set(np.concatenate(picks).tolist()))

@@ -2,32 +2,31 @@
 
 import heapq
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
 
 from fedcore import events
-from fedcore.stores import Store
-from fedcore_adapters.dashboard.client_status import Incident, straggling_above
+from fedcore.cli.plugins import error_cause
+from fedcore.clients import ClientId
+from fedcore_adapters.dashboard.aggregate import RunAggregate
+from fedcore_adapters.dashboard.client_status import ClientRecord, Status, paces, trouble_of
+from fedcore_adapters.dashboard.incidents import Incident
+from fedcore_adapters.dashboard.view import View, clipped, in_natural_order
 
 _ROUNDS = 10
 _LANES = 24
 _TURNS = 2000
 """No earlier round is added once this many turns are read."""
-_KINDS = (
-    events.RoundStarted,
-    events.UpdateAccepted,
-    events.UpdateRejected,
-    events.ClientFailed,
-    events.RoundCompleted,
-)
+_KINDS = (events.RoundStarted, events.UpdateAccepted, events.UpdateRejected, events.ClientFailed)
 
 
 class TimelineTurn(Struct, frozen=True):
     round: int
-    status: str
+    status: Status
     start: float = 0.0
-    """Seconds into the round. The log has no times of a turn that was rejected or failed."""
+    """Seconds into the round. The log has the times of accepted updates only."""
     seconds: float = 0.0
     bytes: int = 0
     reason: str = ""
@@ -39,50 +38,54 @@ class TimelineRound(Struct, frozen=True):
     completed: bool
 
 
-def timeline(store: Store, last: int, newest: int) -> dict[str, Any]:
-    """The rounds up to `last`, and on to `newest` if there is room, with a lane for each client.
+class _ClientTurns:
+    def __init__(self) -> None:
+        self.turns: list[TimelineTurn] = []
+        self.record = ClientRecord()
 
-    Where there are too many clients, those in trouble and the slowest get the lanes.
+
+def timeline(run: RunAggregate, last: int, view: View) -> dict[str, Any]:
+    """The rounds up to `last`, and later ones if there is room, with a lane for each client.
+
+    Where there are too many clients, those in trouble and then the slowest get the lanes.
     """
+    room = min(view.columns or _ROUNDS, _ROUNDS)
     columns: list[TimelineRound] = []
-    lanes: dict[str, list[TimelineTurn]] = defaultdict(list)
-    for round in [*range(last, 0, -1)[:_ROUNDS], *range(last + 1, newest + 1)[:_ROUNDS]][:_ROUNDS]:
-        if sum(map(len, lanes.values())) >= _TURNS:
+    lanes: dict[ClientId, _ClientTurns] = defaultdict(_ClientTurns)
+    earlier, later = range(last, 0, -1), range(last + 1, run.newest_round + 1)
+    for round in [*earlier[:room], *later[:room]][:room]:
+        if sum(len(lane.turns) for lane in lanes.values()) >= _TURNS:
             break
-        if (column := _read(store, round, lanes)) is not None:
-            columns.append(column)
-    shown = heapq.nlargest(_LANES, lanes, key=lambda client: _concern(lanes[client]))
+        if logged := run.store.events(*_KINDS, round=round):
+            columns.append(_read(run, logged, lanes))
+    wanted = list(filter(view.lists, lanes))
+    shown = heapq.nlargest(_LANES, wanted, key=lambda client: lanes[client].record.concern())
+    shown.sort(key=lambda client: in_natural_order(str(client)))
     return {
         "columns": sorted(columns, key=lambda column: column.round),
-        "lanes": [{"client": client, "turns": lanes[client]} for client in shown],
-        "clients": len(lanes),
+        "rows": [{"client": clipped(client), "turns": lanes[client].turns} for client in shown],
+        "of": len(wanted),
     }
 
 
-def _read(store: Store, round: int, lanes: dict[str, list[TimelineTurn]]) -> TimelineRound | None:
-    """Add the round's turns to the lanes."""
-    logged = store.events(*_KINDS, round=round)
-    if not logged:
-        return None
-    began, span = logged[0].time, max(logged[-1].time - logged[0].time, 1e-6)
+def _read(
+    run: RunAggregate, logged: Sequence[events.Event], lanes: dict[ClientId, _ClientTurns]
+) -> TimelineRound:
+    """Add one round's turns to the lanes."""
+    round, began = logged[0].round, logged[0].time
+    _, timed = run.seconds.between(round, round)
+    span = max(timed[0] if timed else logged[-1].time - began, 1e-6)
     updates = [event for event in logged if isinstance(event, events.UpdateAccepted)]
-    limit = straggling_above(updates)
-    for update in updates:
+    for update, status in paces(updates, run.starting):
         # Another machine's clock may differ, but the turn lay within the round.
         start = max(min(update.started - began, span - update.seconds), 0.0)
-        status = "straggled" if update.seconds > limit else "accepted"
-        lanes[str(update.client)].append(
-            TimelineTurn(round, status, start, update.seconds, update.bytes)
-        )
+        lane = lanes[update.client]
+        lane.turns.append(TimelineTurn(round, status, start, update.seconds, update.bytes))
+        lane.record.add(status, update)
     for event in logged:
         if isinstance(event, events.UpdateRejected | events.ClientFailed):
-            incident = Incident.of(event)
-            lanes[incident.who].append(
-                TimelineTurn(round, incident.kind, reason=incident.reason[:300])
-            )
-    return TimelineRound(round, span, isinstance(logged[-1], events.RoundCompleted))
-
-
-def _concern(turns: list[TimelineTurn]) -> tuple[int, float]:
-    troubles = sum(turn.status != "accepted" for turn in turns)
-    return troubles, max(turn.seconds for turn in turns)
+            lane, status = lanes[event.client], trouble_of(event)
+            cause = clipped(error_cause(Incident.of(event).text), 300)
+            lane.turns.append(TimelineTurn(round, status, reason=cause))
+            lane.record.add(status)
+    return TimelineRound(round, span, bool(timed))

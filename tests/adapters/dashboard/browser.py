@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import httpx
 
 CHROMIUM, DRIVER = shutil.which("chromium"), shutil.which("chromedriver")
+TAB, ENTER, LEFT = "\ue004", "\ue007", "\ue012"
 FLAGS = [
     "--headless",
     "--disable-gpu",
@@ -56,21 +57,61 @@ class Browser:
         script = "[...document.querySelectorAll(arguments[0])].map((node) => node.textContent)"
         return self.value(script, selector)
 
-    def wait_for(self, selector, text):
-        deadline = time.monotonic() + 120
-        while not any(text in each for each in self.texts(selector)):
-            assert time.monotonic() < deadline, (self.texts(selector), self.console())
-            time.sleep(0.1)
+    def rows(self, selector):
+        """A table's body, as a dict from heading to text for each row."""
+        script = """[...document.querySelectorAll(`${arguments[0]} tr`)]
+            .map((row) => [...row.cells].map((cell) => cell.textContent.trim()))"""
+        head, *body = self.value(script, selector)
+        return [dict(zip(head, row, strict=True)) for row in body]
 
-    def drag(self, selector, start=0.5, end=0.5):
-        """With a real pointer, between two shares of the element's width. By default, a click."""
-        box = self.value("document.querySelector(arguments[0]).getBoundingClientRect()", selector)
-        y = round(box["top"] + box["height"] / 2)
-        steps = []
-        for share, act in ((start, "pointerDown"), (end, "pointerUp")):
-            x = round(box["left"] + share * box["width"])
-            steps += [{"type": "pointerMove", "x": x, "y": y}, {"type": act, "button": 0}]
-        self.post("/actions", actions=[{"type": "pointer", "id": "mouse", "actions": steps}])
+    def box(self, selector):
+        return self.value("document.querySelector(arguments[0]).getBoundingClientRect()", selector)
+
+    def until(self, condition):
+        deadline = time.monotonic() + 120
+        while not condition():
+            assert time.monotonic() < deadline, (self.texts("body > :not(script)"), self.console())
+            time.sleep(0.03)
+
+    def wait_for(self, selector, text):
+        self.until(lambda: any(text in each for each in self.texts(selector)))
+
+    def hover(self, selector, share=0.5):
+        self._point(selector, [(share, None)], "mouse")
+
+    def click(self, selector, share=0.5, pointer="mouse"):
+        self.drag(selector, share, share, pointer)
+
+    def drag(self, selector, start, end, pointer="mouse"):
+        """With a real mouse or finger, between two shares of the element's width."""
+        self._point(selector, [(start, "pointerDown"), (end, "pointerUp")], pointer)
+
+    def _point(self, selector, moves, pointer):
+        self.value(
+            "document.querySelector(arguments[0]).scrollIntoView({block: 'center'})", selector
+        )
+        box, steps = self.box(selector), []
+        for share, act in moves:
+            x, y = round(box["left"] + share * box["width"]), round(box["top"] + box["height"] / 2)
+            steps.append({"type": "pointerMove", "x": x, "y": y})
+            steps += [{"type": act, "button": 0}] if act else []
+        device = {"type": "pointer", "id": pointer, "parameters": {"pointerType": pointer}}
+        self.post("/actions", actions=[device | {"actions": steps}])
+
+    def press(self, keys):
+        steps = [{"type": act, "value": key} for key in keys for act in ("keyDown", "keyUp")]
+        self.post("/actions", actions=[{"type": "key", "id": "keyboard", "actions": steps}])
+
+    @contextmanager
+    def as_phone(self):
+        def emulate(command, **settings):
+            self.post("/goog/cdp/execute", cmd=f"Emulation.{command}", params=settings)
+
+        emulate("setDeviceMetricsOverride", width=360, height=740, deviceScaleFactor=1, mobile=True)
+        try:
+            yield
+        finally:
+            emulate("clearDeviceMetricsOverride")
 
     def console(self):
         """What the page logged since the last call, with errors and breaches of its policy."""

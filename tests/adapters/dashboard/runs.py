@@ -7,9 +7,10 @@ from contextlib import contextmanager
 import httpx
 from msgspec import structs
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
-from fedcore import Context, TrainResult, events, federate, open_run
+from fedcore import ClientData, Context, TestResult, TrainResult, events, federate, open_run
+from fedcore.checkpointing import KeepEvery
 from fedcore.stores import folder
 from fedcore.stores.database import Database
 from fedcore.stores.log import EventLog
@@ -36,10 +37,38 @@ def troubled_run(path, **settings):
     return small.federation(troubled, clients=clients, run_dir=path, **settings).run()
 
 
+WARDS = [f"the-university-hospital-of-the-northern-region-ward-{n}" for n in range(4)]
+
+
+def ward_run(path):
+    """60 rounds. Ward 0 fails in each, ward 1 in round 2, and ward 2 in every tenth test."""
+
+    @federate.trainer.pytorch
+    def trainer(
+        model: nn.Module, data: DataLoader, context: Context, lr: float = 0.3
+    ) -> TrainResult:
+        if context.client == WARDS[0]:
+            raise ConnectionError(f"No answer in round {context.round}\nSee the log.")
+        if context.client == WARDS[1] and context.round == 2:
+            model.load_state_dict({})
+        return TrainResult(loss=small.sgd(model, data, lr))
+
+    @federate.tester.pytorch
+    def tester(model: nn.Module, data: Dataset, context: Context) -> TestResult:
+        if context.client == WARDS[2] and context.round % 10 == 0:
+            raise KeyError("label")
+        peak = 1 - abs(context.round - 5) / 100
+        return TestResult(metrics={"accuracy": peak - WARDS.index(context.client) / 10})
+
+    clients = {name: ClientData(train=small.rows(4), test=small.rows(3)) for name in WARDS}
+    settings = {"rounds": 60, "test_data": None, "checkpointing": KeepEvery(5)}
+    small.federation(trainer, tester, clients=clients, run_dir=path, **settings).run()
+
+
 @contextmanager
-def forged(path):
+def forged(path, **settings):
     """Write a real run's log on from its first round, with the times and values a test needs."""
-    small.federation(rounds=1, run_dir=path).run()
+    small.federation(rounds=1, run_dir=path, **settings).run()
     with open_run(path) as store:
         started = store.last(events.RunStarted)
     database = Database(path / folder.LOG, writable=True)
@@ -72,6 +101,22 @@ def watching(run, **limits):
     with serve(coordinator) as url, client_of(f"{url}/watch/", TOKEN) as client:
         client.coordinator = coordinator
         yield client
+
+
+@contextmanager
+def visiting(browser, run, view=""):
+    """The page is open, and has drawn its first whole answer. It must log no error."""
+    with watching(run) as client:
+        browser.open(f"{client.base_url.copy_with(username='watch', password=TOKEN)}{view}")
+        browser.until(lambda: browser.texts("#state") not in ([], ["connecting"], ["loading"]))
+        yield client
+        assert browser.console() == []
+
+
+def tiles(browser):
+    """Each tile's figure and remark, by its label."""
+    texts = browser.texts("#tiles .card > *")
+    return {texts[n]: (texts[n + 1], texts[n + 2]) for n in range(0, len(texts), 3)}
 
 
 def client_of(url, token, **options):

@@ -12,7 +12,7 @@ from fastapi import FastAPI
 from fedcore.errors import InvalidInput
 from fedcore_adapters.dashboard import Dashboard, command
 from fedcore_adapters.http import Credentials
-from tests.adapters.dashboard.runs import TOKEN, client_of, watching
+from tests.adapters.dashboard.runs import TOKEN, client_of, summary, watching
 
 ROUTES = ("", "summary", "events")
 
@@ -64,26 +64,29 @@ def test_the_command_serves_on_loopback_behind_a_token_that_it_does_not_print(fi
     assert (process.returncode, file.exists()) == (130, False)
 
 
-def test_the_command_takes_a_credentials_folder_and_waits_for_a_run(tmp_path, monkeypatch):
+def test_the_command_takes_credentials_and_several_folders_and_waits(family, tmp_path, monkeypatch):
     credentials = Credentials(tmp_path / "keys")
     credentials.issue()
     token, answers = credentials.watch_token.read_text().strip(), []
 
     def visit(url, *_):
         with client_of(url, token, verify=ssl.create_default_context(cafile=credentials.ca)) as c:
-            answers.extend([url[:6], c.get("summary").json()["state"]])
+            answers.extend(
+                [url[:6], summary(c)["runs"], summary(c, run=f"{tmp_path.name}/run")["state"]]
+            )
         raise KeyboardInterrupt
 
+    folders = str(family), str(tmp_path / "run")
     monkeypatch.setattr(command, "_announce", visit)
     with pytest.raises(KeyboardInterrupt):
-        command.main([str(tmp_path / "run"), "--wait", "--credentials", str(credentials.folder)])
-    assert answers == ["https:", "waiting"]
+        command.main([*folders, "--wait", "--credentials", str(credentials.folder)])
+    assert answers == ["https:", 4, "waiting"]
 
 
 def test_the_command_refuses_what_it_cannot_serve(finished, tmp_path):
     (tmp_path / "empty.token").touch()
     for argv, words in (
-        ([tmp_path / "typo"], "does not exist"),
+        ([finished, tmp_path / "typo"], "does not exist"),
         ([tmp_path, "--wait"], "not a run folder"),
         ([finished, "--host", "0.0.0.0"], "--insecure"),
         ([finished, "--token-file", tmp_path / "empty.token"], "watch token must be"),

@@ -3,8 +3,10 @@ import shutil
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 
-from fedcore import events, open_run
+from fedcore import FLTask, events, open_run
+from fedcore.schedules import Plateau
 from fedcore.stores import Store, folder
 from fedcore_adapters.dashboard.series import Series
 from tests import small
@@ -21,11 +23,13 @@ def test_it_agrees_with_the_log(finished):
     assert (answer["state"], answer["completed"]) == ("completed", 3)
     assert answer["total"]["bytes"] == line(answer, "Uploaded", "total")[3] == sent
     assert line(answer, "Updates left out", "clients") == {1: 1, 2: 2, 3: 1}
-    assert [each["round"] for each in answer["checkpoints"]] == [3, 2]
-    assert {(each["round"], each["who"], each["reason"]) for each in answer["incidents"]} == {
-        *((round, "spoiled", reason) for round in (1, 2, 3)),
-        (2, "<script>", f"ValueError: {MARKUP}"),
-    }
+    assert [each["round"] for each in answer["checkpoints"]["rows"]] == [3, 2]
+    assert [
+        (each["count"], each["who"], each["cause"]) for each in answer["incidents"]["rows"]
+    ] == [
+        (1, "<script>", f"ValueError: {MARKUP}"),
+        (3, "spoiled", reason),
+    ]
 
 
 def test_a_run_in_memory_is_watched_through_its_store():
@@ -42,7 +46,8 @@ def test_a_long_run_gives_a_small_answer_that_keeps_its_spike_and_its_gap(long_r
     assert (loss[4321], loss[7777], loss[10_000]) == (50, None, 1e-4)
     assert list(line(close, "loss")) == list(range(4300, 4401))
     assert [column["round"] for column in close["timeline"]["columns"]] == list(range(4312, 4322))
-    assert (answer["clients"][0]["name"], answer["clients"][0]["straggled"]) == ("slow", 9999)
+    worst = answer["clients"]["rows"][0]
+    assert (worst["name"], worst["straggled"]) == ("slow", 9999)
     assert answer["privacy"] == {"epsilon": 2.5, "delta": 1e-6}
 
 
@@ -107,10 +112,54 @@ def test_of_many_clients_and_metrics_the_ones_that_matter_are_shown(tmp_path):
     with forged(tmp_path) as log, watching(tmp_path) as client:
         log.commit(*turns, events.UpdateRejected("late", "too late", round=2, time=done.time), done)
         answer, chosen = summary(client), summary(client, match="M499")
-    statuses = {lane["client"]: lane["turns"][0]["status"] for lane in answer["timeline"]["lanes"]}
+    statuses = {lane["client"]: lane["turns"][0]["status"] for lane in answer["timeline"]["rows"]}
     assert (len(statuses), statuses["1234"], statuses["late"]) == (24, "straggled", "rejected")
     assert len(answer["charts"]) <= 20
     assert line(chosen, "m499") == {2: 1}
+
+
+def test_no_client_is_hidden_by_slow_ones_or_by_one_with_ever_new_errors(tmp_path):
+    seconds = dict.fromkeys(range(200), 1.0) | {f"slow{n}": 9.0 for n in range(60)}
+    with forged(tmp_path) as log, watching(tmp_path) as client:
+        for round in (2, 3, 4):
+            *turns, done = played(round, seconds)
+            errors = [
+                events.ClientFailed("noisy", "KeyError: " + "x" * n, "test") for n in range(40)
+            ]
+            errors += [events.ClientFailed("rare", "OSError: gone")] * (round == 3)
+            log.commit(*turns, *(structs.replace(each, round=round) for each in errors), done)
+        answer = summary(client)
+    assert [each["name"] for each in answer["clients"]["rows"][:3]] == ["rare", "noisy", "slow0"]
+    assert "rare" in [lane["client"] for lane in answer["timeline"]["rows"]]
+    causes = [each["cause"] for each in answer["incidents"]["rows"]]
+    assert ("OSError: gone" in causes, len(causes), answer["incidents"]["of"]) == (True, 30, 41)
+
+
+def test_a_failed_message_of_a_stage_loses_no_update_that_came_and_none_twice(tmp_path):
+    *turns, done = played(2, {"came": 1})
+    with forged(tmp_path) as log, watching(tmp_path) as client:
+        failures = (events.ClientFailed(c, "gone", round=2) for c in ("came", "lost", "lost"))
+        log.commit(*turns, *failures, done)
+        answer = summary(client)
+    assert answer["total"]["failed"] == line(answer, "Updates left out", "clients")[2] == 1
+
+
+def test_a_scheduled_rate_is_drawn_as_the_trainer_got_it(tmp_path):
+    got = {}
+
+    def train(model, loader, context, betas, lr=0.3):
+        got[context.round] = lr
+        return small.sgd(model, loader, lr)
+
+    config = {"betas": [0.9, 0.99], "lr": 0.1}
+    halving = Plateau("lr", split="train", patience=1, threshold=99)
+    settings = {"config": config, "schedules": halving, "rounds": 6, "test_data": None}
+    small.federation(task=FLTask(train), run_dir=tmp_path, **settings).run()
+    with watching(tmp_path) as client:
+        answer = summary(client)
+    assert line(answer, "lr", "setting") == got
+    assert answer["rate"]["now"] == got[6] < answer["rate"]["given"] == 0.1
+    assert ["betas", "[0.9, 0.99]"] in answer["settings"]
 
 
 @settings(max_examples=30)

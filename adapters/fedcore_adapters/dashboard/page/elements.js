@@ -1,55 +1,81 @@
-// Building elements and writing figures. Text from a run only ever becomes text nodes.
+// The page is described anew for each answer, and `render` changes only what differs. Elements stay
+// where they are, so focus, selections, scrolling and open tracebacks survive. Text from a run only
+// ever becomes text nodes.
 
-const byId = (id) => document.getElementById(id);
+const SVG_TAGS = new Set(["svg", "g", "path", "line", "text"]);
 
-function fill(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children);
-  return node;
+// h("td.figure", { title: "..." }, "text", [more], condition && child); the attributes are optional.
+function h(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const attributes = children[0]?.constructor === Object && !children[0].tag ? children.shift() : {};
+  return { tag, attributes: { class: classes.join(" ") || null, ...attributes }, children };
 }
 
-const html = (tag, classes, ...children) =>
-  fill(document.createElement(tag), classes ? { class: classes } : {}, children);
-
-const svg = (tag, attributes, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-
-const clipped = (text, classes = "") =>
-  fill(html("div", `clipped ${classes}`), { title: text }, [text]);
-
-function showTip(event, text) {
-  const tip = byId("tip");
-  tip.textContent = text;
-  tip.hidden = false;
-  tip.style.left = "0";
-  tip.style.left = `${Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 24)}px`;
-  tip.style.top = `${Math.min(event.clientY + 14, innerHeight - tip.offsetHeight - 8)}px`;
+function render(parent, children) {
+  const keyed = children.flat(Infinity).flatMap((child, place) => {
+    if (child?.tag) return [[`${child.tag} ${child.attributes.id ?? child.attributes.key ?? place}`, child]];
+    return child && child !== true ? [[place, String(child)]] : [];
+  });
+  const old = new Map([...parent.childNodes].map((node) => [node.key, node]));
+  const nodes = keyed.map(([key, child]) => {
+    const node = old.get(key) ?? Object.assign(create(child), { key });
+    old.delete(key);
+    update(node, child);
+    return node;
+  });
+  const kept = new Set(nodes);
+  for (const node of [...parent.childNodes]) if (!kept.has(node)) node.remove();
+  nodes.forEach((node, place) => {
+    if (parent.childNodes[place] !== node) parent.insertBefore(node, parent.childNodes[place] ?? null);
+  });
 }
 
-function hideTip() {
-  byId("tip").hidden = true;
+function create({ tag }) {
+  if (!tag) return document.createTextNode("");
+  return SVG_TAGS.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
 }
 
-const count = (value) => value.toLocaleString("en-US");
-const rounded = (value, digits) => String(Number(value.toPrecision(digits)));
-
-// JSON has no NaN or infinity, so the server sends them as null.
-function number(value) {
-  if (value === null) return "not finite";
-  const size = Math.abs(value);
-  if (size === 0 || (size >= 1e-3 && size < 1e6)) return rounded(value, size < 1e4 ? 4 : 6);
-  return value.toExponential(2).replace(/\.?0+e/, "e");
+function update(node, wanted) {
+  if (!wanted.tag) return node.data === wanted || (node.data = wanted);
+  const before = node.given ?? {};
+  for (const name of Object.keys({ ...before, ...wanted.attributes })) {
+    const value = wanted.attributes[name] ?? null;
+    // A field that is being typed in is left alone, unless its value was chosen anew.
+    if (name === "value" && node !== document.activeElement) node.value = value;
+    if (value === (before[name] ?? null) || name === "key") continue;
+    if (/^(on.*|tip|value|checked)$/.test(name)) node[name] = value;
+    else if (name === "style") Object.assign(node.style, value);
+    else if (value === null || value === false) node.removeAttribute(name);
+    else node.setAttribute(name, value);
+  }
+  node.given = wanted.attributes;
+  render(node, wanted.children);
 }
 
-function bytes(value) {
-  const power = Math.max(0, Math.min(4, Math.floor(Math.log10(value / 0.9995) / 3)));
-  return `${rounded(value / 1000 ** power, 3)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+const note = (...text) => h("span.note", ...text);
+const tag = (hue, text) => h(`span.tag.${hue}`, text);
+const card = (id, title, remark, ...body) =>
+  h("section.card", { id }, h("h2", title, " ", note(remark)), ...body);
+
+// A heading that begins with "#" stands over figures, which are set to the right.
+function table(headings, rows, cellsOf, keyOf = () => null) {
+  const line = (cell, key, cells) =>
+    h(
+      "tr",
+      { key },
+      cells.map((each, n) => h(cell + (headings[n]?.startsWith("#") ? ".figure" : ""), each)),
+    );
+  const head = line(
+    "th",
+    "head",
+    headings.map((heading) => heading.replace(/^#/, "")),
+  );
+  const body = rows.map((row) => line("td", keyOf(row), cellsOf(row)));
+  return h("div.scrolls", h("table", headings.length && h("thead", head), h("tbody", body)));
 }
 
-function seconds(value) {
-  if (value > 0 && value < 1) return `${rounded(value * 1000, 3)} ms`;
-  if (value < 120) return `${rounded(value, 3)} s`;
-  return value < 7200 ? `${rounded(value / 60, 3)} min` : `${rounded(value / 3600, 3)} h`;
-}
-
-const UNITS = { number, count, bytes, seconds };
+// What a list says when the server sent only part of it.
+const partOf = ({ rows, of }, which) =>
+  of > rows.length ? `${count(rows.length)} of ${count(of)}: ${which}` : "";

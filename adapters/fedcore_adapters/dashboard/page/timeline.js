@@ -1,47 +1,74 @@
 // A lane for each client and a column for each round, as wide as the round was long.
 
-function drawTimeline({ columns, lanes, clients }) {
-  const grid = byId("timeline");
+const STATUSES = {
+  accepted: "accepted",
+  starting: "worker starting",
+  straggled: "straggler",
+  unused: "not used",
+  rejected: "rejected",
+  failed: "failed",
+  untested: "test failed",
+};
+
+function timelineCard({ timeline, chosen }) {
+  const { columns, rows } = timeline;
   const longest = Math.max(...columns.map((column) => column.seconds));
-  const widths = columns.map((column) => `minmax(72px, ${(100 * column.seconds) / longest}fr)`);
-  grid.style.gridTemplateColumns = `max-content ${widths.join(" ")}`;
-  const byName = (a, b) => a.client.localeCompare(b.client, "en", { numeric: true });
-  grid.replaceChildren(
-    html("div"),
-    ...columns.map(heading),
-    ...[...lanes].sort(byName).flatMap((lane, index) => [
-      clipped(lane.client, "client"),
-      ...columns.map((column) => cell(lane, column, index)),
-    ]),
+  const widths = columns.map((column) => `minmax(76px, ${(100 * column.seconds) / longest}fr)`);
+  const seen = new Set(rows.flatMap((lane) => lane.turns.map((turn) => turn.status)));
+  const keys = Object.keys(STATUSES).filter((status) => seen.has(status));
+  const marked = (kind, column) => `${kind}${column.round === chosen ? ".chosen" : ""}`;
+  const heading = (column) =>
+    h(
+      marked("button.heading", column),
+      { key: column.round, onclick: () => chooseRound(column.round) },
+      h("b", count(column.round)),
+      note(column.completed ? seconds(column.seconds) : "unfinished"),
+    );
+  const lane = ({ client, turns }) =>
+    h(
+      "div.lane",
+      { key: client },
+      h("div.client", client),
+      columns.map((column) => {
+        const own = turns.filter((turn) => turn.round === column.round);
+        const tip = () => own.length && [h("b", `${client}, round ${count(column.round)}`), own.map(story)];
+        return h(
+          marked("div.cell", column),
+          { tip },
+          own.map((turn) => bar(turn, column.seconds)),
+        );
+      }),
+    );
+  return h(
+    "section.card",
+    { id: "timeline" },
+    h(
+      "div.bar",
+      h("h2", "Timeline ", note(partOf(timeline, "those in trouble, then the slowest"))),
+      keys.map((status) => h(`span.key.${status}`, STATUSES[status])),
+    ),
+    h(
+      "div.lanes",
+      { style: { gridTemplateColumns: `var(--names) ${widths.join(" ")}` } },
+      h("div.lane", h("div"), columns.map(heading)),
+      rows.map(lane),
+    ),
   );
-  byId("lanes").textContent =
-    clients > lanes.length ? `the ${lanes.length} slowest or in trouble, of ${count(clients)}` : "";
 }
 
-function heading({ round, seconds: length, completed }) {
-  const note = html("span", "note", completed ? seconds(length) : "unfinished");
-  return html("div", "heading clipped", html("b", "", count(round)), " ", note);
+const isTimed = (turn) => ["accepted", "starting", "straggled"].includes(turn.status);
+
+function story(turn) {
+  const details = isTimed(turn) ? `${seconds(turn.seconds)}, ${bytes(turn.bytes)}` : turn.reason;
+  return h(`div.key.${turn.status}`, `${STATUSES[turn.status]}: ${details}`);
 }
 
-function cell(lane, column, index) {
-  const turns = lane.turns.filter((turn) => turn.round === column.round);
-  const bars = turns.map((turn) => bar(lane.client, turn, column.seconds));
-  return html("div", index % 2 ? "cell" : "cell odd", ...bars);
-}
-
-function bar(client, turn, length) {
-  const node = html("div", `turn ${turn.status}`);
-  let story = turn.reason;
-  if (turn.status === "rejected" || turn.status === "failed") {
-    node.classList.add("clipped");
-    node.append(turn.reason);
-  } else {
-    node.style.left = `${(100 * turn.start) / length}%`;
-    node.style.width = `${Math.min((100 * turn.seconds) / length, 100)}%`;
-    story = `${seconds(turn.seconds)}, ${bytes(turn.bytes)}`;
-  }
-  const text = `${client}, round ${count(turn.round)}: ${turn.status}\n${story}`;
-  node.onpointermove = (event) => showTip(event, text);
-  node.onpointerleave = hideTip;
-  return node;
+function bar(turn, length) {
+  if (!isTimed(turn))
+    return h(`div.trouble.${turn.status}`, { key: turn.status }, turn.status !== "untested" && turn.reason);
+  const style = {
+    left: `${(100 * turn.start) / length}%`,
+    width: `${Math.min((100 * turn.seconds) / length, 100)}%`,
+  };
+  return h(`div.turn.${turn.status}`, { key: "turn", style });
 }
