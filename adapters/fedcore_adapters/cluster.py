@@ -19,13 +19,8 @@ class ClusterPlatform(GenericPlatform):
     """The names under which variables are recorded with the run."""
 
     def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
-        """The platform records the job in `RunStarted.context`, and keeps a line such as `running,
-        12 of 100 rounds done` in the run folder's `status.txt`.
-
-        Args:
-            root: Where checkpoints go. The default is `FEDCORE_CHECKPOINT_ROOT`, or else the run
-                folder.
-        """
+        """Checkpoints go under `root`, or else `FEDCORE_CHECKPOINT_ROOT`, or else the run
+        folder."""
         super().__init__(root or os.environ.get("FEDCORE_CHECKPOINT_ROOT") or None)
         # Now, so that a bad variable stops the job before every rank takes itself for rank 0.
         self._rank, self._addresses = self.ranks()

@@ -27,6 +27,7 @@ class KubernetesPlatform(ClusterPlatform):
         "kubernetes_namespace": "POD_NAMESPACE",
         "kubernetes_node": "NODE_NAME",
     }
+    """The variables that are recorded in `RunStarted.context`, by their names there."""
     termination_log = Path("/dev/termination-log")
 
     @classmethod

@@ -45,6 +45,7 @@ class SlurmPlatform(ClusterPlatform):
         "slurm_nodes": "SLURM_JOB_NODELIST",
         "slurm_restarts": "SLURM_RESTART_COUNT",
     }
+    """The variables that are recorded in `RunStarted.context`, by their names there."""
 
     @classmethod
     def detected(cls) -> bool:

@@ -22,6 +22,7 @@ class TorchrunPlatform(ClusterPlatform):
         "torchrun_id": "TORCHELASTIC_RUN_ID",
         "torchrun_restarts": "TORCHELASTIC_RESTART_COUNT",
     }
+    """The variables that are recorded in `RunStarted.context`, by their names there."""
 
     @classmethod
     def detected(cls) -> bool:

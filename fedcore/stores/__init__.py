@@ -3,16 +3,16 @@
 Every later release opens a run folder of this format, which is format 1. Nothing in it is pickled
 or run.
 
-```text
-fedcore-run.json                  {"format": 1, "id": "..."}, which marks a run folder
-fedcore-run.lock                  held by the one writer
-fedcore-run.writer                its format, host, process and token, while it writes
-log.sqlite                        the log, with -wal and -shm files while it is open
-state/round-000012-0.fct          the weights after round 12
-state/round-000012-0.server.fct   the strategy's state, if it has any
-state/round-000010-0.snapshot.fct a snapshot's weights, with a .snapshot.server.fct
-checkpoints/round-000012-0.fct    the weights again, if the round is a checkpoint
-```
+| File | Holds |
+| --- | --- |
+| `fedcore-run.json` | `{"format": 1, "id": "..."}`, which marks a run folder |
+| `fedcore-run.lock` | The lock of the one writer |
+| `fedcore-run.writer` | JSON with `format`, `host`, `process` and `token`, while a run writes |
+| `log.sqlite` | The log. It has a `-wal` and a `-shm` file while it is open |
+| `state/round-000012-0.fct` | The weights after round 12 |
+| `state/round-000012-0.server.fct` | The strategy's state, if it has any |
+| `state/round-000010-0.snapshot.fct` | A snapshot's weights, beside any `.snapshot.server.fct` |
+| `checkpoints/round-000012-0.fct` | The weights again, if the round is a checkpoint |
 
 A `.fct` file is a [`codec`][fedcore.codec] container, which
 `fedcore.codec.decode(path.read_bytes())` reads. The last number in its name differs for each start

@@ -66,9 +66,9 @@ class Store(EventStore, CheckpointIndex):
         self._folds_since: int | None = None
 
     def events(
-        self, *kinds: type[E], after: int = 0, round: int | None = None, limit: int | None = None
+        self, *wanted: type[E], after: int = 0, round: int | None = None, limit: int | None = None
     ) -> list[E]:
-        classes = event_codec.by_name(kinds or [Event])
+        classes = event_codec.by_name(wanted or [Event])
         # "+" rules out the kinds' index: for one round, and where it would mean sorting most rows.
         sorting = len(classes) > 1 and not _FREQUENT.isdisjoint(classes)
         where, arguments = _of_kinds("+kind" if sorting or round is not None else "kind", classes)
@@ -84,9 +84,9 @@ class Store(EventStore, CheckpointIndex):
         found = (event_codec.decode(seq, name, body, classes.get(name)) for seq, name, body in rows)
         return cast(list[E], list(found))
 
-    def count(self, *kinds: type[Event], after: int = 0, through: int = 2**63 - 1) -> int:
+    def count(self, *wanted: type[Event], after: int = 0, through: int = 2**63 - 1) -> int:
         """How many events of these kinds (or all) have a `seq` above `after`, up to `through`."""
-        where, arguments = _of_kinds("kind", event_codec.by_name(kinds or [Event]))
+        where, arguments = _of_kinds("kind", event_codec.by_name(wanted or [Event]))
         query = (
             f"SELECT COUNT(*) FROM events WHERE {where} AND seq > ? AND seq <= ? AND {_NOT_VOIDED}"
         )
