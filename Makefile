@@ -31,7 +31,7 @@ lint: .venv/all-installed
 
 # The manual, in site/. A broken link or a public name without a docstring fails the build.
 docs: .venv/all-installed
-	$(BIN)/mkdocs build
+	PATH="$(BIN):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

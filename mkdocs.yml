@@ -3,7 +3,7 @@ site_description: A federated-learning engine that embeds in a Python applicatio
 strict: true
 use_directory_urls: false # So that the pages also open straight from the disk.
 exclude_docs: |
-  /hooks.py
+  /*.py
   __pycache__/
 hooks: [docs/hooks.py]
 
@@ -33,13 +33,16 @@ plugins:
           options:
             docstring_options: { warn_missing_types: false }
             docstring_section_style: list
-            members_order: source
+            extensions: [docs/signatures.py]
+            group_by_category: false
+            line_length: 80
             merge_init_into_class: true
             separate_signature: true
             show_if_no_docstring: true
             show_labels: false
             show_root_full_path: false
             show_root_heading: true
+            show_signature_annotations: true
             show_source: false
             show_symbol_type_heading: true
 

@@ -5,6 +5,7 @@ those names without building.
 """
 
 import io
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -35,7 +36,7 @@ def on_config(config: MkDocsConfig) -> None:
 def on_files(files: Files, config: MkDocsConfig) -> None:
     for path in undocumented():
         get_plugin_logger("reference").warning(f"{path} is public, and has no docstring.")
-    pages = {"cli": "\n\n".join(command_help()), "api/index": module_index()}
+    pages = {"cli": "\n\n".join(command_help((), {})), "api/index": module_index()}
     pages |= {f"api/{name}": module_page(name) for name in public_modules()}
     for name, text in pages.items():
         files.append(File.generated(config, f"reference/{name}.md", content=text))
@@ -89,13 +90,15 @@ def shown_members(kind: Member) -> dict[str, Member]:
         return {}
     bases = [base for base in kind.mro() if base.path in homes()]
     explained = {name for base in bases for name in base.all_members}
-    return {
-        name: member
+    shown = [
+        member
         for name, member in kind.all_members.items()
         if not name.startswith("_")
         if name not in explained or (name in kind.members and member.docstring)
         if member.docstring or not member.is_attribute or _is_declared(member)
-    }
+    ]
+    shown.sort(key=lambda member: (member.is_function, member.inherited))
+    return {member.name: member for member in shown}
 
 
 def _is_declared(attribute: Member) -> bool:
@@ -117,18 +120,19 @@ def undocumented() -> Iterator[str]:
 
 
 def module_page(path: str) -> str:
-    def entry(path: str, level: int, members: list[str], full: bool) -> str:
-        options = f"heading_level: {level}, members: {members}, inherited_members: {members}"
-        return f"::: {path}\n    options: {{{options}, show_root_full_path: {full}}}"
+    def entry(path: str, **options: object) -> str:
+        return f"::: {path}\n    options: {json.dumps(options)}"
 
     entries, links = [], []
     for name, value in public_modules()[path].items():
-        if (home := homes()[value.canonical_path]) == f"{path}.{name}":
-            entries.append(entry(home, 2, list(shown_members(value)), False))
-        else:
+        if (home := homes()[value.canonical_path]) != f"{path}.{name}":
             links.append(f"[`{name}`][{home}]")
-    elsewhere = [f"It also has {', '.join(links)}."] if links else []
-    return "\n\n".join([entry(path, 1, [], True), *elsewhere, *entries])
+            continue
+        members = list(shown_members(value))
+        bases = value.is_class and any(base.path in homes() for base in value.resolved_bases)
+        entries.append(entry(home, members=members, inherited_members=members, show_bases=bases))
+    title = entry(path, heading_level=1, members=[], show_root_full_path=True)
+    return "\n\n".join([title, *[f"It also has {', '.join(links)}."] * bool(links), *entries])
 
 
 def module_index() -> str:
@@ -140,18 +144,28 @@ def module_index() -> str:
     return "\n".join(lines)
 
 
-def command_help(*command: str) -> Iterator[str]:
-    """The help of a command, and then of each subcommand that it lists."""
+def command_help(command: tuple[str, ...], seen: dict[str, str]) -> Iterator[str]:
+    """The help of a command, and then of each subcommand that it lists.
+
+    Several commands share whole groups of flags. `seen` says which one showed a group first.
+    """
     from fedcore.cli import main
 
     with mock.patch.dict(os.environ, COLUMNS="88"), redirect_stdout(io.StringIO()) as printed:
         main([*command, "--help"])
-    title = f"{'#' * (len(command) + 1)} fedcore {' '.join(command)}"
-    yield f"{title if command else '# The command line'}\n\n```text\n{printed.getvalue()}```"
-    listed = r"^    (\w+)  " if command else r"^  (\w+)  "
-    if not command or "} ..." in " ".join(printed.getvalue().split()):
-        for name in re.findall(listed, printed.getvalue(), re.MULTILINE):
-            yield from command_help(*command, name)
+    name, text = " ".join(["fedcore", *command]), printed.getvalue().strip()
+    paragraphs = []
+    for paragraph in text.split("\n\n"):
+        title, _, flags = paragraph.partition(":\n  -")
+        first = seen.setdefault(" ".join(paragraph.split()), name)
+        paragraphs.append(f"{title}: as for {first}" if flags and first != name else paragraph)
+    yield f"{'#' * (len(command) + 1)} {name if command else 'The command line'}"
+    yield "\n".join(["```text", "\n\n".join(paragraphs), "```"])
+    if not command or "} ..." in " ".join(text.split()):
+        for each in re.findall(
+            r"^    (\w+)  " if command else r"^  ([a-z]+)  ", text, re.MULTILINE
+        ):
+            yield from command_help((*command, each), seen)
 
 
 if __name__ == "__main__":

@@ -105,7 +105,7 @@ def test_the_links_of_the_readme_lead_to_files():
 
 def test_the_manual_lists_every_code_of_a_warning():
     source = "".join(file.read_text() for file in SOURCES)
-    raised = set(re.findall(r'(?:[Nn]otice|\.warn)\(\s*"([a-z-]+)"', source))
+    raised = set(re.findall(r'(?:[Nn]otice|[._]warn)\(\s*"([a-z-]+)"', source))
     raised |= set(re.findall(r'FedcoreWarning\(\w+, "([a-z-]+)"', source))
     table = (ROOT / "docs/reference/warnings.md").read_text().partition("## Codes")[2]
     firsts = "".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
