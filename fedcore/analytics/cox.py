@@ -61,10 +61,12 @@ class Cox(Regression[CoxFit], frozen=True):
     sends: ClassVar[str] = "counts, a gradient and a Hessian; unless stratified, sums by event time"
 
     time: str
-    """The column with the time of the event, or of the end of follow-up."""
+    """The column with the time of the event, or of the end of follow-up. This, `event` and
+    `predictors` are the first three arguments."""
     event: str
     """The column that says whether the event happened."""
     predictors: Sequence[str]
+    """The columns that explain the hazard."""
     stratified: bool = True
     """Whether each site has its own baseline hazard, and sends only a gradient and a Hessian.
 

@@ -57,7 +57,9 @@ class GLM(Regression[GLMFit], frozen=True):
     _releases_crosstabs: ClassVar[bool] = True
 
     outcome: str
+    """The column to explain. This is the first argument, and `predictors` the second."""
     predictors: Sequence[str] = ()
+    """The columns that explain it. The model always has an intercept too."""
     family: str = "gaussian"
     """"gaussian", "binomial" or "poisson", each with its canonical link."""
     exposure: str | None = None

@@ -19,8 +19,6 @@ from fedcore.harness.history import has_started
 from fedcore.harness.studies import JOBS, StudySettings
 from fedcore.ports.executor import Executor
 
-__all__ = ["StudyFile"]
-
 _ABOUT = """
 Run a study on one table for each site, and print the answer that the pooled rows would give. Name
 a job and its flags, or else a TOML file, which `fedcore serve` can also run at real sites.

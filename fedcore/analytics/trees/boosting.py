@@ -100,6 +100,7 @@ class BoostedTrees(Analysis[TreesFit], frozen=True):
     sends: ClassVar[str] = "counts by ranges of each column, and sums of gradients for each bin"
 
     label: str
+    """The column to predict."""
     predictors: Sequence[str] | None = None
     """The model's inputs; by default every other column but those in `ignore`."""
     trees: int = 100
@@ -119,6 +120,7 @@ class BoostedTrees(Analysis[TreesFit], frozen=True):
     categorical: Sequence[str] = ()
     """Columns whose numbers are codes."""
     ignore: Sequence[str] = ()
+    """Columns to leave out."""
     task: str | None = None
     """"classification" or "regression". By default a label of text, or of whole numbers from -1 to
     19, is taken as classes."""
