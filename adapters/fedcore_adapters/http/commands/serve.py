@@ -134,13 +134,12 @@ def _serve_experiment(
             coordinator.description = served.offer(runs[0]).description()
             served = served.pooling(runs[0], coordinator, sites)
             _write_preprocessing(served, arguments)
-        _say_where_to_watch(url)
+        _show_dashboard(coordinator, arguments.run_dir, url)
         if arguments.sweep:
             return _sweep(experiment, served, coordinator, sites, arguments)
         coordinator.description = (offer := served.offer(experiment)).description()
         if "ExampleDP" in offer.privacy:
             say("Each site keeps its own account of the privacy spent; `fedcore audit` shows it.")
-        coordinator.watcher = Dashboard(arguments.run_dir)
         return conduct(
             arguments,
             argv,
@@ -178,9 +177,8 @@ def _serve_study(
 ) -> int:
     _say_unused(arguments, given, "No effect in a study")
     coordinator, run_dir = _coordinator(arguments, credentials), arguments.run_dir or _new_folder()
-    coordinator.watcher = Dashboard(run_dir)
     with _listening(coordinator, arguments, credentials) as url:
-        _say_where_to_watch(url)
+        _show_dashboard(coordinator, run_dir, url)
         return study.conduct(
             executor=coordinator,
             sites=list(map(str, coordinator.sites)),
@@ -199,7 +197,8 @@ def _say_unused(
     say(*without_effect(given, rules | _tls_rules(arguments)))
 
 
-def _say_where_to_watch(url: str) -> None:
+def _show_dashboard(coordinator: Coordinator, folder: Path, url: str) -> None:
+    coordinator.watcher = Dashboard(folder)
     say(f"Watch at {url}/watch/ with the watch token as password")
 
 
@@ -281,8 +280,6 @@ def _sweep(
 ) -> int:
     def build(run: Experiment, data: FederatedData, **settings: Any) -> Federation:
         coordinator.description = served.offer(run).description()
-        if "run_dir" in settings:
-            coordinator.watcher = Dashboard(settings["run_dir"])
         return federation(run, data, executor=coordinator, sites=sites, **settings)
 
     say(*served.data.notes, "A site serves more than one of these runs only with --standing.")
