@@ -48,8 +48,11 @@ class SummaryReader:
     ) -> dict[str, Any] | None:
         compared: list[ComparedRun] = []
         absent: list[tuple[str, str, str]] = []
+        before = len(self._aggregates)
         for name, run in islice(runs.items(), _RUNS):
-            if compared and run not in self._aggregates and time.monotonic() > deadline:
+            # Each answer takes in at least one new run, however long the known ones took.
+            is_late = len(self._aggregates) > before and time.monotonic() > deadline
+            if is_late and run not in self._aggregates:
                 absent.append((name, "loading", ""))
                 continue
             try:

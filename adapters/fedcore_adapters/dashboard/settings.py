@@ -15,7 +15,10 @@ FOLLOW_THE_SEED = ("clients' data", "test data")
 
 _RENAMED = {"model's layers": "layers", "number of clients": "clients", "test_data": "test data"}
 _OF_THE_TASK = re.compile(r"(?:task|trainer)'s (\w+)")
-_ONLY_IN_THE_FILE = ("schema", "sampler", "schedules", "stopping")
+_READ_APART = {"data", "model", "task", "config", "strategy", "compression", "privacy", "seed"}
+_INCIDENTAL = {"name", "folder", "rounds", "workers", "executor", "platform", "subscribers"}
+_INCIDENTAL |= {"storage", "checkpointing", "snapshots"}
+"""Keys of an experiment file that change no round's result."""
 _RATES = ("lr", "learning_rate")
 
 
@@ -44,7 +47,9 @@ class LoggedSettings(Struct, frozen=True):
         if experiment is not None:
             values["model"] = describe(experiment.get("model", "mlp"))
             written = {f"data.{k}": describe(v) for k, v in experiment.get("data", {}).items()}
-            written |= {k: describe(experiment[k]) for k in _ONLY_IN_THE_FILE if k in experiment}
+            written.pop("data.clients", None)  # The log has their number.
+            rest = sorted(experiment.keys() - _READ_APART - _INCIDENTAL)
+            written |= {key: describe(experiment[key]) for key in rest}
             for known, table in (
                 (task, experiment.get("task")),
                 (config, experiment.get("config")),
@@ -73,8 +78,10 @@ class LoggedSettings(Struct, frozen=True):
 def _algorithm(strategy: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """A stage's fields go by its name, since its place depends on the other stages."""
     stages = {key: name for key, name in strategy.items() if re.fullmatch(r"stages\.\d+", key)}
-    yield "strategy", str(strategy.get("name"))
-    yield "stages", ", ".join(stages.values()) or "None"
+    joined = ", ".join(stages.values()) or "None"
+    # Strategies that were combined have no name of their own.
+    yield "strategy", joined if strategy["name"] == "Strategy" else strategy["name"]
+    yield "stages", joined
     for key, value in strategy.items():
         if key != "name" and key not in stages:
             yield re.sub(r"^stages\.\d+", lambda place: stages[place[0]], key), str(value)

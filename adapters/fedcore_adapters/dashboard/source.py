@@ -44,7 +44,8 @@ class WatchList:
         if not places:
             raise InvalidInput("The list of runs is empty. Pass at least one run folder.")
         paths = [each if isinstance(each, Path) else each.path for each in places]
-        names = [_name(path, paths) if path else f"run {n}" for n, path in enumerate(paths, 1)]
+        known = _names([path for path in paths if path])
+        names = [known[path] if path else f"run {n}" for n, path in enumerate(paths, 1)]
         self.title = listed(names)
         self._places = dict(zip(names, places, strict=True))
         self._known: dict[Path | Store, WatchedRun] = {}
@@ -55,7 +56,7 @@ class WatchList:
         for name, place in self._places.items():
             inner = runs_within(place) if isinstance(place, Path) else []
             prefix = f"{name}/" * (len(self._places) > 1)
-            found |= {each: prefix + _text(each.name) for each in inner}
+            found |= {each: prefix + own for each, own in _names(inner).items()}
             if not inner:
                 found[place] = name
         self._known = known = {each: self._known.get(each) or WatchedRun(each) for each in found}
@@ -111,12 +112,12 @@ def _resolved(run: object) -> Path | Store:
     return run if isinstance(run, Store) else Path(run).expanduser().resolve()
 
 
-def _name(path: Path, among: list[Path | None]) -> str:
-    """The path from the folder that holds them all."""
-    parents = [each.parent for each in among if each and each.drive == path.drive]
-    return _text(path.relative_to(os.path.commonpath(parents)).as_posix())
-
-
-def _text(name: str) -> str:
-    """JSON cannot hold the bytes of a file name that are not UTF-8."""
-    return name.encode(errors="backslashreplace").decode()
+def _names(paths: list[Path]) -> dict[Path, str]:
+    """Each path from the folder that holds them all, without bytes that JSON cannot hold."""
+    try:
+        common = os.path.commonpath([path.parent for path in paths])
+        names = [path.relative_to(common) for path in paths]
+    except ValueError:  # There are none, or they lie on different drives.
+        names = paths
+    texts = (name.as_posix().encode(errors="backslashreplace").decode() for name in names)
+    return dict(zip(paths, texts, strict=True))

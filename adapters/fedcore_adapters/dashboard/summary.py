@@ -49,7 +49,7 @@ def summarize(run: RunAggregate, view: View) -> dict[str, Any]:
         "model": {
             "name": clipped(values.get("model", values.get("model's class", ""))),
             "layers": clipped(values.get("layers", ""), 500),
-            "parameters": values["parameters"],
+            "parameters": values["parameters"] + " trainable" * bool(run.started.layout.frozen),
         },
         "rate": _learning_rate(run),
         "job": values.get("StudyQuestions.job"),

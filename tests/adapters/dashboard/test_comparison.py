@@ -8,6 +8,7 @@ import pytest
 
 from fedcore import events, open_run
 from fedcore.errors import InvalidInput
+from fedcore.harness import Experiment, bench
 from fedcore.stores import folder
 from fedcore_adapters.dashboard import Dashboard, reader
 from tests import small
@@ -110,10 +111,23 @@ def test_unlike_old_damaged_and_missing_runs_share_a_page(browser, finished, tmp
 
 def test_the_answer_is_bounded_and_says_what_it_leaves_out(browser, sweep, monkeypatch):
     monkeypatch.setattr(reader, "_RUNS", 4)
+    monkeypatch.setattr(reader, "_READING_SECONDS", 0)  # It gets there even on a slow disk.
     with visiting(browser, sweep[0]) as client:
         assert browser.texts(".notice")[0].startswith("2 more runs not compared")
         known = {"version": summary(client)["version"]}
         assert client.get("summary", params=known).status_code == 204
+
+
+def test_any_key_of_an_experiment_file_can_be_the_difference(tmp_path):
+    quick = {"model": "linear", "rounds": 1, "workers": 0, "task": {"batch_size": 2000}}
+    cases = {"usual": {}, "other": {"baseline": True, "data.clients": 2}}
+    bench(Experiment.of({**quick, "sweep": {"cases": cases}}), tmp_path, plots=False)
+    with watching(tmp_path) as client:
+        answer = summary(client)
+    other, usual = (
+        dict(zip(answer["differing"], g["settings"], strict=True)) for g in answer["groups"]
+    )
+    assert (other["baseline"], other["clients"], usual["clients"]) == ("True", "2", "10")
 
 
 def test_a_stream_is_of_the_run_that_is_named(family):

@@ -229,6 +229,16 @@ def test_the_hosts_commands_the_model_and_the_learning_rate(browser, family):
         assert tiles(browser)["Updates left out"] == ("4", "4 not used")
 
 
+@pytest.mark.anyio
+async def test_a_paused_run_in_memory_shows_before_its_first_round(browser):
+    async with small.federation().start(paused=True) as run:
+        await run.configure(cohort=2)
+        with visiting(browser, run.store):
+            browser.wait_for("#state", "paused")
+            assert browser.rows("#commands")[-1]["The host"] == "set cohort = 2"
+            assert tiles(browser)["Rounds"][0] == "0 / 3"
+
+
 def test_a_study_shows_its_table(browser, tmp_path):
     for site in ("north", "south"):
         with (tmp_path / f"{site}.csv").open("w", newline="") as file:

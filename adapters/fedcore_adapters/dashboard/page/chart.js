@@ -27,6 +27,12 @@ function extent({ lines, unit }) {
   return [points.every(([, value]) => value >= 0) ? Math.max(low - room, 0) : low - room, high + room];
 }
 
+// An empty chart stays only in a zoom, where leaving it out would move the others.
+function chartCards(charts, frame) {
+  const drawn = charts.filter((chart) => view.first || view.last || Object.values(chart.lines).flat().length);
+  return drawn.map((chart) => chartCard(chart, frame));
+}
+
 function chartCard(chart, frame) {
   const keys = Object.entries(chart.lines).map(([line, points]) => {
     const { label, hue } = frame.styleOf(line);

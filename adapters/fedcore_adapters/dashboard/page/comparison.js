@@ -1,12 +1,14 @@
 // The page of several runs. A group is the runs that differ in their seed alone.
 
+const COLOURS = 10;
+
 function comparisonPage(all) {
   const groups = new Map(all.groups.map((group) => [group.key, group]));
   const styleOf = (key) => ({ ...groups.get(key), hue: `colour-${groups.get(key).colour}` });
   const frame = { ...all, marks: [], styleOf };
   const unread = all.runs - all.absent.length - all.groups.flatMap((group) => group.runs).length;
   const absent = all.absent.map(([name, state, why]) =>
-    h("p", tag(MOODS[state], state), ` ${name} `, note(why)),
+    h("p", tag(moodOf(state), state), ` ${name} `, note(why)),
   );
   return [
     unread && h("p.notice", `${plural(unread, "more run")} not compared. Name fewer folders to see them.`),
@@ -14,11 +16,7 @@ function comparisonPage(all) {
     all.groups.length && [
       controls(all),
       metricFilter(all),
-      h(
-        "section.charts.large",
-        { id: "charts" },
-        all.charts.map((chart) => chartCard(chart, frame)),
-      ),
+      h("section.charts.large", { id: "charts" }, chartCards(all.charts, frame)),
     ],
   ];
 }
@@ -26,9 +24,10 @@ function comparisonPage(all) {
 function comparisonRemark({ groups, differing }) {
   const unshown = differing.slice(groups[0]?.settings.length);
   return [
-    !differing.length && "No logged setting differs, except perhaps the seed.",
+    groups.length && !differing.length && "No logged setting differs, except perhaps the seed.",
     groups.some((group) => group.runs.length > 1) &&
       "Figures and bands are the mean ± the standard deviation over seeds.",
+    groups.length > COLOURS && `Up to ${COLOURS} rows are drawn at a time.`,
     unshown.length && `${plural(unshown.length, "more setting")} not shown.`,
   ]
     .filter(Boolean)
@@ -41,7 +40,7 @@ function groupsTable({ groups, differing, metrics, chosen }) {
     const checked = colour !== null;
     const onclick = (event) => {
       event.preventDefault(); // The answer ticks it.
-      choose({ show: checked ? drawn.filter((each) => each !== key) : [...drawn.slice(-9), key] });
+      choose({ show: checked ? drawn.filter((each) => each !== key) : [...drawn.slice(1 - COLOURS), key] });
     };
     const disabled = checked && drawn.length === 1;
     const box = h(`input.colour-${colour}`, {
@@ -77,7 +76,11 @@ function groupsTable({ groups, differing, metrics, chosen }) {
 }
 
 function seedLink({ name, seed, state }) {
-  return h(`a.tag.${MOODS[state]}`, { href: addressOf({ run: name }), tip: () => `${name}: ${state}` }, seed);
+  return h(
+    `a.tag.${moodOf(state)}`,
+    { href: addressOf({ run: name }), tip: () => `${name}: ${state}` },
+    seed,
+  );
 }
 
 function roundsDone(runs) {
@@ -89,7 +92,7 @@ function stateTags(runs) {
   const states = [...new Set(runs.map((run) => run.state))].filter((state) => state !== "completed");
   const warnings = runs.reduce((sum, run) => sum + run.warnings, 0);
   return [
-    ...states.map((state) => tag(MOODS[state], state)),
+    ...states.map((state) => tag(moodOf(state), state)),
     warnings && tag("warn", plural(warnings, "warning")),
   ];
 }

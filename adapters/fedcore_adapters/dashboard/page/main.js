@@ -28,6 +28,7 @@ let version = "";
 let timer = 0;
 let asked = 0;
 
+const moodOf = (state) => MOODS[state] ?? "plain";
 const whole = (text) => Math.min(Math.max(Math.floor(text) || 0, 0), 1e15);
 const encoded = (values) =>
   new URLSearchParams(
@@ -148,7 +149,7 @@ function header({ name, runs, groups, total, job, strategy, population, seed }, 
     h("span.brand", "fedcore"),
     view.run && h("a", { id: "back", href: "#" }, runs > 1 ? `‹ All ${count(runs)} runs` : "‹ Back"),
     h("h1", { id: "name" }, name),
-    h(`span.tag.${MOODS[state]}`, { id: "state", role: "status" }, state),
+    h(`span.tag.${moodOf(state)}`, { id: "state", role: "status" }, state),
     h("span.note", { id: "about" }, groups ? plural(runs, "run") : about.join(" · ")),
   );
 }

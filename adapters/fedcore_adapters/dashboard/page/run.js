@@ -9,7 +9,7 @@ function runPage(run) {
     marks: run.commands.rows.map(([round]) => round),
     styleOf: (line) => ({ label: line, hue: ["train", "val"].includes(line) ? line : "test" }),
   };
-  const charts = run.charts.filter(hasPoints).map((chart) => chartCard(chart, frame));
+  const charts = chartCards(run.charts, frame);
   const crowded =
     view.client || run.timeline.of > run.timeline.rows.length || run.clients.of > run.clients.rows.length;
   return [
@@ -40,7 +40,6 @@ function runPage(run) {
   ];
 }
 
-const hasPoints = (chart) => view.first || view.last || Object.values(chart.lines).flat().length;
 const settingRow = ([key, value]) => [key.replace("@", ", on "), String(value)];
 
 function tiles({
