@@ -12,7 +12,7 @@ from fedcore.data.wording import counted
 from fedcore.harness.history import AT_CLIENTS, Best, best_checkpoint, latest_metrics
 from fedcore.metrics import Metrics
 from fedcore.ports.store import EventStore
-from fedcore.stores.metric_table import paged
+from fedcore.stores.paging import paged
 
 _MOST_SITES = 20
 

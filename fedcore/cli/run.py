@@ -27,7 +27,7 @@ from fedcore.harness.history import has_started
 from fedcore.harness.provenance import restore, with_fast
 from fedcore.harness.registry import describe
 from fedcore.ports.executor import Executor
-from fedcore.stores.metric_table import paged
+from fedcore.stores.paging import paged
 
 _DESCRIPTION = """
 Train a federation. With no arguments, it trains on the embedded digits. A terminal shows a progress

@@ -30,7 +30,7 @@ from fedcore.ports.stage import Capability, capabilities_of
 from fedcore.stores import Store, run_id
 from fedcore.stores.database import Database
 from fedcore.stores.log import EventLog
-from fedcore.stores.metric_table import paged
+from fedcore.stores.paging import paged
 from fedcore.weights import Weights, size_of, weights_digest
 from fedcore.weights.modules import unwrap, weights_of
 from fedcore.work import dynamic

@@ -14,7 +14,7 @@ from fedcore.metrics import Metrics
 from fedcore.ports.jobs import Notice, Outcome
 from fedcore.ports.store import EventStore
 from fedcore.settings.checks import did_you_mean
-from fedcore.stores.metric_table import paged
+from fedcore.stores.paging import paged
 from fedcore.work.failures import error_cause
 
 _PATIENCE = 3

@@ -20,7 +20,7 @@ from fedcore.events import (
 )
 from fedcore.ports.plan import ENDLESS, ArrivalScheduler, Plan
 from fedcore.stores import Store
-from fedcore.stores.metric_table import paged
+from fedcore.stores.paging import paged
 from fedcore.stores.saved_states import Snapshot
 from fedcore.weights import Weights, weights_digest
 

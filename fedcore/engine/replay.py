@@ -26,7 +26,7 @@ from fedcore.events import (
     RunStarted,
 )
 from fedcore.stores import Store, event_codec, open_run, run_id
-from fedcore.stores.metric_table import paged
+from fedcore.stores.paging import paged
 
 _OF_ROUNDS = [
     k for k in event_codec.BUILT_IN.values() if k.provisional and k is not CheckpointSaved

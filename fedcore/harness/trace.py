@@ -9,7 +9,7 @@ import msgspec
 
 from fedcore import events
 from fedcore.ports.store import EventStore
-from fedcore.stores.metric_table import paged
+from fedcore.stores.paging import paged
 
 _SERVER, _WORKERS = 1, 2
 _ROUNDS, _PHASES = 1, 2

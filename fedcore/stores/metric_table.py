@@ -5,17 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedcore.events import Event, MetricRecorded, ModelTested, RoundCompleted
-from fedcore.ports.store import E, EventStore
+from fedcore.ports.store import EventStore
+from fedcore.stores.paging import paged
 
 _COLUMNS = ("round", "split", "client", "name", "value", "weight")
-_PAGE = 10_000
-
-
-def paged(store: EventStore, *kinds: type[E], after: int = 0) -> Iterator[E]:
-    """Events of these kinds, without holding a long log in memory."""
-    while page := store.events(*kinds, after=after, limit=_PAGE):
-        yield from page
-        after = page[-1].seq
 
 
 def metric_table(store: EventStore) -> dict[str, list[Any]]:

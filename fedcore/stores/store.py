@@ -26,7 +26,8 @@ from fedcore.ports.store import CheckpointIndex, E, EventStore, S
 from fedcore.stores import event_codec, folder
 from fedcore.stores.database import Database, checked
 from fedcore.stores.files import TensorFiles
-from fedcore.stores.metric_table import metric_table, paged
+from fedcore.stores.metric_table import metric_table
+from fedcore.stores.paging import paged
 from fedcore.stores.saved_states import KEY_BYTES, SavedStates
 from fedcore.weights import Layout, Weights
 from fedcore.work import dynamic

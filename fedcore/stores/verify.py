@@ -11,7 +11,7 @@ from msgspec import Struct
 from fedcore.errors import RunDamaged
 from fedcore.stores import disk, folder
 from fedcore.stores.database import Database, checked
-from fedcore.stores.metric_table import paged
+from fedcore.stores.paging import paged
 from fedcore.stores.store import Store, checked_folder
 
 

@@ -23,7 +23,7 @@ from fedcore.harness.sites.offer import ExperimentOffer, digest_of
 from fedcore.harness.sites.scales import ScaleSums, ScaleTask, pooled
 from fedcore.harness.sites.schema_file import schema_of
 from fedcore.ports.executor import Executor
-from fedcore.stores.metric_table import paged
+from fedcore.stores.paging import paged
 
 
 class ServedData(Struct, frozen=True):
