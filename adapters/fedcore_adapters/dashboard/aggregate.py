@@ -37,7 +37,7 @@ class RunAggregate:
         self.finished: events.RunFinished | None = None
         self.fork: events.RunForked | None = None
         self.privacy: events.PrivacySpent | None = None
-        self.settings = LoggedSettings({}, frozenset(), complete=False)
+        self.settings = LoggedSettings({}, frozenset(), identity="")
         self.first_round = 1
         """0 in a run that tested its starting weights."""
         self.newest_round = 0

@@ -4,7 +4,7 @@ import os
 import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from math import isfinite
 from typing import Any, NamedTuple
@@ -57,7 +57,7 @@ def compare(runs: Sequence[ComparedRun], view: View) -> dict[str, Any]:
                 lines[key] = mean_outline(several, start, last)
         return {"title": title, "unit": unit, "lines": lines}
 
-    metrics, differing = _metrics(runs), list(_differing(runs))
+    metrics, differing = _metrics(runs), list(_differing(runs, groups.values()))
     wanted = metrics[:_FIGURES] + [key for key in metrics[_FIGURES:] if view.draws(" ".join(key))]
     charts = [chart(" ".join(key), "number", partial(_series, key)) for key in wanted[:_CHARTS]]
     if any(run.aggregate.privacy for run in runs):
@@ -95,22 +95,23 @@ def _grouped(runs: Sequence[ComparedRun]) -> list[list[ComparedRun]]:
     groups: dict[object, list[ComparedRun]] = defaultdict(list)
     seen: Counter[object] = Counter()
     for run in runs:
-        shared = {k: v for k, v in run.values.items() if k not in ("seed", *FOLLOW_THE_SEED)}
-        key = frozenset(shared.items()) if run.aggregate.settings.complete else run.name
+        key = run.aggregate.settings.identity or run.name, run.values["commands"]
         seen[key, run.values["seed"]] += 1
         groups[key, seen[key, run.values["seed"]]].append(run)
     return list(groups.values())
 
 
-def _differing(runs: Sequence[ComparedRun]) -> Iterator[str]:
+def _differing(runs: Sequence[ComparedRun], groups: Iterable[list[ComparedRun]]) -> Iterator[str]:
     """The keys on which runs disagree. Digests, which tell only that much, come last."""
     optional = {key for run in runs for key in run.aggregate.settings.optional}
+    pairs = ((first.values, run.values) for first, *others in groups for run in others)
+    by_seed = {key for a, b in pairs for key, _ in a.items() ^ b.items()} | {*FOLLOW_THE_SEED}
     examples = {key: value for run in runs for key, value in run.values.items() if key != "seed"}
     for key in sorted(examples, key=lambda key: examples[key].startswith("#")):
         found: dict[str, set[str | None]] = defaultdict(set)
         for run in runs:
             if key in run.values or key in optional:
-                found[run.values["seed"] * (key in FOLLOW_THE_SEED)].add(run.values.get(key))
+                found[run.values["seed"] * (key in by_seed)].add(run.values.get(key))
         if any(len(values) > 1 for values in found.values()):
             yield key
 

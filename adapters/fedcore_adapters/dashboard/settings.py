@@ -15,10 +15,11 @@ FOLLOW_THE_SEED = ("clients' data", "test data")
 
 _RENAMED = {"model's layers": "layers", "number of clients": "clients", "test_data": "test data"}
 _OF_THE_TASK = re.compile(r"(?:task|trainer)'s (\w+)")
-_READ_APART = {"data", "model", "task", "config", "strategy", "compression", "privacy", "seed"}
+_READ_APART = {"data", "model", "task", "config", "strategy", "compression", "privacy"}
 _INCIDENTAL = {"name", "folder", "rounds", "workers", "executor", "platform", "subscribers"}
 _INCIDENTAL |= {"storage", "checkpointing", "snapshots"}
 """Keys of an experiment file that change no round's result."""
+_BEYOND_THE_FILE = re.compile("'s code@|clients' names")
 _RATES = ("lr", "learning_rate")
 
 
@@ -27,41 +28,38 @@ class LoggedSettings(Struct, frozen=True):
     optional: frozenset[str]
     """The keys that a run has only if they were given, so that lacking one is a difference. Any
     other key that a run lacks does not apply to it, or is not in its log."""
-    complete: bool
-    """A run in memory logs too little to be told from another, as did release 0.1.0."""
+    identity: str
+    """Runs that differ in their seed alone share it. It is empty if the log holds too little to
+    tell, as in a run in memory or one of release 0.1.0 that no experiment made."""
 
     @classmethod
     def of(cls, started: events.RunStarted, assets: Mapping[str, bytes]) -> "LoggedSettings":
-        experiment = json.decode(assets.get("experiment.json", b"{}")).get("experiment")
+        made_by = json.decode(assets.get("experiment.json", b"{}")).get("experiment")
+        experiment = {k: v for k, v in (made_by or {}).items() if k not in _INCIDENTAL}
         logged = {key.removeprefix("the "): value for key, value in started.fingerprint.items()}
-        config = dict(_entries(logged.pop("config", "{}")))
+        config = _completed(dict(_entries(logged.pop("config", "{}"))), experiment.get("config"))
         task = {m[1]: logged.pop(key) for key in [*logged] if (m := _OF_THE_TASK.fullmatch(key))}
+        task = _completed(task, experiment.get("task"))
         parameters = started.layout.having("parameter", "local").values()
         values = dict(_algorithm(started.strategy)) | {
             "parameters": f"{sum(math.prod(spec.shape) for spec in parameters):,}",
             "clients": str(started.clients),
             "seed": str(started.seed),
             **{_RENAMED.get(key, key): value for key, value in logged.items() if value},
+            **({"model": describe(experiment.get("model", "mlp"))} if made_by else {}),
         }
-        written: dict[str, str] = {}
-        if experiment is not None:
-            values["model"] = describe(experiment.get("model", "mlp"))
-            written = {f"data.{k}": describe(v) for k, v in experiment.get("data", {}).items()}
-            written.pop("data.clients", None)  # The log has their number.
-            rest = sorted(experiment.keys() - _READ_APART - _INCIDENTAL)
-            written |= {key: describe(experiment[key]) for key in rest}
-            for known, table in (
-                (task, experiment.get("task")),
-                (config, experiment.get("config")),
-            ):
-                for key, value in table.items() if isinstance(table, dict) else ():
-                    if known.get(key, "text") == "text":  # The log withholds a text's value.
-                        known[key] = describe(value)
+        data = {f"data.{k}": v for k, v in experiment.get("data", {}).items() if k != "clients"}
+        written = {k: describe(v) for k, v in (data | experiment).items() if k not in _READ_APART}
         # `config` overrules the task's field of the same name, so the two share their keys.
         keys = {key: f"config.{key}" if key in values else key for key in task | config}
         values |= {keys[key]: value for key, value in (task | config).items()} | written
         optional = frozenset([*written, *map(keys.__getitem__, config)])
-        return cls(values, optional, bool(started.fingerprint) or experiment is not None)
+        if made_by:  # Much that is logged, even the model's size, may follow from the seed's data.
+            shared = experiment | {k: v for k, v in values.items() if _BEYOND_THE_FILE.search(k)}
+        else:
+            shared = {k: v for k, v in values.items() if logged and k not in FOLLOW_THE_SEED}
+        identity = repr(sorted(entry for entry in shared.items() if entry[0] != "seed"))
+        return cls(values, optional, identity if shared else "")
 
     def number(self, key: str) -> float | None:
         try:
@@ -73,6 +71,12 @@ class LoggedSettings(Struct, frozen=True):
         """What this run calls its clients' learning rate."""
         known = (key for key in _RATES if key in changed or self.number(key) is not None)
         return next(known, None)
+
+
+def _completed(logged: dict[str, str], table: object) -> dict[str, str]:
+    """With the experiment's value for what the log lacks, or withholds because it is text."""
+    given = table.items() if isinstance(table, dict) else ()
+    return logged | {k: describe(v) for k, v in given if logged.get(k, "text") == "text"}
 
 
 def _algorithm(strategy: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

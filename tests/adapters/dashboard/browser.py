@@ -93,7 +93,7 @@ class Browser:
         box, steps = self.box(selector), []
         for share, act in moves:
             x, y = round(box["left"] + share * box["width"]), round(box["top"] + box["height"] / 2)
-            steps.append({"type": "pointerMove", "x": x, "y": y})
+            steps.append({"type": "pointerMove", "x": x, "y": y, "duration": 0})
             steps += [{"type": act, "button": 0}] if act else []
         device = {"type": "pointer", "id": pointer, "parameters": {"pointerType": pointer}}
         self.post("/actions", actions=[device | {"actions": steps}])

@@ -5,11 +5,13 @@ import shutil
 import statistics
 
 import pytest
+import torch
 
 from fedcore import events, open_run
 from fedcore.errors import InvalidInput
 from fedcore.harness import Experiment, bench
 from fedcore.stores import folder
+from fedcore.training import mlp
 from fedcore_adapters.dashboard import Dashboard, reader
 from tests import small
 from tests.adapters.dashboard.runs import forged, played, summary, tiles, visiting, watching
@@ -118,16 +120,24 @@ def test_the_answer_is_bounded_and_says_what_it_leaves_out(browser, sweep, monke
         assert client.get("summary", params=known).status_code == 204
 
 
-def test_any_key_of_an_experiment_file_can_be_the_difference(tmp_path):
-    quick = {"model": "linear", "rounds": 1, "workers": 0, "task": {"batch_size": 2000}}
+def sized_by_the_seed(input_shape, outputs):
+    return mlp(input_shape, outputs, hidden=[int(torch.randint(2, 99, ()))])
+
+
+def test_what_a_sweep_varies_is_a_difference_and_what_follows_its_seeds_is_none(tmp_path):
+    model = f"{__name__}:sized_by_the_seed"
+    quick = {"model": model, "rounds": 1, "workers": 0, "task": {"batch_size": 2000}}
     cases = {"usual": {}, "other": {"baseline": True, "data.clients": 2}}
-    bench(Experiment.of({**quick, "sweep": {"cases": cases}}), tmp_path, plots=False)
+    bench(
+        Experiment.of({**quick, "sweep": {"cases": cases, "seeds": [0, 1]}}), tmp_path, plots=False
+    )
     with watching(tmp_path) as client:
         answer = summary(client)
     other, usual = (
         dict(zip(answer["differing"], g["settings"], strict=True)) for g in answer["groups"]
     )
     assert (other["baseline"], other["clients"], usual["clients"]) == ("True", "2", "10")
+    assert "parameters" not in other
 
 
 def test_a_stream_is_of_the_run_that_is_named(family):
