@@ -17,7 +17,7 @@ from fedcore.harness.history import Best, best_checkpoint, ending, latest_metric
 from fedcore.harness.registry import describe
 from fedcore.harness.timing import STRAGGLES_AT, Straggler, phases, stragglers
 from fedcore.metrics import Metrics
-from fedcore.stores.metric_table import paged
+from fedcore.stores.paging import paged
 
 _MAX_LISTED = 12
 

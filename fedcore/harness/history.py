@@ -12,7 +12,7 @@ from fedcore.errors import InvalidInput
 from fedcore.metrics import Direction, Metrics, Split
 from fedcore.ports.store import EventStore
 from fedcore.stores import Store
-from fedcore.stores.metric_table import paged
+from fedcore.stores.paging import paged
 
 SERVED = "served"
 """An empty asset, which marks a run whose clients are real sites."""

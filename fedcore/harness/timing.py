@@ -12,7 +12,7 @@ from fedcore.clients import ClientId
 from fedcore.harness.history import SERVED
 from fedcore.ports.store import EventStore
 from fedcore.stores import Store
-from fedcore.stores.metric_table import paged
+from fedcore.stores.paging import paged
 
 STRAGGLES_AT = 1.5
 """A client is a straggler if its median turn takes this many times the median client's."""
