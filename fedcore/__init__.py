@@ -1,4 +1,9 @@
-"""Federated learning that embeds in a Python application."""
+"""Federated learning that embeds in a Python application.
+
+Start with [`Federation`][fedcore.Federation], which has all the settings of a run.
+[`FLTask`][fedcore.FLTask] says what your trainer may take and return, [`Run`][fedcore.Run] steers a
+run that is under way, and [`RunResult`][fedcore.RunResult] is what it ends with.
+"""
 
 from importlib import import_module
 from importlib.util import find_spec

@@ -3,6 +3,8 @@
 Every fact of a run is a small frozen struct of plain values, never of tensors. A round logs
 `RoundStarted`, then each client's outcome and metrics, then the tests' metrics, `RoundCompleted`,
 any checkpoints, and `RoundTimed`.
+
+`events.as_dict(event)` gives an event as plain values, with the name of its kind under "kind".
 """
 
 from typing import Any, ClassVar

@@ -102,7 +102,8 @@ class ByLoss(Struct, frozen=True, kw_only=True):
     candidates: float = 2.0
     """It ranks this many times `cohort` random clients."""
     window: int = 20
-    """A client that reported no loss in so many rounds goes first, so none is left out for ever."""
+    """A client that reported no loss in this many rounds goes first, so none is left out for
+    ever."""
     metric: str = "loss"
     """The metric to rank by."""
     split: Split = "train"

@@ -61,8 +61,9 @@ class Consortium:
     async def sum(self, query: Callable[..., Any], /, **arguments: Any) -> Sums:
         """Ask every site a query that returns a dict of numbers and arrays, and add the answers.
 
-        The sum is exact, and does not depend on the order of the sites. A float counts from 4e-44
-        to 2e43. An answer may have 8 million words, of which an integer takes one and a float six.
+        The sum is exact, and does not depend on the order of the sites. Floats are summed in fixed
+        point, which covers magnitudes from 4e-44 to 2e43. An answer may have 8 million words, of
+        which an integer takes one and a float six.
         """
         packed, empty = arrays.pack(arguments), SiteTable(TypedTable({}, 0, ()))
         like = arrays.as_sums(query(empty, **arrays.unpack(packed)))

@@ -57,9 +57,9 @@ class Describe(Analysis[Description], frozen=True):
     The study's `min_cell` suppresses:
 
     - a count from 1 to `min_cell - 1`, and further cells until the totals no longer give it away;
-    - a group or a site with so few rows, and the next smallest one;
-    - the mean of so few rows, or of a column in which so few differ from the rest, and that of
-      another group or site;
+    - a group or a site with that few rows, and the next smallest one;
+    - the mean of that few rows, or of a column in which that few differ from the rest, and with it
+      the mean of another group or site;
     - a quantile with fewer than half of `min_cell` rows beyond it.
 
     Counts of missing values and the names of rare categories are not suppressed. The protection

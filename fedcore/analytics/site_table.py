@@ -86,7 +86,7 @@ class SiteTable:
         return np.array([*(places.get(key, len(keys)) for key in own.keys), -1])[own.codes]
 
     def check_rows(self, used: int) -> None:
-        """Raise `PolicyRefused` if so many rows are too few for `min_rows` or `min_cell`.
+        """Raise `PolicyRefused` if this many rows are too few for `min_rows` or `min_cell`.
 
         With no rows at all, the study warns that the site is unused.
         """

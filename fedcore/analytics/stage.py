@@ -1,4 +1,8 @@
-"""A study as the engine sees it: each round is one question, whose answers are summed as extras."""
+"""A study as the engine sees it: each round is one question, whose answers are summed as extras.
+
+In format 1, the server's state has `format` and `journal`, the list of the answers so far. A
+resumed study runs its job again on that journal.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager

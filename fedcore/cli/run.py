@@ -32,6 +32,8 @@ from fedcore.stores.paging import paged
 _DESCRIPTION = """
 Train a federation. With no arguments, it trains on the embedded digits. A terminal shows a progress
 bar, and a pipe or a file gets one line for each round. The last and the best checkpoints are kept.
+Where that is faster, clients train in groups, which changes the rounding; --set task.fast=false
+turns that off.
 """
 _EPILOG = """
 To resume a run, give its --run-dir; to extend it, raise --rounds too. The folder stores the

@@ -1,8 +1,8 @@
 """Nested tensors and plain values as bytes, without pickle. Saved states have this form.
 
 A state is one [codec][fedcore.codec] message. Its uint8 tensor "tree" holds a format byte and then
-MessagePack. There None, a bool, a number, text and bytes stand for themselves, and anything else is
-a list that starts with a tag.
+MessagePack. In that, None, a bool, a number, text and bytes stand for themselves, and anything else
+is a list that starts with a tag.
 
 Format 1, which server states have, has these tags:
 

@@ -16,7 +16,7 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 @identifier("Half")
 class Half(Rounding, frozen=True):
-    """Sends each value as the nearest 16-bit float. One past its range is sent as its largest."""
+    """Sends each value as the nearest 16-bit float. Larger values are capped at its limit."""
 
     dtype: Literal["bfloat16", "float16"] = "bfloat16"
     """Which 16-bit float to use."""

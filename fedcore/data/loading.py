@@ -73,7 +73,8 @@ def load(
       [`TableOptions`][fedcore.data.TableOptions].
     - **Image folders** with a folder for each class, of PNG, JPEG, BMP, GIF, TIFF, WebP or PPM
       files. They are turned upright by their EXIF tag, and stay grey if all are grey; otherwise
-      they become RGB. Grey images of 16 bits keep their depth, and cannot be mixed with others.
+      they become RGB, without transparency. Grey images of 16 bits keep their depth, and cannot be
+      mixed with others.
     - **IDX files** named as MNIST's or EMNIST's are, also in torchvision's `MNIST/raw`.
     - **NPZ and HDF5** with the arrays `x` and `y`, or `images`, `features` or `data` beside
       `labels` or `target`. Names such as `x_train` and `test_labels` mark the splits. An HDF5 file
@@ -112,8 +113,9 @@ def load(
         seed: Decides the test rows and the partition.
         test: A source of test rows. By default, files and folders with the word `test` or `testing`
             in their name are the test set. Those with `val`, `valid` or `validation` are the test
-            set if there is no other, and are otherwise left out. A test table without the label is
-            left out too.
+            set if there is no other, and are otherwise left out. The word counts if it is the whole
+            name, if the rest names a client, or if another path says `train`. So `north.csv` and
+            `test_lab.csv` are two clients. A test table without the label is left out too.
         test_fraction: The share of rows to hold out if there is no test set. It is the same share
             of each class at each site, and never all of a site's rows.
         group: A column, such as a patient's number, whose rows stay together. Groups are then held

@@ -69,7 +69,7 @@ class Run:
       those of the start;
     - a cohort above the number of clients or below the quorum;
     - too few clients for Krum, for a masking threshold or for FedBuff's buffer;
-    - a client that `Weighted` or `speeds` does not list;
+    - a client that is missing from `Weighted`'s weights, or from a strategy's `speeds`;
     - whatever a sampler's or a stage's own `check_clients` refuses.
     """
 

@@ -150,11 +150,11 @@ class Finished(Struct, frozen=True):
 
 
 def blocks(cohort: Sequence[T], count: int | None = None) -> list[Sequence[T]]:
-    """Cut the cohort into runs of nearly equal length, each of which one worker sums.
+    """Cut the cohort into blocks of nearly equal length, each of which one worker sums.
 
     The cut depends on the cohort's size alone, so the sum does not depend on the workers. With
-    about twice its square root of blocks, there are enough to balance and few to fold. In a small
-    cohort each client is a block, so the sum is the plain one from the left.
+    about twice its square root of blocks, there are enough to balance the workers, and few sums to
+    add up. In a small cohort each client is a block, so the sum is the plain one from the left.
     """
     size = len(cohort)
     count = min(size, count or max(_SINGLES, 2 * math.isqrt(size)))

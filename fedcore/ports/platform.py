@@ -1,4 +1,4 @@
-"""Where a run lives: a laptop, a cluster job, a pod."""
+"""What a run needs from the machine or the job that it is in, and from remote storage."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -34,7 +34,7 @@ class Platform(Protocol):
 
 
 class Mirror(Protocol):
-    """A second home for a run folder, from which another machine can resume the run.
+    """A copy of a run folder, from which another machine can resume the run.
 
     The engine calls it from one thread, while it holds the folder's lock. Meanwhile events may be
     appended to the log, but nothing else changes.

@@ -71,7 +71,6 @@ class SitePrivacy:
         own: LocalDP | ExampleDP | None = None,
         required: Mapping[str, Limit] | None = None,
     ) -> None:
-        """Raises `PolicyRefused` if the run does not fit. `self.setup` is what may be run."""
         self._given = setup
         self._ledger = Ledger(folder)
         self._own = own

@@ -254,8 +254,8 @@ class Store(EventStore, CheckpointIndex):
     def warnings(self) -> list[WarningRaised]:
         """The run's warnings, one for each cause.
 
-        A warning that a start differed is left out once another start has followed it without any
-        round in between.
+        A warning that a start differed from the stored run is left out if that start completed no
+        round and another has followed it.
         """
         found: dict[tuple[str, str], WarningRaised] = {}
         for event in self.events(WarningRaised):

@@ -3,6 +3,9 @@
 Messages always go over gloo, which tells at once when the other end dies. Weights and sums ("bulk")
 go over gloo or NCCL, and move only when a message from the leader says so. That keeps each rank to
 one bulk transfer at a time, in an order that both ends know, which NCCL needs.
+
+A message is a head, which has the format (2) and a length, and then the bytes of
+`fedcore.work.messages.encode`. A heartbeat or a goodbye is a head alone.
 """
 
 import threading

@@ -19,8 +19,8 @@ from fedcore_adapters.storage.upload import FolderUpload
 class RemoteStorage:
     """Keeps a copy of a run folder at a URL. Pass it, or just the URL, as `storage=`.
 
-    The run folder is the truth, and the copy is brought up to date after each round. Its index
-    lists every client that has state, so that grows with their number.
+    The run writes to its folder first, and the copy is brought up to date after each round. Its
+    index lists every client that has state, so that grows with their number.
 
     - A copy that fails is logged as `SubscriberFailed`, and training goes on. The next try waits
       nine times as long as the failed one took, and sends all that was missed.

@@ -90,7 +90,7 @@ class Performance(StudyResult, frozen=True, kw_only=True):
     """The result of `Evaluate`. Its JSON leaves out the ROC curves, whose steps are single rows."""
 
     classes: dict[str, ClassPerformance]
-    """The figures of each class, or of two classes those of the second alone."""
+    """The figures of each class. With two classes, it has only the second."""
     by_site: dict[ClientId, dict[str, ClassPerformance | None]]
     """The same for each site, with `None` where they are suppressed."""
     threshold: float

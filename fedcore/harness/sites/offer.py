@@ -33,8 +33,8 @@ class ExperimentOffer(Struct, frozen=True, kw_only=True):
     scales: dict[str, ZScore] | None = None
     """With a schema, `None` asks the sites for the scales, and training is the next run."""
     preprocessing: str | None = None
-    """Without a schema, the preprocessing's digest. The whole was fitted to rows, and can quote
-    them."""
+    """Without a schema, the preprocessing's digest. The preprocessing itself is not sent, since it
+    can quote the rows that it was fitted to."""
 
     def __post_init__(self) -> None:
         for scale in (self.scales or {}).values():

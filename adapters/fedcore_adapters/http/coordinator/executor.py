@@ -81,9 +81,9 @@ class Coordinator:
         insecure: Allow plain HTTP on an address that is not loopback.
         executor: Runs the central test. The default is one worker process, or on Windows this
             process.
-        spool_dir: Where large transfers wait; by default the temporary folder. It needs room on a
-            disk for about five times the model and a round's uploads. If the weights do not fit,
-            they stay in memory and a warning is logged.
+        spool_dir: Where large transfers wait; by default the temporary folder. It needs room for
+            about five times the model and a round's uploads, on a disk: a `/tmp` that is in memory
+            saves nothing. If the weights do not fit, they stay in memory and a warning is logged.
     """
 
     def __init__(

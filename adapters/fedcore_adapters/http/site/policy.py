@@ -206,7 +206,7 @@ class SitePolicy(Struct, frozen=True, kw_only=True):
             raise PolicyRefused("withhold", f"the run would read the column {read[0]!r}.")
 
     def check_rows(self, rows: int | None) -> None:
-        """Raise `PolicyRefused` if so many rows are too few to train on."""
+        """Raise `PolicyRefused` if this many rows are too few to train on."""
         rule = "min_cell" if self.min_cell > self.min_rows else "min_rows"
         if (least := getattr(self, rule)) and rows is None:
             raise PolicyRefused(rule, "the site's training data has no length. Give it a __len__.")
