@@ -39,12 +39,12 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_if_no_docstring: true
-            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_signature_annotations: true
             show_source: false
             show_symbol_type_heading: true
+            unwrap_annotated: true
 
 nav:
   - Home: index.md

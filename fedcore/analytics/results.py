@@ -40,7 +40,8 @@ class StudyResult(Struct, frozen=True, kw_only=True, eq=False):
     warnings: tuple[WarningRaised, ...] = ()
 
     def records(self) -> list[dict[str, Any]]:
-        """One flat dict for each row of the CSV file, in full precision. `None` is suppressed."""
+        """One flat dict for each row of the CSV file, with `None` for a suppressed figure. Nothing
+        is rounded."""
         raise NotImplementedError
 
     def title(self) -> str:
