@@ -29,11 +29,9 @@ class Signatures(griffe.Extension):
         if generated:
             _add_constructor(cls)
             return
-        for attribute in cls.members.values():
-            if isinstance(attribute, griffe.Attribute) and attribute.labels == {
-                "instance-attribute"
-            }:
-                attribute.value = None  # It is whatever `__init__` assigns, and no default.
+        for each in cls.members.values():
+            if isinstance(each, griffe.Attribute) and each.labels == {"instance-attribute"}:
+                each.value = None  # It is whatever `__init__` assigns, and no default.
 
 
 def _add_constructor(cls: griffe.Class) -> None:
