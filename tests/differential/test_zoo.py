@@ -1,11 +1,13 @@
 """Every case runs in process. On workers, those run whose model or data is hard to send
 there; `--workers` without names runs them all."""
 
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
 import pytest
+
+from fedcore.executors import Processes
 
 ON_WORKERS = {
     "torch_models": ["weight-normed lstm", "pruned", "quantization-aware by channel"],
@@ -16,21 +18,31 @@ ON_WORKERS = {
 }
 
 
+@pytest.fixture
+def run_script(tmp_path, monkeypatch, capsys):
+    """Runs a zoo as `__main__`, without the seconds that a new interpreter takes to start."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    monkeypatch.setattr(Processes, "_entered", 1)  # Its pool is then the one that all tests share.
+
+    def run(zoo, *arguments):
+        monkeypatch.setattr(sys, "argv", [zoo, *arguments])
+        with pytest.raises(SystemExit) as ended:
+            runpy.run_path(str(Path(__file__).with_name(f"{zoo}.py")), run_name="__main__")
+        printed = capsys.readouterr()
+        assert not ended.value.code, printed.out + printed.err
+        return printed
+
+    return run
+
+
 @pytest.mark.parametrize("workers", [False, True], ids=["in process", "on workers"])
 @pytest.mark.parametrize("zoo", ON_WORKERS)
-def test_a_federation_ends_as_the_plain_loop_does_or_says_why_not(zoo, workers, tmp_path):
-    script = Path(__file__).with_name(f"{zoo}.py")
-    arguments = ["--workers", *ON_WORKERS[zoo]] if workers else []
-    done = subprocess.run(
-        [sys.executable, script, *arguments], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.endswith(" cases, 0 differences\n")
+def test_a_federation_ends_as_the_plain_loop_does_or_says_why_not(zoo, workers, run_script):
+    printed = run_script(zoo, *(["--workers", *ON_WORKERS[zoo]] if workers else []))
+    assert printed.out.endswith(" cases, 0 differences\n")
 
 
 @pytest.mark.parametrize("zoo", ["torch_models", "own_models"])
-def test_fast_training_ends_as_the_plain_path_does(zoo, tmp_path):
-    command = [sys.executable, Path(__file__).with_name(f"{zoo}.py"), "--fast"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stderr.count("in groups") > 15
+def test_fast_training_ends_as_the_plain_path_does(zoo, run_script):
+    assert run_script(zoo, "--fast").err.count("in groups") > 15
