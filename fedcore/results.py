@@ -30,8 +30,10 @@ class TrainResult(Struct, frozen=True):
     | A stream, or your own iterable | Those that the function reads in one pass |
 
     Unless the function asks for a loader, an item counts as a batch if its arrays are equally long
-    and one has two or more axes. Give the count yourself if a `collate_fn` leaves rows out, or if
-    the data has no rows, as a path has none.
+    and one has two or more axes. Give the count yourself if the data has no rows, as a path has
+    none, or if a `collate_fn` leaves rows out. From its batches, dropping rows cannot be told from
+    packing several into one, so the rows that were drawn count. For `LocalSGD`, take such rows out
+    of the data set.
     """
 
 

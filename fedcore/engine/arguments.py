@@ -129,6 +129,12 @@ def refuse_unsound(plan: Plan) -> None:
             "Secure aggregation and other interactive stages need a round's clients before it "
             "begins, which real_time=True cannot know. Remove one of the two."
         )
+    for stage in plan.stages if plan.strategy.aggregator else ():
+        if Capability.NEEDS_SUM in capabilities_of(stage):
+            raise UnsoundMix(
+                f"{type(stage).__name__} needs the plain mean of the updates, which a robust rule "
+                "replaces. Drop one of the two; FedProx works with robust rules."
+            )
     lossy = [stage for stage in plan.stages if isinstance(stage, Lossy)]
     if any(isinstance(stage, TopK) for stage in lossy[1:]):
         raise UnsoundMix(

@@ -49,7 +49,8 @@ class Federation(RunSettings):
     In each round, a cohort of clients trains copies of the model on their own data, and a strategy
     merges their updates. Building a federation checks its settings, and neither starts nor changes
     anything. It can be run any number of times: from the beginning without a `run_dir`, and from
-    its last completed round with one.
+    its last completed round with one. A setting that the others leave without effect causes the
+    warning "setting-unused" before the first round.
 
     ```python
     from fedcore import Federation, data, executors, training
@@ -149,7 +150,7 @@ class Federation(RunSettings):
     """The clients on whose `val` and `test` data the tester runs.
 
     The default is every client that has such data, or for a lazy mapping those of the round's
-    cohort. Without a tester, or where privacy withholds the clients' metrics, none is tested.
+    cohort. It needs a tester, and under privacy `client_metrics=True`.
     """
     merge: Mapping[str, str | Merge] | None = None
     """How the clients' values of a metric become one, by the metric's name.
@@ -426,7 +427,9 @@ def _checked(given: Federation) -> RunConfig:
         device=arguments.checked_device(given.device, model, given.executor),
     )
     keeping = several("checkpointing", given.checkpointing, "checkpointing", "KeepLastN(1)")
-    tested = arguments.clients_to_test(given.test_clients, setup, roster, test_only)
+    named = None if given.test_clients is None else list(given.test_clients)
+    asked = {"overlap": settings.overlap, "block_size": settings.block_size, "test_clients": named}
+    tested = arguments.clients_to_test(named, setup, roster, test_only)
     snapshots = several("snapshots", given.snapshots, "checkpointing", "KeepEvery(10)")
     if snapshots and given.run_dir is None:
         raise InvalidInput("snapshots= keeps states in a run's folder. Pass run_dir= too.")
@@ -444,6 +447,7 @@ def _checked(given: Federation) -> RunConfig:
     executor, platform, run_dir = given.executor, given.platform, given.run_dir
     return RunConfig(
         settings=settings,
+        asked=frozenset(name for name, value in asked.items() if value),
         setup=setup,
         plan=plan,
         roster=roster,
@@ -471,7 +475,7 @@ def _checked(given: Federation) -> RunConfig:
         snapshots=ComposedCheckpointingStrategy(*snapshots) if snapshots else None,
         best_by=next(((each.name, each.direction, each.split) for each in _best(keeping)), None),
         test_only=test_only,
-        tests_all=given.test_clients is None and task.tests and plan.client_metrics,
+        tests_all=named is None and task.tests and plan.client_metrics,
         added={},
     )
 

@@ -111,6 +111,8 @@ class RunHealth:
                 _subject(outcome.problem),
             )
         for split, values in outcome.metrics.items():
+            if outcome.client is not None:
+                self._unmerged -= values.keys()
             for name, value in values.items():
                 if not math.isfinite(value) and outcome.examples.get(split):  # type: ignore[call-overload]
                     who = (
@@ -148,7 +150,6 @@ class RunHealth:
         if self._awaited or self._unmerged:
             for split, values in metrics.items():
                 self._seen.setdefault(split, set()).update(values)
-                self._unmerged -= values.keys()
             self._awaited = [
                 (policy, split, name)
                 for policy, split, name in self._awaited
@@ -172,9 +173,9 @@ class RunHealth:
         for policy, split, name in self._awaited:
             self._report_missing(policy, split, name)
         for name in sorted(self._unmerged):
-            known = set().union(*self._seen.values())
+            known = set().union(*self._seen.values()) - {name}
             fix = did_you_mean(name, known) or " Report it, or remove its rule."
-            self.warn("metric-missing", f"merge= names {name!r}, which no round had.{fix}", name)
+            self.warn("metric-missing", f"merge= names {name!r}, which no client had.{fix}", name)
 
     def _check_learning(self) -> None:
         if self._updates and not self._learns:

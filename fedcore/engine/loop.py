@@ -6,7 +6,7 @@ from numbers import Real
 from msgspec import structs
 
 from fedcore.clients import ClientId
-from fedcore.engine import scheduling
+from fedcore.engine import scheduling, setting_checks
 from fedcore.engine.algorithm import Algorithm
 from fedcore.engine.buffered_round import BufferedRound
 from fedcore.engine.controls import RoundGate
@@ -51,6 +51,7 @@ class RoundLoop:
         self._health = health
         self._steering = steering
         self._gate = gate
+        self._first = round + 1
         self._next: Round | None = None
         self._committing: tuple[int, Weights] | None = None
         self._untested: list[ClientId] | None = None
@@ -254,6 +255,11 @@ class RoundLoop:
                 self._scheduled[name] = value
                 self._storage.log.append(SettingChanged(name, value, round=number))
         recording, setup = self._run_config.recording, self._steering.at(number)
+        if number == self._first:
+            overlaps = parts.scheduler.overlaps
+            for notice in setting_checks.notices(self._run_config, setup, settings, overlaps):
+                self._health.channel.warn(notice)
+            self._health.channel.raise_if_strict()
         record = recording.round(number) if recording else None
         early = number > self._gate.current
         round = self._round_class(number, setup, settings, parts, record, early=early)

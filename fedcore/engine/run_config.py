@@ -29,6 +29,8 @@ Criterion = tuple[str, Direction | None, Split]
 class RunConfig(Struct, frozen=True, kw_only=True):
     settings: RunSettings
     """`overlap` is decided, and so is `block_size` if the task trains clients together."""
+    asked: frozenset[str]
+    """Those of `overlap`, `block_size` and `test_clients` that the user set, rather than we."""
     setup: WorkerConfig
     plan: Plan
     roster: Roster

@@ -215,6 +215,8 @@ class Capability(Flag):
     """It has `answer`."""
     NOISES = auto()
     """It adds privacy noise at the client, so a site lets no error text leave."""
+    NEEDS_SUM = auto()
+    """Its `step` needs the weighted sum of the updates, which rules out a robust rule."""
     CLIENT_HALF = WRAPS_TRAINING | WRAPS_TESTING | SENDS | ANSWERS
     """With any of these, real sites need the stage's class."""
 

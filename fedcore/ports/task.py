@@ -1,9 +1,9 @@
 """The user's trainer and tester, as the engine calls them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from torch import nn
 
@@ -49,6 +49,25 @@ class Task(Protocol):
         context: Context,
     ) -> TestResult:
         """Test `model` on one split of `data`, which is "val" or "test"."""
+
+
+@runtime_checkable
+class ChecksSettings(Protocol):
+    """A task with settings that a run may leave without effect."""
+
+    def unused_settings(
+        self, data: Sequence[ClientData], config: Mapping[str, Any], *, tested: bool
+    ) -> Iterable[tuple[str, str]]:
+        """Give each one's name and the reason, for the warning "setting-unused".
+
+        The warning reads "NAME has no effect, since REASON, or leave it out", so the reason ends
+        with a fix.
+
+        Args:
+            data: The clients' data and the central test's. It is empty for sites and lazy clients.
+            config: The first round's `config`.
+            tested: Whether the run has anything to test on.
+        """
 
 
 class BlockTask(Protocol):

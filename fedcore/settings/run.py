@@ -87,9 +87,9 @@ class RunSettings:
 
     It is on by default for `LocalSGD`. The weights and the log are the same, but the run holds one
     more copy of the weights, and a trainer may run for a round whose predecessor a crash takes
-    back. It has no effect where a round needs the last one's result first: with stopping rules,
+    back. Rounds cannot overlap where one needs the last one's result first: with stopping rules,
     schedules, a `config` function, a sampler that reads the store, deadlines, privacy, SCAFFOLD or
-    FedBuff.
+    FedBuff. True then causes a warning.
     """
     block_size: Annotated[int | None, _Rule(_count)] = None
     """How many clients a worker sums before it hands the sum over. It changes the rounding.

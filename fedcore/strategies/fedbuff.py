@@ -150,12 +150,15 @@ class BufferedScheduler(Struct, frozen=True):
     buffer: int | None
     max_staleness: int | None
 
+    def goal(self, size: int) -> int:
+        return self.buffer or _usual_buffer(size)
+
     def check_clients(self, clients: Sequence[ClientId], cohort: int) -> None:
-        _check_buffer(self.buffer or _usual_buffer(cohort), len(clients))
+        _check_buffer(self.goal(cohort), len(clients))
         self.clock.check_clients(clients)
 
     def lineup(self, size: int, sample: Sample, server: ServerContext) -> Cohort:
-        _check_buffer(goal := self.buffer or _usual_buffer(size), server.population)
+        _check_buffer(goal := self.goal(size), server.population)
         now, newest = self.clock.read(server), server.round - 1
         running = sorted(_RunningClient(*turn) for turn in server.state.get("running", ()))
         running = [turn for turn in running if turn.client in server.clients]

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 import torch
 from msgspec import structs
 
-from fedcore.errors import UnsoundMix
 from fedcore.formats import identifier
 from fedcore.ports.stage import (
     Capability,
@@ -32,8 +31,8 @@ class FedDyn(Strategy):
 
     Each client keeps a state as large as the model, and all begin anew when the clients change. The
     server sums the deltas as they arrive, so the errors of compression and noise add up over the
-    rounds. It refuses `SparseAdam`, and in its first round a robust rule. It weighs single updates,
-    which rules out `CentralDP` and `SecureAggregation`.
+    rounds. It refuses `SparseAdam` and robust rules. It weighs single updates, which rules out
+    `CentralDP` and `SecureAggregation`.
     """
 
     def __init__(self, alpha: float = 0.01, *, server_lr: float = 1.0) -> None:
@@ -43,7 +42,11 @@ class FedDyn(Strategy):
 @identifier("DynamicPenalty")
 class DynamicPenalty(Stage, frozen=True, kw_only=True):
     capabilities = (
-        Capability.ANNOUNCES | Capability.WRAPS_TRAINING | Capability.SENDS | Capability.RECEIVES
+        Capability.ANNOUNCES
+        | Capability.WRAPS_TRAINING
+        | Capability.SENDS
+        | Capability.RECEIVES
+        | Capability.NEEDS_SUM
     )
 
     alpha: float
@@ -68,8 +71,6 @@ class DynamicPenalty(Stage, frozen=True, kw_only=True):
         return structs.replace(update, weight=min(update.examples, 1))
 
     def step(self, delta: Weights, total: Total, server: ServerContext) -> Weights:
-        if not total.delta:
-            raise UnsoundMix("FedDyn needs the plain mean of the updates. Drop the robust rule.")
         sums = {n: d + delta[n] * total.weight for n, d in _sums(server).items()}
         server.state["sums"] = sums
         return delta | {name: delta[name] + d / server.population for name, d in sums.items()}

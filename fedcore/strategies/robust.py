@@ -50,7 +50,8 @@ class MultiKrum(Strategy):
 
     Each of a round's `n` updates is scored by its squared distances to its `n - faulty - 2` nearest
     others, and at least `faulty` of them. It needs three clients, and more than twice `faulty`: a
-    smaller federation is refused, and a smaller round keeps the old model.
+    smaller federation is refused, a smaller cohort is warned of before the first round, and a
+    smaller round keeps the old model.
 
     Args:
         faulty: How many clients of a round may be faulty. The default is `(n - 3) // 2`, the most

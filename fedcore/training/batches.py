@@ -38,7 +38,7 @@ def batches(
         source = _sliced(*columns, size, shuffle)
         if all(tensor.device == device for tensor in columns[0]):
             return iter(source)
-    elif isinstance(data, Dataset) or hasattr(data, "__getitem__"):
+    elif holds_rows(data):
         if length_of(data) == 0:
             return iter(())
         shuffle = shuffle and not isinstance(data, IterableDataset)
@@ -46,6 +46,11 @@ def batches(
     else:
         source = data
     return _prefetched(source, device)
+
+
+def holds_rows(data: Any) -> bool:
+    """Whether batches are made from it. Any other data, such as a loader, brings its own."""
+    return isinstance(data, Dataset) or hasattr(data, "__getitem__")
 
 
 def whole_batches(data: Any, size: int, epoch: Iterator[Any]) -> Iterator[Any]:
@@ -60,7 +65,7 @@ def batch_size_of(data: Any, size: int) -> int:
     """`size`, unless the data is a loader, which has its own."""
     if isinstance(data, DataLoader):
         size = data.batch_size or getattr(data.batch_sampler, "batch_size", 0)
-    elif not (isinstance(data, Dataset) or hasattr(data, "__getitem__")):
+    elif not holds_rows(data):
         size = 0
     if not size:
         raise InvalidInput(

@@ -11,6 +11,7 @@ import torch
 from msgspec import Struct, structs
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.utils.data import RandomSampler
 
 from fedcore.clients import ClientData
 from fedcore.context import Context
@@ -27,6 +28,7 @@ from fedcore.training.batches import (
     as_source,
     batch_size_of,
     batches,
+    holds_rows,
     padded,
     parts_of,
     whole_batches,
@@ -305,6 +307,29 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
                 fix = did_you_mean(key, CONFIG_KEYS) or f" Use {', '.join(CONFIG_KEYS)}."
                 raise InvalidTask(f"LocalSGD has no setting {key!r} for config to change.{fix}")
         self._configured(config)._optimization([p for p in model.parameters() if p.requires_grad])
+
+    def unused_settings(
+        self, data: Sequence[ClientData], config: Mapping[str, Any], *, tested: bool
+    ) -> Iterator[tuple[str, str]]:
+        """Yield each setting that another one or the data leaves without effect, and the reason."""
+        task, usual = self._configured(config), LocalSGD()
+        if task.steps is not None and task.epochs != usual.epochs:
+            yield "epochs", "steps sets the length of a turn. Remove steps"
+        if task.metrics and not tested:
+            yield "metrics", "nothing is tested. Pass test_data="
+        training = [each.train for each in data if each.train is not None]
+        if not training or any(map(holds_rows, training)):
+            return
+        why = "the clients' data comes in batches already. Give them data sets"
+        sizes = {getattr(each, "batch_size", None) for each in training}
+        if task.batch_size != usual.batch_size and sizes != {task.batch_size}:
+            yield "batch_size", why
+        samplers = (getattr(each, "sampler", None) for each in training)
+        if not task.shuffle and any(isinstance(each, RandomSampler) for each in samplers):
+            yield "shuffle", why
+        tests = (split for each in data for split in (each.val, each.test))
+        if task.collate is not None and not any(map(holds_rows, tests)):
+            yield "collate", why
 
     def batching(self, config: Mapping[str, Any]) -> Batching:
         """Say how a turn takes its batches, for example-level privacy, which draws them itself."""

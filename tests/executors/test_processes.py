@@ -276,7 +276,7 @@ def test_overlapping_rounds_change_neither_the_bytes_nor_the_log(tmp_path):
     def story(result):
         return [(type(e), e.round) for e in result.store.events() if not getattr(e, "progress", 0)]
 
-    settings = {"overlap": True, "executor": executors.Processes(2)}
+    settings = {"overlap": True, "executor": executors.Processes(2), "strict": True}
     overlapped = small.federation(train, wait_for_next_round, **settings).run()
     plain = small.federation(train).run()
     assert (overlapped.weights_sha256, story(overlapped)) == (plain.weights_sha256, story(plain))

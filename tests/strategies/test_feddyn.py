@@ -5,6 +5,7 @@ from pytest import approx
 from fedcore.errors import UnsoundMix
 from fedcore.events import UpdateAccepted
 from fedcore.strategies import FedAvg, FedDyn, Median
+from tests import small
 from tests.strategies.toys import Bowl, final, run, sgd
 
 BOWLS = [Bowl(8, 1, 3, examples=9), Bowl(-4, 2, 2), Bowl(1, 0.5, 5), Bowl(3, 1.5, 4, examples=3)]
@@ -67,4 +68,4 @@ def test_the_sums_begin_anew_when_the_clients_change(tmp_path):
 
 def test_a_robust_rule_is_refused():
     with pytest.raises(UnsoundMix, match="plain mean"):
-        run(FedDyn() | Median(), BOWLS, sgd())
+        small.federation(strategy=FedDyn() | Median())
