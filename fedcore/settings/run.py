@@ -69,8 +69,8 @@ class RunSettings:
     test_timeout: Annotated[float | None, _Rule(_seconds, may_change=True)] = None
     """Seconds that the central test may take. If it takes longer, or fails, the run fails.
 
-    By default there is a limit only with a `client_timeout`: five times that, or that times the
-    ratio of the test's rows to a median client's, whichever is more.
+    By default there is a limit only with a `client_timeout`: five times as long. If the test has
+    over five times the rows of a median client, the limit grows with its rows.
     """
     max_examples: Annotated[int, _Rule(partial(_count, below=2**53))] = 10**9
     """The largest count of examples that an update may claim. An update whose count is larger,
