@@ -103,6 +103,8 @@ class RoundStarted(_OfAttempt, frozen=True):
     racing: bool = False
     """Whether the order of arrival decides who counts, as under `round_deadline` or
     `over_select`."""
+    retired: tuple[ClientId, ...] = ()
+    """The sites that were left out of the draw, because they had retired or declined."""
 
 
 @identifier("MethodChosen")

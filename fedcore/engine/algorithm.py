@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence, Set
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -93,15 +94,17 @@ class Algorithm:
         """Put the stages' states back as the round found them. The scheduler's clock goes on."""
         self._states = {**self._at_start, PACING: self._states.get(PACING, {})}
 
-    def choose_cohort(self, size: int) -> Cohort:
+    def choose_cohort(self, size: int, retired: Sequence[ClientId]) -> Cohort:
+        sample = partial(self._sample, self._roster.changed((), retired))
         pacing = cast(CohortScheduler | None, self._run_config.plan.strategy.pacing)
         if pacing is None:
-            return Cohort(self._sample(size, 0))
-        return pacing.lineup(size, self._sample, self._server(PACING))
+            return Cohort(sample(size, 0))
+        return pacing.lineup(size, sample, self._server(PACING))
 
     def idle_clients(self, count: int, busy: Set[ClientId]) -> Sequence[ClientId]:
         pacing = cast(ArrivalScheduler, self._run_config.plan.strategy.pacing)
-        return pacing.idle_clients(count, busy, self._sample, self._server(PACING))
+        sample = partial(self._sample, self._roster)
+        return pacing.idle_clients(count, busy, sample, self._server(PACING))
 
     def discount(self, part: Total | Update, staleness: int, start: Weights) -> None:
         """Scale down a stale update that arrived in real time. Its worker could not, since it did
@@ -205,8 +208,8 @@ class Algorithm:
                 raise RoundAborted(f"the step would have made tensor {name!r} non-finite")
         return moved
 
-    def _sample(self, count: int, draw: int) -> Sequence[ClientId]:
-        roster, seed = self._roster, self._run_config.setup.terms.seed
+    def _sample(self, roster: Roster, count: int, draw: int) -> Sequence[ClientId]:
+        seed = self._run_config.setup.terms.seed
         sampler = self._run_config.plan.sampler or Uniform()
         cohort = list(
             sampler.sample(

@@ -146,6 +146,9 @@ class JobScheduler:
     def reason_to_end(self, quorum: int) -> str | None:
         return None if self._retiring is None else self._retiring.reason_to_end(quorum)
 
+    def retired(self) -> Sequence[ClientId]:
+        return () if self._retiring is None else self._retiring.retired()
+
     def keep_delta(self, delta: Weights) -> Weights | None:
         """The summed delta of the last result, if the executor can spare a copy of it."""
         if self._spilling is not None:

@@ -40,6 +40,7 @@ class RoundRecord(Struct, frozen=True, kw_only=True):
     starts: Sequence[ClientId]
     """In real time, those that set out in this round and counted in it or later."""
     untested: frozenset[ClientId]
+    retired: tuple[ClientId, ...]
     raced: bool
     rounds: int
     done: RoundCompleted
@@ -91,6 +92,7 @@ class Recording:
             accepted={e.client: e.staleness for e in store.events(UpdateAccepted, round=number)},
             starts=self._starts.get(number, ()),
             untested=frozenset(each.client for each in failed if each.split != "train"),
+            retired=started.retired,
             raced=started.racing if done.digest else self._raced,
             rounds=self._rounds_in(started) or ENDLESS,
             done=done,

@@ -94,6 +94,7 @@ class Round:
         self._training: JobGroup | None = None
         self._staleness: Mapping[ClientId, int] = {}
         self._excluded = 0
+        self._retired: tuple[ClientId, ...] = ()
         self._absent: set[ClientId | None] = set()
         self._memories: dict[ClientId | None, bytes] = {}
 
@@ -109,7 +110,7 @@ class Round:
         """Gather the updates, and move the weights by them."""
         algorithm, plan = self._algorithm, self._run_config.plan
         if self._early:
-            self._parts.log.append(RoundStarted(self.cohort, round=self.number))
+            self._log_start()
         if self.skipped is None:
             total, updates = self._gather()
             stopwatch.lap("train")
@@ -163,7 +164,9 @@ class Round:
 
     def _start_training(self) -> None:
         settings, algorithm, record = self._run_config.settings, self._algorithm, self.record
-        chosen = algorithm.choose_cohort(self._settings.cohort + settings.over_select)
+        size = self._settings.cohort + settings.over_select
+        self._retired = record.retired if record else self._left_out_of_draw(size)
+        chosen = algorithm.choose_cohort(size, self._retired)
         self._started(len(chosen.clients))
         self._staleness = chosen.staleness
         starts = {age: algorithm.starting_point(age) for age in {0, *chosen.staleness.values()}}
@@ -193,10 +196,28 @@ class Round:
             "train", specs, assign, racing=racing, goal=goal
         )
 
+    def _left_out_of_draw(self, size: int) -> tuple[ClientId, ...]:
+        """As many retired sites as others can replace. The cohort keeps its size, on which a
+        masking threshold depends. A privacy account assumes draws from the whole population."""
+        roster, parts = self._setup.roster, self._parts
+        spare = 0 if self._run_config.plan.protection else max(len(roster) - size, 0)
+        retired = [client for client in parts.scheduler.retired() if client in roster][:spare]
+        for client in retired:
+            message = (
+                f"Site {client!r} has retired or declined, so others are drawn in its place. It is "
+                "drawn again if it joins with a policy that allows more."
+            )
+            parts.health.warn("client-retired", message, str(client))
+        return tuple(retired)
+
     def _started(self, cohort: int) -> None:
         self.cohort = cohort
         if not self._early:
-            self._parts.log.append(RoundStarted(cohort, self._racing, round=self.number))
+            self._log_start()
+
+    def _log_start(self) -> None:
+        started = RoundStarted(self.cohort, self._racing, self._retired, round=self.number)
+        self._parts.log.append(started)
 
     def _broadcast(
         self,

@@ -200,6 +200,9 @@ class SupportsRetirement(Protocol):
     def reason_to_end(self, quorum: int) -> str | None:
         """Say why no further round can reach `quorum`, if so. It is asked before each round."""
 
+    def retired(self) -> Sequence[ClientId]:
+        """List the clients that take no more turns, so that others are drawn in their place."""
+
 
 @runtime_checkable
 class SupportsFinish(Protocol):

@@ -43,7 +43,7 @@ class ScaleTask(Struct, frozen=True):
 
     moments: list[tuple[int, float, float]] = []
     """For each column a weight, a mean and a deviation. A column that is held back has zeros."""
-    rows: int = 1
+    rows: int = 0
     sends: str = "zeros in place of the scales, since no noise would protect them"
 
     runs = "one round that pools the scales of the schema's numbers"

@@ -125,7 +125,7 @@ class Site:
         assert offer.schema is not None
         run = self.training(offer)  # A site that could not train sends no scales either.
         if private:  # With no row in reach, no stage of the coordinator's can tell of one either.
-            task, train = ScaleTask(), TensorDataset(torch.zeros(1))
+            task, train = ScaleTask(), TensorDataset(torch.zeros(0))
         else:
             train = run.data.train
             task = ScaleTask.of(offer.schema, train, min_cell)

@@ -5,9 +5,11 @@ import random
 import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean, pstdev
 
+import httpx
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -21,6 +23,7 @@ from fedcore.harness import Experiment, Predictor, federation
 from fedcore.harness.sites import ServedData, Site
 from fedcore_adapters.http import Credentials
 from fedcore_adapters.http.commands import join as join_command
+from fedcore_adapters.http.commands import serve as serve_command
 from fedcore_adapters.http.site.audit import AuditReader
 
 SCHEMA = """
@@ -71,6 +74,25 @@ def folder(tmp_path, monkeypatch):
     own = [(y, a, round(c * 100), s[0].upper(), h) for a, c, s, h, y in south]
     write("south.csv", "dx,Alter,krea,sex,hiv", own)
     return tmp_path
+
+
+@pytest.fixture
+def watched(monkeypatch):
+    """What the dashboard of each `fedcore serve` shows a watcher just before it closes."""
+    real, shown = serve_command._listening, []
+
+    @contextmanager
+    def listening(coordinator, arguments, credentials):
+        with real(coordinator, arguments, credentials) as url:
+            yield url
+            token = credentials.watch_token.read_text().strip()
+            with httpx.Client(base_url=f"{url}/watch", trust_env=False, timeout=60) as http:
+                assert http.get("/summary").status_code == 401
+                assert "<title>" in http.get("/", auth=("", token)).text
+                shown.append(http.get("/summary", auth=("", token)).raise_for_status().json())
+
+    monkeypatch.setattr(serve_command, "_listening", listening)
+    return shown
 
 
 def together(serve=(), data=("--schema", "schema.toml"), run_dir="run", **sites):
@@ -189,7 +211,7 @@ def test_a_site_is_not_warned_of_a_column_that_the_schema_leaves_out(capsys):
     assert "Warning: 'treated'" not in capsys.readouterr().err
 
 
-def test_a_standing_site_serves_every_run_of_a_sweep(monkeypatch, capsys):
+def test_a_standing_site_serves_every_run_of_a_sweep(monkeypatch, watched):
     Path("sweep.toml").write_text('[sweep]\ngrid = { "task.lr" = [0.001, 0.1] }')
     real, parts = join_command.join, []
 
@@ -207,6 +229,10 @@ def test_a_standing_site_serves_every_run_of_a_sweep(monkeypatch, capsys):
     slow, quick = json.loads(Path("run/results.json").read_text())["runs"]
     assert slow["figures"]["final"] < quick["figures"]["final"]
     assert len(list(Path().glob("model-*.safetensors"))) == 2
+    (shown,) = watched
+    assert (shown["runs"], shown["differing"]) == (2, ["lr"])
+    finals = [each["figures"]["final"] for each in (slow, quick)]
+    assert [group["figures"][0][0] for group in shown["groups"]] == finals
 
 
 @pytest.mark.parametrize(("name", "way"), [("ExampleDP", "policy"), ("LocalDP", "flags")])
@@ -218,7 +244,11 @@ def test_a_sites_own_privacy_is_applied_and_keeps_its_scales_back(name, way):
     own = flags if way == "flags" else ["--policy", "policy.toml"]
     assert together(north=[*NORTH, *own]) == [0, 0]
     assert scales_of("run")["age"].mean == 60  # The middle of its range.
-    turns = [e.details for e in AuditReader(Path("north-state")).entries() if e.what == "turn"]
+    entries = list(AuditReader(Path("north-state")).entries())
+    pooling, training = (e.details["reads"] for e in entries if e.what == "join")
+    assert (pooling, training.startswith("64 train rows")) == ("no rows", True)
+    assert next(e.details["examples"] for e in entries if e.what == "update") == {"train": 0}
+    turns = [e.details for e in entries if e.what == "turn"]
     assert 2.5 < [each for each in turns if each["privacy"]][-1]["privacy"][0]["epsilon"] <= 3
     with open_run("run") as store:
         assert [each.examples for each in store.events(events.UpdateAccepted)] == [1] * 3
@@ -297,7 +327,7 @@ def test_the_manuals_schema_and_site_fit_each_other_without_a_coordinator(capsys
     assert "Warning" not in said
 
 
-def test_a_study_reads_a_sites_columns_as_it_maps_them_and_none_that_it_withholds(capsys):
+def test_a_study_reads_a_sites_columns_as_it_maps_them_and_none_that_it_withholds(capsys, watched):
     Path("study.toml").write_text('[study]\njob = "describe"\ncolumns = ["creatinine"]')
     Path("hiv.toml").write_text('[study]\njob = "describe"\ncolumns = ["hiv"]')
     Path("policy.toml").write_text('withhold = ["hiv"]')
@@ -307,6 +337,9 @@ def test_a_study_reads_a_sites_columns_as_it_maps_them_and_none_that_it_withhold
     mean = fmean(row[1] for row in (*patients(80, 0), *patients(50, 1)))
     assert f"{mean:.2f}" in printed.out
     assert re.search("No effect in a study: .*--rounds", printed.err)
+    (shown,) = watched
+    assert (shown["state"], shown["job"]) == ("completed", "Describe")
+    assert ["Rows", "130", "80", "50"] in shown["study"]["cells"]
     assert together(["--no-plots"], ["hiv.toml"], "hiv", south=south) == [1, 2]
     assert "would read the column 'hiv'" in capsys.readouterr().err
 

@@ -8,9 +8,10 @@ import pytest
 
 from fedcore import FLTask, events
 from fedcore.errors import InvalidInput, PolicyRefused, RunFailed
+from fedcore.executors import InProcess
 from fedcore.privacy import LocalDP, SecureAggregation
 from fedcore_adapters.http import SitePolicy, join
-from tests.adapters.http.rig import NAMES, TASK, TOKENS, data_of, net, simulate, until
+from tests.adapters.http.rig import NAMES, TASK, TOKENS, data_of, federation, net, simulate, until
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedcore.FedcoreWarning")
 
@@ -158,6 +159,24 @@ def test_a_site_retires_and_the_run_goes_on_and_gives_it_the_model(rig):
     assert [each.accepted for each in result.store.events(events.RoundCompleted)] == [2, 1, 1]
     assert (result.reason, part.reason) == ("completed", "retired")
     assert all(part.weights[name].equal(tensor) for name, tensor in result.weights.items())
+
+
+def test_others_are_drawn_in_place_of_a_retired_site_and_a_replay_agrees(rig, tmp_path):
+    url = rig.serve(coordinator := rig.coordinator())
+    rig.join(url, "east", policy=SitePolicy(max_turns=1))
+    rig.join_all(url, NAMES[1:])
+    settings = {"rounds": 8, "cohort": 2, "run_dir": tmp_path / "run"}
+    result = rig.start(coordinator, **settings).result()
+    (lost,) = [
+        each.round for each in result.store.events(events.ClientFailed) if each.split == "train"
+    ]
+    later = [each.retired for each in result.store.events(events.RoundStarted)][lost:]
+    assert set(later) == {("east",)}
+    accepted = [each.accepted for each in result.store.events(events.RoundCompleted)]
+    assert accepted == [2 - (round == lost) for round in range(1, 9)]
+    assert "client-retired" in [each.code for each in result.warnings]
+    clients = {name: data_of(name) for name in NAMES}
+    assert federation(clients, InProcess(), **settings).replay().first_difference is None
 
 
 @pytest.mark.parametrize(("turns", "quorum"), [((1, 2), 1), ((2, 99), 2)])

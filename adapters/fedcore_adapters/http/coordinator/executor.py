@@ -41,7 +41,9 @@ class Coordinator:
     counts, and its client state rolls back. Unless it was revoked, it may join again, and one that
     retired still gets the final weights. A round whose sites are all away keeps the old model. If
     too few sites are left for the `quorum` because some retired, the run ends with that as its
-    `reason`. If they only declined, it fails with their rules, and can be resumed.
+    `reason`. If they only declined, it fails with their rules, and can be resumed. While a site
+    is retired or has declined, another is drawn in its place, unless the run has differential
+    privacy, whose account assumes the whole population. `RoundStarted.retired` names it.
 
     **Waiting.** The first round waits for the other sites for `patience` after the first one
     arrives, and a later one may join in any round. When all sites are gone, none is blamed: the

@@ -118,6 +118,10 @@ class AssignmentQueues:
         with self._lock:
             return self._liveness.reason_to_end(quorum)
 
+    def retired(self) -> list[ClientId]:
+        with self._lock:
+            return [name for name, site in self._liveness.sites.items() if site.refusal]
+
     def tensors_wanted(self) -> set[str | None]:
         with self._lock:
             messages = [pending[0].message for pending in self._jobs.values() if pending]

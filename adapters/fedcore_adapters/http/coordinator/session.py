@@ -160,6 +160,9 @@ class SiteSession:
     def reason_to_end(self, quorum: int) -> str | None:
         return self.queues.reason_to_end(quorum)
 
+    def retired(self) -> list[ClientId]:
+        return self.queues.retired()
+
     def conclude(self, ending: FinalState) -> None:
         """A run that was stopped may be resumed, so its sites are left waiting."""
         if ending.reason != "stopped":

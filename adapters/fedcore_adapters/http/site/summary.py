@@ -45,6 +45,8 @@ def summary_of(own: SiteSetup, guard: PolicyGuard, config: Mapping[str, Any]) ->
 
 
 def _reads(own: SiteSetup, guard: PolicyGuard) -> str:
+    if length_of(own.data.train) == 0 and own.data.val is None and own.data.test is None:
+        return "no rows"
     said = []
     for split in ("train", "val", "test"):
         if (rows := getattr(own.data, split)) is not None:
