@@ -1,7 +1,6 @@
 """Running to the end without an event loop of the caller's."""
 
 import threading
-from concurrent.futures import Future
 
 import anyio
 from msgspec import structs
@@ -16,7 +15,8 @@ _POLL_SECONDS = 0.05
 def run(run_config: RunConfig) -> RunResult:
     """Run to the end. The event loop gets a thread of its own, since the caller's may have one
     running already, and since asyncio would take over Ctrl-C on the main thread."""
-    result: Future[RunResult] = Future()
+    results: list[RunResult] = []
+    failures: list[BaseException] = []
     interrupted, over = threading.Event(), threading.Event()
 
     async def main() -> None:
@@ -26,11 +26,11 @@ def run(run_config: RunConfig) -> RunResult:
             try:
                 async with started(run_config) as handle:
                     outcome = await handle.result()
-                result.set_result(structs.replace(outcome, warnings=handle.warnings))
+                results.append(structs.replace(outcome, warnings=handle.warnings))
             except anyio.get_cancelled_exc_class():
                 raise
             except BaseException as error:
-                result.set_exception(error)
+                failures.append(error)
             watching.cancel()
 
     async def cancel_on_interrupt(watching: anyio.CancelScope, scope: anyio.CancelScope) -> None:
@@ -44,8 +44,8 @@ def run(run_config: RunConfig) -> RunResult:
         try:
             anyio.run(main)
         except BaseException as error:
-            if not result.done():
-                result.set_exception(error)
+            if not (results or failures):
+                failures.append(error)
         finally:
             over.set()
 
@@ -59,4 +59,6 @@ def run(run_config: RunConfig) -> RunResult:
         over.wait()
         raise
     thread.join()
-    return result.result()
+    if failures:
+        raise failures.pop()  # Its traceback holds the list, so leaving it there makes a cycle.
+    return results[0]

@@ -5,6 +5,7 @@ a thread for each of them, and a host that blocked its loop would stall the trai
 are plain sequential code on this thread, which only ever wakes the host's event loop.
 """
 
+import copy
 import errno
 import sqlite3
 import threading
@@ -105,6 +106,15 @@ class Driver:
     def join(self) -> None:
         """Once it is `closed`. A thread that freed tensors as Python exits would abort that."""
         self._thread.join()
+
+    def let_go_of_error(self) -> None:
+        """Keep only a copy of it, with its traceback as text. The error's own traceback refers to
+        this driver, so that cycle would keep the run's memory until a garbage collection."""
+        if isinstance(error := self.outcome, BaseException):
+            with suppress(Exception):  # The error's class may not be built from its `args`.
+                twin = copy.copy(error)
+                twin.__notes__ = ["".join(traceback.format_exception(error))]
+                self.outcome = twin
 
     def _main(self) -> None:
         try:

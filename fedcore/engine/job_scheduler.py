@@ -81,7 +81,8 @@ class JobScheduler:
         goal: int | None = None,
     ) -> JobGroup:
         """Set the first jobs going. If `racing`, results come as they arrive, until `goal` updates
-        are accepted."""
+        are accepted. `assign` must not refer to the round or to this scheduler: in a run that ends
+        in mid-round, that cycle would keep the weights until a garbage collection."""
         capacity = self._session.capacity
         window = max(capacity + 1, min(8 * capacity, self._room))
         collector = scheduling.ResultCollector(len(specs), window, racing=racing, goal=goal)

@@ -4,6 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 from msgspec import Struct, structs
 
@@ -153,7 +154,7 @@ class Round:
             parts.scheduler,
             self._broadcast(self._algorithm.published, clients, self._dynamic_state()),
             clients,
-            lambda client: parts.states.get(client, self.number),
+            partial(parts.states.get, round=self.number),
             central=due and self._run_config.setup.test_data is not None,
             racing=self._deadline is not None,
         )
@@ -183,12 +184,15 @@ class Round:
         for age, run in itertools.groupby(order, lambda each: chosen.staleness.get(each, 0)):
             specs += self._specs(broadcasts[age], list(run), settings.block_size)
 
+        without, states = self._parts.without, self._parts.states
+        number, memories = self.number, self._memories
+
         def assign(client: ClientId | None) -> Assignment:
             assert client is not None
-            if client in self._parts.without or (record and client not in record.accepted):
+            if client in without or (record and client not in record.accepted):
                 return Assignment(client, excuse=EXCLUDED)
-            state = self._parts.states.get(client, self.number - 1)
-            return Assignment(client, state, self._memories.get(client), notes[client])
+            state = states.get(client, number - 1)
+            return Assignment(client, state, memories.get(client), notes[client])
 
         racing = self._racing and not record
         goal = self._settings.cohort if racing and settings.over_select else None
@@ -295,9 +299,11 @@ class Round:
                 self.testable.append(outcome.client)
 
     def _ask(self, place: int, messages: Mapping[ClientId, bytes]) -> dict[ClientId, bytes]:
+        memories = self._memories
+
         def assign(client: ClientId | None) -> Assignment:
             assert client is not None
-            return Assignment(client, None, self._memories.get(client), {place: messages[client]})
+            return Assignment(client, None, memories.get(client), {place: messages[client]})
 
         replies, scheduler = {}, self._parts.scheduler
         config, added = self._settings.config, self._setup.data_of(messages)

@@ -207,13 +207,13 @@ class Run:
     async def result(self) -> RunResult:
         """Wait for the run to end, and return its result. If it failed, this raises its error."""
         await self._bus.until(lambda: self._driver.outcome is not None)
-        outcome, self._asked = self._driver.outcome, True
-        assert outcome is not None
+        self._asked = True
         await self._caught_up(self._bus.head, _GRACE)
-        if isinstance(outcome, BaseException):
-            raise outcome
+        if isinstance(self._driver.outcome, BaseException):
+            raise self._driver.outcome
         self._driver.warnings.raise_if_strict()
-        final, model, weights = outcome
+        assert self._driver.outcome is not None
+        final, model, weights = self._driver.outcome
         self._result = self._result or RunResult(
             model=as_given(model),
             module=model if isinstance(model, ModelHolder) else None,
@@ -273,7 +273,7 @@ class Run:
 @asynccontextmanager
 async def started(run_config: RunConfig) -> AsyncIterator[Run]:
     """Whatever ends the block, the workers are gone and the folder unlocked when it returns."""
-    failure: BaseException | None = None
+    failures: list[BaseException] = []
     bus = Bus()
     async with anyio.create_task_group() as tasks:
         driver, shielded, run = Driver(run_config, bus), _ShieldedTasks(tasks), None
@@ -295,12 +295,12 @@ async def started(run_config: RunConfig) -> AsyncIterator[Run]:
         except anyio.get_cancelled_exc_class():
             raise
         except BaseException as error:
-            failure = error  # Raised below, where no task group wraps it in an exception group.
+            failures.append(error)  # Raised below, where no task group wraps it in a group.
         finally:
             with closing(shielded), anyio.CancelScope(shield=True):
                 await _shut_down(driver, bus, run)
-    if failure is not None:
-        raise failure
+    if failures:
+        raise failures.pop()  # A variable of this frame would make a cycle with the traceback.
 
 
 async def _shut_down(driver: Driver, bus: Bus, run: Run | None) -> None:
@@ -321,5 +321,6 @@ async def _shut_down(driver: Driver, bus: Bus, run: Run | None) -> None:
             driver.release()
             raise
     driver.join()
+    driver.let_go_of_error()
     if cancelled is not None:
         raise cancelled

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import weakref
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -61,6 +62,54 @@ def test_a_finished_run_is_freed_without_a_collection(how, kept, tmp_path):
         assert [each() for each in WATCHED if each() is not None] == []
     finally:
         gc.enable()
+
+
+class Failing(Watch):
+    def step(self, delta, total, server):
+        if server.round == 2:
+            raise KeyError("in the stage")
+        return delta
+
+
+async def interrupted_in_round_2(federation):
+    async with federation.start() as run:
+        async for started in run.events(events.RoundStarted):
+            if started.round == 2:
+                raise KeyError("in the host")
+
+
+@pytest.mark.parametrize("host", [None, embedded, interrupted_in_round_2])
+def test_a_failed_run_is_freed_without_a_collection(host):
+    WATCHED.clear()
+    stage = Watch() if host is interrupted_in_round_2 else Failing()
+    federation = small.federation(strategy=stage, rounds=None)
+    before = set(threading.enumerate())
+
+    async def main():
+        with suppress(KeyError):  # `pytest.raises` would keep the traceback.
+            await host(federation)
+
+    gc.disable()
+    try:
+        with suppress(KeyError):
+            asyncio.run(main()) if host else federation.run()
+        join_all_but(before)
+        assert WATCHED
+        assert [each() for each in WATCHED if each() is not None] == []
+    finally:
+        gc.enable()
+
+
+def test_a_failed_run_still_tells_its_error_after_the_block():
+    async def main():
+        with suppress(KeyError):
+            async with small.federation(strategy=Failing()).start() as run:
+                await run.result()
+        await run.result()
+
+    with pytest.raises(KeyError, match="in the stage") as caught:
+        asyncio.run(main())
+    assert "in step" in caught.value.__notes__[0]
 
 
 def test_a_task_that_is_cancelled_again_and_again_still_unlocks_the_folder(tmp_path):
