@@ -34,6 +34,11 @@ def main(argv: list[str]) -> int:
         print(json_line({"path": str(done.path), "round": done.round, "complete": done.complete}))
         return 0
     print(printable(f"Wrote round {done.round} to {done.path}"))
-    if not done.complete:
+    if not done.complete and done.path.is_dir():
+        print(
+            "It lacks the clients' local layers, or state that training added to the model. In "
+            "Python, the result's model and client_model() have those."
+        )
+    elif not done.complete:
         print("The model's frozen or local tensors are not in it, so load it with strict=False.")
     return 0

@@ -37,7 +37,8 @@ class Exported(Struct, frozen=True):
     round: int
     """The round whose weights it holds."""
     complete: bool
-    """False if the model has more: frozen or local tensors, or dynamic state."""
+    """False if the model has more: frozen or local tensors, or dynamic state that a HuggingFace
+    folder has no place for, as beside an adapter."""
 
 
 def export(
@@ -78,8 +79,9 @@ def export(
     path = Path(os.path.expanduser(destination or run_dir))  # noqa: PTH111 - `Path` would raise
     if started.framework != PLAIN:  # A library rebuilds the whole model from the run's assets.
         path = path if destination else path / "export"
-        framework.export(weights, assets, path)
-        return Exported(path, number, complete=not dynamic.part_of(weights, layout))
+        written = framework.export(weights, assets, path) or ()
+        missing = dynamic.part_of(weights, layout).keys() - written
+        return Exported(path, number, complete=not (missing or layout.having("local")))
 
     if path.is_dir() or not path.suffix:
         path /= FILE_NAME

@@ -1,6 +1,6 @@
 """The user's trainer and tester, as the engine calls them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -104,5 +104,11 @@ class Framework(Protocol):
     def assets(self, model: nn.Module, layout: Layout) -> Mapping[str, bytes]:
         """Small files to keep with a new run, from which `export` can rebuild the model."""
 
-    def export(self, weights: Weights, assets: Mapping[str, bytes], destination: Path) -> None:
-        """Write a file or a folder that the library loads without fedcore."""
+    def export(
+        self, weights: Weights, assets: Mapping[str, bytes], destination: Path
+    ) -> Collection[str] | None:
+        """Write a file or a folder that the library loads without fedcore.
+
+        It may return the names of the `weights` that it wrote. Otherwise, any dynamic state among
+        them is taken to be missing from the export.
+        """

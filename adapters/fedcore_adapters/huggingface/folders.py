@@ -27,9 +27,9 @@ _PREPROCESSING = (
 )
 
 
-def export(weights: Weights, assets: Mapping[str, bytes], destination: Path) -> None:
+def export(weights: Weights, assets: Mapping[str, bytes], destination: Path) -> set[str]:
     """Write a folder that the model's own library loads, from the trained weights and the run's
-    `assets`.
+    `assets`. Return the names of the tensors in it.
     """
     from safetensors.torch import save_file
 
@@ -39,12 +39,13 @@ def export(weights: Weights, assets: Mapping[str, bytes], destination: Path) -> 
             f"This model cannot be exported from its run alone: {manifest.obstacle}. "
             "Call save_pretrained on the result's model."
         )
+    contents = _with_dynamic_state(manifest.tensors, weights)
     try:
         known = {**codec.decode(assets[FROZEN], max_bytes=None), **weights}
         files = {_inside(destination, path): assets[name] for path, name in manifest.files.items()}
         tensors = {
             _inside(destination, path): {key: known[name] for key, name in names.items()}
-            for path, names in manifest.tensors.items()
+            for path, names in contents.items()
         }
     except KeyError as error:
         raise RunDamaged(f"The run lacks {error}, which its model needs.") from None
@@ -57,6 +58,30 @@ def export(weights: Weights, assets: Mapping[str, bytes], destination: Path) -> 
     for path in _preprocessing_at(manifest.source):
         with suppress(shutil.SameFileError):
             shutil.copyfile(path, destination / path.name)
+    return {name for names in contents.values() for name in names.values()}
+
+
+def _with_dynamic_state(
+    planned: dict[str, dict[str, str]], weights: Weights
+) -> dict[str, dict[str, str]]:
+    """The manifest was made before any training, so it lacks the buffers that a trainer added, or
+    has their starting values. Each belongs in the file of the module that holds it. An adapter's
+    file takes none, as with PEFT's own `save_pretrained`."""
+    contents = {path: dict(names) for path, names in planned.items()}
+    file_of_module = {
+        name.removesuffix(key): path
+        for path, names in planned.items()
+        if not Path(path).name.startswith("adapter_")
+        for key, name in names.items()
+        if name in weights and name.endswith(key)
+    }
+    placed = {name for names in planned.values() for name in names.values()}
+    for name in weights.keys() - placed:
+        holders = [prefix for prefix in file_of_module if name.startswith(prefix)]
+        if holders and not name.endswith(":packed"):  # That is extra state, and no tensor.
+            prefix = max(holders, key=len)
+            contents[file_of_module[prefix]][name.removeprefix(prefix)] = name
+    return contents
 
 
 def _inside(destination: Path, path: str) -> Path:

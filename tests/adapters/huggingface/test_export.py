@@ -19,9 +19,10 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.modules import Dense
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-from fedcore import FedcoreError, TrainResult, federate
+from fedcore import FedcoreError, TrainResult, federate, harness
 from fedcore.cli import main
 from fedcore.errors import NewerFormat, RunDamaged
+from fedcore.strategies import KeepLocal
 from fedcore.weights.modules import layout_of
 from fedcore_adapters.huggingface import FedLoRA
 from fedcore_adapters.huggingface.framework import assets, export
@@ -70,6 +71,35 @@ def test_a_whole_model_with_frozen_layers(exported, dtype, tied):
     assert loaded.generation_config.max_new_tokens == 3
     assert_same(loaded.to(dtype), trained, model)
     assert model.config.architectures is None
+
+
+@federate.trainer.huggingface
+def observing(model: torch.nn.Module, data: Dataset) -> TrainResult:
+    head = model.get_output_embeddings()
+    head.register_buffer("added", torch.full([2], float(len(data))))
+    head.lowest.clamp_(max=len(data))
+    return tiny.with_loop(model, data)
+
+
+def test_buffers_that_training_added_or_made_finite_are_exported(exported, tmp_path):
+    (model := tiny.llama()).lm_head.register_buffer("lowest", torch.tensor(torch.inf))
+    trained, folder = exported(model, observing)
+    trained.save_pretrained(tmp_path / "stock")
+    ours, stock = (load_file(each / "model.safetensors") for each in (folder, tmp_path / "stock"))
+    torch.testing.assert_close(ours, stock, rtol=0, atol=0)
+    assert ours["lm_head.added"].tolist() == pytest.approx([(8 * 8 + 12 * 12) / 20] * 2)
+    assert harness.export(tmp_path / "run").complete
+
+
+def test_an_export_says_what_it_has_no_place_for(exported, capsys):
+    (base := tiny.llama()).lm_head.register_buffer("lowest", torch.tensor(torch.inf))
+    exported(tiny.adapted(base), observing)
+    assert "state that training added" in capsys.readouterr().out
+
+
+def test_an_export_without_the_clients_local_layers_is_not_complete(tmp_path):
+    tiny.run(tiny.llama(), run_dir=tmp_path, strategy=KeepLocal("model.norm"))
+    assert not harness.export(tmp_path).complete
 
 
 def test_the_sources_tokenizer_comes_along(exported, source):
