@@ -56,8 +56,10 @@ def as_client_data(client: ClientId, data: Any) -> ClientData:
                 "or pass all of it to the trainer with ClientData(train=...)."
             )
         return ClientData(**splits)
-    first = data[0] if isinstance(data, tuple | list) and data else None
-    if is_loader_or_dataset(first):
+    first: Any = data[0] if isinstance(data, tuple | list) and data else None
+    # `((X, y), (X_test, y_test))` would pass for two batches to train on.
+    pairs = type(data) is type(first) is tuple and len(data) in (2, 3) and len(first) == 2
+    if is_loader_or_dataset(first) or (pairs and all(getattr(each, "ndim", 0) for each in first)):
         raise InvalidInput(
             f"Client {client!r} has several loaders or data sets. Say what each is for: "
             "ClientData(train=..., val=..., test=...)."

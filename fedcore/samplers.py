@@ -18,7 +18,7 @@ from fedcore.events import MetricRecorded
 from fedcore.metrics import Split, check_split
 from fedcore.ports.policy import SampleRequest
 from fedcore.seeds import numpy_generator
-from fedcore.settings.checks import number, whole_number
+from fedcore.settings.checks import make_plain, number, whole_number
 
 __all__ = ["ByLoss", "Poisson", "Uniform", "Weighted"]
 
@@ -66,6 +66,7 @@ class Weighted(Struct, frozen=True):
     reads_store: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
+        make_plain(self)
         if not isinstance(self.weights, Mapping):
             raise InvalidInput(f"weights must map clients to numbers, not {self.weights!r}.")
         values = [number(f"The weight of {c!r}", w, at_least=0) for c, w in self.weights.items()]

@@ -1,5 +1,6 @@
 """A column that says yes or no: whether a patient had the outcome, or the event."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +16,12 @@ from fedcore.errors import InvalidInput
 
 UNNAMED = 2.0
 """In place of 0 or 1, for a value that no site has named."""
+
+_USUAL = re.compile(
+    r"-1 1|0(\D.*)? 1(\D.*)?|no? y(es)?|f(alse)? t(rue)?|neg(ative)? pos(itive)?|absent present"
+    r"|alive (dead|deceased|died)|censored .*"
+)
+"""The two keys, in order, of a column in which the second plainly means yes."""
 
 
 class BinaryColumn(Struct, frozen=True):
@@ -45,6 +52,14 @@ async def binary_column(
         keys = [column.key_of(value, "positive") for value in positive]
     elif len(column.keys) == 2:
         keys = column.keys[1:]
+        if not _USUAL.fullmatch(" ".join(column.keys)):
+            no, yes = column.categories.values()
+            sites.warn(
+                "positive-guessed",
+                f"In {column.name!r}, {yes!r} counts as yes and {no!r} as no, only because it is "
+                "later in order. Name the value that means yes in positive.",
+                column.name,
+            )
     else:
         values = listed(map(repr, column.categories.values()), 12)
         raise InvalidInput(

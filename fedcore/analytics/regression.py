@@ -75,12 +75,13 @@ class Regression(Analysis[R], frozen=True, kw_only=True):
     """Whether the Hessian gives the counts of each pair of categories."""
 
     categorical: Sequence[str] = ()
-    """Predictors whose numbers are codes. Text is always taken as categories."""
+    """Predictors whose numbers are codes. Text and pandas' categories need not be named."""
     reference: Mapping[str, Value] = {}
-    """For a predictor, the category to compare the others with; by default its first."""
+    """For a predictor, the category to compare the others with. The default is the lowest number or
+    the first in the alphabet, whatever order a DataFrame's dtype has."""
     positive: Sequence[Value] | None = None
     """The values of the outcome or the event that mean yes. The default is the later of two, such
-    as 1 or "yes", and the table's title says which."""
+    as 1 or "yes". The table's title says which, and the study warns unless that is plain."""
     confidence: float = 0.95
     """The level of the intervals."""
     max_iterations: int = 100

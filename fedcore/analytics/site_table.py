@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from fedcore.analytics.arrays import Floats, Integers
 from fedcore.analytics.suppression import is_small
-from fedcore.data.tables.cells import as_text, name_key, value_key
+from fedcore.data.tables.cells import as_text, name_key, readings, value_key
 from fedcore.data.typed import Categories, TypedTable
 from fedcore.errors import InvalidInput, PolicyRefused
 
@@ -59,9 +59,12 @@ class SiteTable:
     def numbers(self, name: str) -> Floats:
         """A column as floats, with NaN where a value is missing. Do not change the array."""
         column = self._columns.get(name_key(name))
-        if isinstance(column, Categories) and column.keys:
-            raise InvalidInput(f"{name!r} holds text, and numbers are needed.")
-        return column if isinstance(column, np.ndarray) else np.full(self.rows, np.nan)
+        if isinstance(column, Categories):
+            values = [readings(key).get(".") for key in column.keys]
+            if None in values:
+                raise InvalidInput(f"{name!r} holds text, and numbers are needed.")
+            return np.array([*values, np.nan], np.float64)[column.codes]
+        return np.full(self.rows, np.nan) if column is None else column
 
     def categories(self, name: str) -> Categories:
         """Any column as categories.

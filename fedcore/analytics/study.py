@@ -34,7 +34,7 @@ from fedcore.ports.jobs import Notice
 from fedcore.ports.plan import Mechanism
 from fedcore.ports.store import E
 from fedcore.privacy import SecureAggregation
-from fedcore.settings.checks import whole_number
+from fedcore.settings.checks import make_plain, whole_number
 from fedcore.stores import replace_file
 
 R = TypeVar("R")
@@ -108,6 +108,7 @@ class Study(Generic[R]):
     ) -> None:
         if not isinstance(job, Analysis):
             raise InvalidInput(f"A study takes a job, such as Describe(), and not {job!r:.100}.")
+        make_plain(job)
         self.job = job
         self.min_cell = whole_number("min_cell", min_cell, at_least=0)
         self._description = JobDescription.of(job)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedcore.errors import InvalidInput, InvalidUpdate
 from fedcore.ports.stage import Capability, ClientContext, ReceiveContext, Stage, Update
+from fedcore.settings.checks import make_plain
 from fedcore.weights import Layout, TensorSpec, Weights
 
 WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -28,6 +29,7 @@ class Lossy(Stage, frozen=True, kw_only=True):
     Only the first stage of a list keeps an error."""
 
     def __post_init__(self) -> None:
+        make_plain(self)
         if not isinstance(self.error_feedback, bool):
             raise InvalidInput(
                 f"error_feedback must be True or False, not {self.error_feedback!r}."

@@ -214,6 +214,11 @@ def _describe_codes(fitted: Sequence[tuple[Feature, Sequence[Column]]]) -> Itera
     for feature, sites in fitted:
         if isinstance(feature, Category):
             yield from codes.describe(sites, feature.match)
+        elif isinstance(feature, Number) and any(site.declared_codes for site in sites):
+            yield (
+                f"{feature.column!r} has the dtype category, but was read as numbers. If those are "
+                "codes, list the column in `categorical`."
+            )
         elif isinstance(feature, Number) and (found := codes.repeated_twins(sites)):
             yield (
                 f"{feature.column!r} has one number in several spellings ({'/'.join(found[0])}). "

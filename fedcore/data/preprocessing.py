@@ -152,7 +152,7 @@ def _encode_table(inputs: Columns, table: Table) -> torch.Tensor:
 
 def _as_table(rows: Any, options: TableOptions) -> Table:
     if hasattr(rows, "columns"):
-        return Table.of_values(_GIVEN, {name: list(rows[name]) for name in rows.columns}, options)
+        return Table.of_frame(_GIVEN, rows, options)
     rows = rows.tolist() if hasattr(rows, "tolist") else rows
     rows = [rows] if isinstance(rows, Mapping | str) else list(rows)
     if not rows:

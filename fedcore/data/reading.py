@@ -34,13 +34,10 @@ def read_examples(
     form = ImageForm.of_size(image_size)
     if fitted and isinstance(fitted.inputs, Arrays):
         form = ImageForm.of_shape(fitted.inputs.given)
-    if source in ((), []):
-        parts = read_digits()
-    else:
-        parts = read_source(source, names, options, notes, form)
+    parts = read_digits() if _is_unset(source) else read_source(source, names, options, notes, form)
     if image_size is not None and not any(part.from_images for part in parts):
         raise InvalidInput("image_size is for a folder of images. Leave it out.")
-    if test not in ((), []):
+    if not _is_unset(test):
         if any(part.is_test for part in parts):
             notes.append("`test` replaces the source's own test set, which is not used.")
         parts = [part for part in parts if not part.is_test]
@@ -54,3 +51,7 @@ def read_examples(
         notes += [misfit for each in matches for misfit in each.misfits]
         parts = [replace(part, table=m.table) for part, m in zip(parts, matches, strict=True)]
     return Examples.gather(parts, labels, task, notes)
+
+
+def _is_unset(source: Source) -> bool:
+    return isinstance(source, list | tuple) and not source

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from fedcore.data.codes import match_of
 from fedcore.data.inference import holds_numbers
 from fedcore.data.schema.mapping import ColumnMap
-from fedcore.data.sources.objects import read_object
 from fedcore.data.tables.column import Column
 from fedcore.data.tables.formats import read_table
 from fedcore.data.tables.matching import find_column
@@ -56,7 +55,7 @@ def read_columns(
     if names is None:
         wanted = {column.name: key for key, column in found.columns.items()}
     else:
-        wanted = {name: find_column(found, name, "columns") for name in names}
+        wanted = {name: find_column(found, name) for name in names}
     coded = {find_column(found, name, "categorical") for name in categorical}
     notes = list(found.notes)
     columns = {n: _typed(found.columns[key], key in coded, notes) for n, key in wanted.items()}
@@ -75,11 +74,12 @@ def _table_of(source: Any, names: Sequence[str], options: TableOptions) -> Table
     if isinstance(source, str | PathLike):
         return read_table(Path(source).expanduser(), options, names)
     if hasattr(source, "columns"):
-        return read_object("The table", source, options)[0].table
+        return Table.of_frame("The table", source, options)
     raise InvalidInput(f"A table is a path or a DataFrame, not a {type(source).__name__}.")
 
 
 def _typed(column: Column, coded: bool, notes: list[str]) -> NDArray[np.float64] | Categories:
+    coded = coded or column.declared_codes
     if not coded and (holds_numbers([column]) or not column.keys.filled.any()):
         return column.numbers
     spelled = spellings([column], match := match_of([column]), notes)

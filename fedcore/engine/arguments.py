@@ -20,6 +20,7 @@ from fedcore.ports.platform import Mirror
 from fedcore.ports.stage import Capability, capabilities_of
 from fedcore.ports.task import Task
 from fedcore.samplers import Uniform
+from fedcore.settings.checks import plain
 from fedcore.stores.event_codec import by_name
 from fedcore.subscribers import Subscription
 from fedcore.tasks import FLTask
@@ -202,7 +203,9 @@ def clients_to_test(
     if not (setup.task.tests and setup.terms.client_metrics):
         return ()
     if named is not None:
-        chosen = sorted(set(named), key=str)
+        chosen = sorted(
+            set(plain([named] if isinstance(named, ClientId) else list(named))), key=str
+        )
         if unknown := [name for name in chosen if name not in roster and name not in test_only]:
             raise InvalidInput(f"test_clients names {unknown[0]!r}, which is not a client.")
         return chosen

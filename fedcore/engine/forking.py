@@ -59,7 +59,7 @@ class Fork:
             self._parent_id = run_id(parent.folder) or ""
             steering = Steering(parent, store)
             known = steering.clients_from(at + 1, check=False)
-            for client in (without := list(without)):
+            for client in (without := checks.plain(list(without))):
                 if client not in child.roster and client not in known:
                     raise InvalidInput(f"without= names {client!r}, which is no client of the run.")
             self._without = sorted({*without, *steering.without})

@@ -15,7 +15,7 @@ from fedcore.harness.arguments import call, located
 from fedcore.harness.registry import PartSpec, PartSpecs
 from fedcore.harness.toml import check_limits, read_toml
 from fedcore.metrics import Direction, Split
-from fedcore.settings.checks import number, whole_number
+from fedcore.settings.checks import make_plain, number, whole_number
 from fedcore.settings.run import RunSettings, checked_settings
 
 HIDDEN = "(secret)"
@@ -46,6 +46,7 @@ class Sweep(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A value of the metric. The report gives the cost of first reaching it; no run stops there."""
 
     def __post_init__(self) -> None:
+        make_plain(self)
         for seed in self.seeds:
             whole_number("Each seed", seed, at_least=0)
         if len(set(self.seeds)) < len(self.seeds):
@@ -167,6 +168,7 @@ class Experiment(_RunSettings, Struct, frozen=True, kw_only=True, omit_defaults=
     """What `fedcore bench` varies. `fedcore run` trains once, without it."""
 
     def __post_init__(self) -> None:
+        make_plain(self)
         whole_number("rounds", self.rounds, at_least=1)
         if self.workers is not None:
             whole_number("workers", self.workers, at_least=0)

@@ -19,7 +19,7 @@ from fedcore.privacy.gaussian import ClientLevelMechanism
 from fedcore.privacy.primitives import Keystream
 from fedcore.privacy.randomness import KeyDeriver, coin_flips, salt_of, with_noise
 from fedcore.privacy.repeats import Repeats
-from fedcore.settings.checks import whole_number
+from fedcore.settings.checks import make_plain, whole_number
 from fedcore.weights import Weights, as_real
 
 
@@ -37,6 +37,7 @@ class SimulatedCohort(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     """Its number of clients."""
 
     def __post_init__(self) -> None:
+        make_plain(self)
         whole_number("cohort", self.cohort, at_least=1)
         whole_number("population", self.population, at_least=self.cohort)
 

@@ -26,7 +26,7 @@ from fedcore.ports.stage import (
     Update,
 )
 from fedcore.privacy.gaussian import ClippingStage
-from fedcore.settings.checks import number
+from fedcore.settings.checks import make_plain, number
 from fedcore.weights import Layout, Specs, TensorSpec, Weights, as_real
 from fedcore.weights.devices import in_float64
 
@@ -54,6 +54,7 @@ class AdaptiveClipping(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     on the update grows by `1 / sqrt(1 - share)`, which is 2.6% by default."""
 
     def __post_init__(self) -> None:
+        make_plain(self)
         number("quantile", self.quantile, above=0, below=1)
         number("rate", self.rate, above=0, at_most=10)
         number("share", self.share, above=0, below=1)

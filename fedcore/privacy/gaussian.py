@@ -13,7 +13,7 @@ from fedcore.privacy.accountant import SMALLEST_DELTA
 from fedcore.privacy.budget import Budget, Exposure
 from fedcore.privacy.compatibility import refuse, require
 from fedcore.privacy.randomness import KeyDeriver
-from fedcore.settings.checks import number
+from fedcore.settings.checks import make_plain, number
 from fedcore.weights import Weights
 from fedcore.weights.modules import named_tensors
 
@@ -48,6 +48,7 @@ class GaussianMechanism(Struct, frozen=True, kw_only=True, forbid_unknown_fields
     """
 
     def __post_init__(self) -> None:
+        make_plain(self)
         number("delta", self.delta, at_least=SMALLEST_DELTA, below=1)
         number("clip", self.clip, above=0)
         if self.epsilon is not None:

@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+from msgspec import Struct, structs
+
 from fedcore.errors import InvalidInput
 
 
@@ -44,6 +47,25 @@ def number(
     bounds = {"above": above, "at least": at_least, "below": below, "at most": at_most}
     wanted = " and".join(f" {word} {bound}" for word, bound in bounds.items() if bound is not None)
     raise InvalidInput(f"{name} must be a finite number{wanted}, not {value!r}.")
+
+
+def plain(value: Any) -> Any:
+    """Return a setting with NumPy's scalars as Python's, also within lists, tuples and dicts, and
+    with a pandas `Series` as a dict by its index.
+    """
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) in (list, tuple):
+        return type(value)(map(plain, value))
+    if type(value) is dict or (hasattr(value, "to_dict") and getattr(value, "ndim", 0) == 1):
+        return {plain(key): plain(item) for key, item in value.items()}
+    return value
+
+
+def make_plain(settings: Struct) -> None:
+    """Replace each field of a struct, even a frozen one, with its `plain` form."""
+    for name in settings.__struct_fields__:
+        structs.force_setattr(settings, name, plain(getattr(settings, name)))
 
 
 def did_you_mean(word: object, known: Iterable[str]) -> str:

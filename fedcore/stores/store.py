@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, NoReturn, Self, cast
 
 from fedcore import codec
 from fedcore.clients import ClientId
@@ -284,6 +284,12 @@ class Store(EventStore, CheckpointIndex):
         where = "in memory" if self.path is None else repr(str(self.path))
         kept = self.checkpoints()[-10:]
         return f"Store({where}, rounds={done.round if done else 0}, checkpoints={kept})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A run's store, and so its result, cannot be pickled or copied. Keep result.model and "
+            "result.metrics, or give the run a run_dir and read that with open_run()."
+        )
 
     def __enter__(self) -> Self:
         return self

@@ -15,7 +15,7 @@ from fedcore.formats import identifier
 from fedcore.ports.plan import Cohort
 from fedcore.ports.stage import ServerContext
 from fedcore.seeds import numpy_generator
-from fedcore.settings.checks import number
+from fedcore.settings.checks import number, plain
 from fedcore.strategies.strategy import Strategy
 
 Sample: TypeAlias = Callable[[int, int], Sequence[ClientId]]
@@ -33,7 +33,7 @@ class SimulatedClock(Struct, frozen=True):
         spread = number("spread", spread, at_least=0, at_most=10)
         if speeds is None:
             return cls(spread, None)
-        if not isinstance(speeds, Mapping):
+        if not isinstance(speeds := plain(speeds), Mapping):
             raise InvalidInput(f"speeds must map each client's name to a number, not {speeds!r}.")
         checked = {str(c): number(f"The speed of {c!r}", s, above=0) for c, s in speeds.items()}
         return cls(spread, checked)

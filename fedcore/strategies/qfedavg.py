@@ -59,7 +59,8 @@ class LossWeights(Stage, frozen=True, kw_only=True):
         sums = torch.zeros(2, dtype=torch.float64)
         if update.examples:
             result = visit.evaluate() if self.loss == "tester" else visit.result
-            if (loss := as_number(result and result.loss)) is None or loss < 0:
+            given = result and (result.metrics.get("loss") if result.loss is None else result.loss)
+            if (loss := as_number(given)) is None or loss < 0:
                 raise InvalidTask(f"QFedAvg needs the {self.loss} to return a loss of 0 or more.")
             learnt = visit.layout.having("parameter")
             squares = sum(float(update.delta[name].norm()) ** 2 for name in learnt)

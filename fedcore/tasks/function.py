@@ -8,10 +8,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self, cast
 
 import anyio
-import torch
 from msgspec import structs
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset
 
 from fedcore.context import Context
 from fedcore.errors import InvalidInput, InvalidReturnType
@@ -23,7 +22,7 @@ from fedcore.tasks.optimizers import OptimizerSpec, with_specs
 from fedcore.tasks.plain import PlainSpec, looks_like_accuracy, plain_spec
 from fedcore.tasks.returns import R, result_of, without_model
 from fedcore.tasks.signature import Spec, TesterSpec, TrainerSpec, name_of
-from fedcore.work.examples import RowCounter, is_pair
+from fedcore.work.examples import RowCounter, as_dataset
 from fedcore.work.notices import notice
 
 
@@ -135,8 +134,8 @@ class PlainFunction(UserFunction):
         self._misnames = not trains and looks_like_accuracy(function)
 
     def _as_wanted(self, name: str, rows: Any, batch_size: int, shuffle: bool) -> Any:
-        if self.spec.wants[name] == "loader" and is_pair(rows):
-            rows = TensorDataset(*map(torch.as_tensor, rows))
+        if self.spec.wants[name] == "loader":
+            rows = as_dataset(rows)
         if self.spec.targets_param is None or name != self.spec.data_param:
             return super()._as_wanted(name, rows, batch_size, shuffle)
         pair = columns_of(rows) if isinstance(rows, Dataset | DataLoader) else rows

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fedcore.errors import InvalidReturnType
 from fedcore.results import TestResult, TrainResult
+from fedcore.settings.checks import plain
 from fedcore.tasks.arrays import ArrayModel
 from fedcore.weights.modules import unwrap
 
@@ -40,7 +41,7 @@ def result_of(returned: Any, kind: type[R]) -> R:
     elif isinstance(returned, tuple):
         names = getattr(returned, "_fields", [f"result/{n}" for n in range(len(returned))])
         returned = dict(zip(names, returned, strict=True))
-    if not isinstance(returned, Mapping):
+    if not isinstance(returned := plain(returned), Mapping):
         return kind(loss=returned)
     metrics = dict(returned)
     counts = [metrics.pop(key) for key in _COUNTS if key in metrics]

@@ -51,9 +51,11 @@ class FLTask:
     | | Anything else | The value of that name in `config`, or its default |
 
     A data set or `(X, y)` needs a loader. The one that is built for you has the batch size of the
-    client's `ClientData`, and shuffles for training. An optimizer over the federation's model may
-    be passed in `config` or by a `partial`. Each turn then gets a new one, with the same settings
-    and groups, over its own copy of the model.
+    client's `ClientData`, and shuffles for training. Two arrays of one shape and type count as two
+    ready batches, so put such a pair in a `TensorDataset`.
+
+    An optimizer over the federation's model may be passed in `config` or by a `partial`. Each turn
+    then gets a new one, with the same settings and groups, over its own copy of the model.
 
     **What it may return.** [`TrainResult`][fedcore.TrainResult] says what a metric may be, and what
     a result weighs.

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from fedcore.clients import is_loader_or_dataset
 from fedcore.errors import InvalidInput, InvalidTask
 from fedcore.training.columns import backing_tensors
 from fedcore.weights import is_plain
 from fedcore.weights.devices import has_streams
-from fedcore.work.examples import TARGET_KEYS, length_of, rows_in
+from fedcore.work.examples import TARGET_KEYS, holds_columns, length_of, rows_in
 
 Collate = Callable[[list[Any]], Any]
 
@@ -38,6 +39,11 @@ def batches(
         source = _sliced(*columns, size, shuffle)
         if all(tensor.device == device for tensor in columns[0]):
             return iter(source)
+    elif _has_no_rows(data):
+        raise InvalidInput(
+            f"LocalSGD cannot take rows from this {type(data).__name__}. Give one (X, y) of "
+            "arrays, Dataset, loader or list of examples. For a table, use fedcore.data.load."
+        )
     elif holds_rows(data):
         if length_of(data) == 0:
             return iter(())
@@ -46,6 +52,16 @@ def batches(
     else:
         source = data
     return _prefetched(source, device)
+
+
+def _has_no_rows(data: Any) -> bool:
+    """Whether `data[0]` is no example, although the data can be indexed."""
+    if isinstance(data, Mapping):
+        return bool(data) and 0 not in data and not isinstance(data, Dataset)
+    if isinstance(data, tuple | list) and data and is_loader_or_dataset(data[0]):
+        return True
+    listed = holds_columns(data) and any(isinstance(each, list) for each in data)
+    return listed or (hasattr(data, "iloc") and data.ndim == 2)
 
 
 def holds_rows(data: Any) -> bool:

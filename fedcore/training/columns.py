@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from fedcore.work.examples import is_pair
+from fedcore.work.examples import as_tensor, is_pair
 
 Columns = tuple[Sequence[Tensor], Tensor | None]
 """The tensors, and which of their rows are the data set's, if not all."""
@@ -22,8 +21,8 @@ def backing_tensors(data: Any) -> Columns | None:
         return data.tensors, None
     if type(data) is tuple and data and all(isinstance(item, Tensor) for item in data):
         return TensorDataset(*data).tensors, None
-    if is_pair(data) and all(isinstance(item, Tensor | np.ndarray) for item in data):
-        return tuple(map(torch.as_tensor, data)), None
+    if is_pair(data):
+        return tuple(map(as_tensor, data)), None
     if type(data) is not Subset or (inner := backing_tensors(data.dataset)) is None:
         return None
     tensors, rows = inner

@@ -20,7 +20,7 @@ from fedcore.metrics import Split
 from fedcore.ports.batching import Batching
 from fedcore.ports.groups import GroupTrainer
 from fedcore.results import TestResult, TrainResult
-from fedcore.settings.checks import did_you_mean, number, whole_number
+from fedcore.settings.checks import did_you_mean, make_plain, number, whole_number
 from fedcore.settings.run import fill
 from fedcore.training.batches import (
     IGNORED,
@@ -50,6 +50,7 @@ from fedcore.training.scoring import (
     Mean,
     SplitScore,
     WeightedLoss,
+    check_targets,
     lone_row_allowed,
     score_batch,
 )
@@ -215,6 +216,7 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
     """
 
     def __post_init__(self) -> None:
+        make_plain(self)
         if self.loss is not None and (isinstance(self.loss, type) or not callable(self.loss)):
             raise InvalidInput(
                 "loss must be a function of (outputs, targets), such as "
@@ -388,6 +390,8 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
                 lone = rows_in(batch) == 1
                 with lone_row_allowed(model) if lone else nullcontext(), precision():
                     scored = score_batch(task.loss, model, batch)
+                if not mean.weight:
+                    check_targets(task.loss, scored.targets)
                 propagate(scored.loss)
                 loss, rows = scored.loss.detach(), scored.rows
             mean.add(loss, rows)

@@ -219,6 +219,29 @@ class WeightedLoss:
         return self._loss(outputs.to(self._loss.weight.dtype), targets)
 
 
+def are_not_classes(loss: Criterion | None, targets: Any) -> bool:
+    """Whether the default loss would take floats for the classes' probabilities, though they
+    are not. Torch computes something all the same.
+    """
+    floats = isinstance(targets, Tensor) and targets.is_floating_point()
+    if loss is not functional.cross_entropy or not floats:
+        return False
+    if targets.ndim < 2 or targets.shape[1] == 1:
+        return True
+    sums = targets.sum(1)  # A row of zeros is padding.
+    return bool((targets < 0).any() or (((sums - 1).abs() > 0.05) & (sums != 0)).any())
+
+
+def check_targets(loss: Criterion | None, targets: Any) -> None:
+    if are_not_classes(loss, targets):
+        notice(
+            "loss-mismatch",
+            "The loss is the default cross-entropy, but the targets are floats that are not "
+            "probabilities of classes. Pass LocalSGD(loss=...), such as mse_loss for numbers, or "
+            "binary_cross_entropy_with_logits for yes or no.",
+        )
+
+
 def _check_shapes(loss: Criterion | None, outputs: Any, targets: Any) -> None:
     """(N, 1) against (N,) compares every row with every other."""
     if (

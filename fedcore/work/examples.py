@@ -7,10 +7,11 @@ from itertools import chain, islice
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, TensorDataset
 
-from fedcore.errors import InvalidUpdate
+from fedcore.errors import InvalidInput, InvalidUpdate
 from fedcore.metrics import as_number
 from fedcore.work.notices import notice
 
@@ -30,9 +31,8 @@ def length_of(data: Any) -> int | None:
         if count is None or not isinstance(batches, BatchSampler):
             return None
         return count - count % batches.batch_size if batches.drop_last else count
-    columns = list(data.values()) if isinstance(data, Mapping) else data
-    if (isinstance(data, tuple | Mapping) and columns and _is_array(columns[0])) or is_pair(data):
-        data = columns[0]
+    if holds_columns(data):
+        data = next(iter(data.values() if isinstance(data, Mapping) else data))
     try:
         if _is_array(data):  # A sparse matrix has no `len`.
             return int(data.shape[0])
@@ -54,6 +54,47 @@ def is_pair(data: Any) -> bool:
     return x[:1] == y[:1] and x != y
 
 
+def holds_columns(data: Any) -> bool:
+    """Whether its items are columns rather than rows, as in `(X, y)`, `(texts, labels)` or a dict
+    of those.
+    """
+    if not isinstance(data, tuple | Mapping) or not data:
+        return is_pair(data)
+    columns = list(data.values() if isinstance(data, Mapping) else data)
+    if _is_array(columns[0]):
+        return True
+    # A longer tuple of lists holds examples, and a `DataLoader`'s batches are lists too.
+    if (isinstance(data, tuple) and len(data) not in (2, 3)) or all(map(_is_batch, columns)):
+        return False
+    listed = all(isinstance(each, list) or _is_array(each) for each in columns)
+    return listed and len(set(map(length_of, columns))) == 1
+
+
+def as_dataset(data: Any) -> Any:
+    """Return `(X, y)`, or a longer tuple of columns, as a data set, and other data as it is."""
+    if not is_pair(data) and (not isinstance(data, tuple) or _holds_batches(data)):
+        return data
+    return TensorDataset(*map(as_tensor, data))
+
+
+def as_tensor(column: Any) -> Tensor:
+    """Return the `X` or the `y` of a pair as a tensor, which shares its memory if it can."""
+    if isinstance(column, Tensor):
+        return column
+    # A model takes columns by position, and two clients' tables may have them in another order.
+    if hasattr(column, "columns"):
+        raise InvalidInput(
+            "A torch model cannot read a DataFrame. Give each client (X, y) as arrays with the "
+            'same columns, such as frame[columns].to_numpy("float32"), or use fedcore.data.load.'
+        )
+    if isinstance(column, list) or (array := np.asarray(column)).dtype.kind not in "biufc":
+        raise InvalidInput(
+            f"(X, y) needs dense arrays of numbers, and this {type(column).__name__} is not one. "
+            "Number the classes from 0, and convert it to a tensor, or give a Dataset."
+        )
+    return torch.as_tensor(array.copy() if min(array.strides, default=0) < 0 else array)
+
+
 def _is_batch(item: Any) -> bool:
     """Whether it has inputs of two or more axes, beside as many targets."""
     fields = list(item.values()) if isinstance(item, Mapping) else item
@@ -64,10 +105,13 @@ def _is_batch(item: Any) -> bool:
 
 
 def _holds_batches(data: Any) -> bool:
-    """Whether it may be a sequence of ready batches. A tuple of tensors holds columns instead."""
-    if isinstance(data, tuple):
-        return not any(map(_is_array, data[:1]))
-    return isinstance(data, list | deque)
+    """Whether it may be a sequence of ready batches. A tuple may hold columns instead, but its
+    arrays are batches if they are of one kind, as `split` gives them.
+    """
+    if isinstance(data, tuple) and holds_columns(data):
+        kinds = {(each.ndim, getattr(each, "dtype", None)) for each in data if _is_array(each)}
+        return all(map(_is_array, data)) and len(kinds) == 1 and not is_pair(data)
+    return isinstance(data, list | tuple | deque)
 
 
 def drawn_rows(loader: DataLoader[Any]) -> list[Any]:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from lifelines import CoxPHFitter
 from statsmodels.genmod import families
 
+from fedcore import FedcoreWarning
 from fedcore.analytics import GLM, BoostedTrees, Cox, Describe, KaplanMeier, NotEstimable
 from fedcore.errors import InvalidInput
 from fedcore.privacy import SecureAggregation
@@ -219,3 +220,24 @@ def test_a_site_without_a_complete_row_is_not_left_out_in_silence():
     sites = dealt(TABLE)
     sites["site0"] = sites["site0"].assign(age=lambda t: t.age.where(t.dose.isna()))
     assert codes(result(GLM("pressure", ["age", "dose"]), sites)) == ["site-unused"]
+
+
+def test_a_frames_categories_are_categories_and_numpys_numbers_are_numbers():
+    table = TABLE.assign(grade=np.arange(len(TABLE)) % 3 + 1)
+    table = table.astype({"grade": "category", "died": "category"})
+    job = GLM("died", ["age", "grade"], "binomial", max_iterations=np.int64(20))
+    pooled = table.astype({"died": int})
+    assert_as_statsmodels(
+        result(job, table), glm("died ~ age + grade", pooled, families.Binomial())
+    )
+    with pytest.raises(InvalidInput, match="two columns named 'age'"):
+        result(job, pd.concat([table, table.age], axis=1))
+
+
+@pytest.mark.parametrize(("no", "yes"), [("living", "deceased"), (2, 1)])
+def test_a_guess_of_the_value_that_means_yes_is_a_warning(no, yes):
+    table = TABLE.assign(status=TABLE.died.map({0: no, 1: yes}))
+    with pytest.warns(FedcoreWarning, match=f"'{no}' counts as yes and '{yes}' as no"):
+        assert codes(result(Cox("days", "status", ["age"]), table)) == ["positive-guessed"]
+    told = result(Cox("days", "status", ["age"], positive=yes), table)
+    assert (told.events, codes(told)) == (TABLE.died.sum(), [])

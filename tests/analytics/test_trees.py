@@ -141,6 +141,18 @@ def test_a_torch_model_of_three_classes_is_evaluated_and_left_as_it_was():
     )
 
 
+@pytest.mark.parametrize(("outputs", "end"), [(1, nn.Sigmoid()), (2, nn.Softmax(1))])
+def test_a_models_probabilities_are_not_taken_for_logits(outputs, end):
+    x = torch.randn(90, 2, generator=torch.Generator().manual_seed(0))
+    clients = {"a": (x, (x.sum(1) > 0).long())}
+    logits = nn.Sequential(nn.Sigmoid(), nn.Linear(2, outputs), nn.Tanhshrink())
+    given = nn.Sequential(logits, end, nn.Flatten(0))
+    expected = given(x).reshape(90, -1)[:, -1].mean().item()
+    for model in (logits, given):
+        (figures,) = result(Evaluate(model), clients).classes.values()
+        assert figures.predicted == pytest.approx(expected, abs=1e-3)
+
+
 def test_an_export_and_a_column_of_its_probabilities_are_evaluated_alike(tmp_path):
     TABLE[["age", "ward", "dose", "ill"]].to_csv(path := tmp_path / "train.csv", index=False)
     data = {"source": str(path), "label": "ill", "clients": 2}

@@ -51,6 +51,13 @@ def test_it_follows_the_papers_algorithm_2(q, source):
     assert weights(QFedAvg(q, 0.1, loss=source)) == approx(w.tolist())
 
 
+def test_the_loss_may_be_one_of_the_metrics():
+    def in_a_dict(model, data, context: Context):
+        return {"loss": train(model, data, context)}
+
+    assert weights(QFedAvg(1, 0.1), [in_a_dict]) == weights(QFedAvg(1, 0.1))
+
+
 def test_a_client_without_rows_or_loss_changes_nothing():
     idle = [Bowl([0, 0], examples=0), Bowl([0, 0], curvature=0)]
     assert weights(QFedAvg(2, 0.1), bowls=BOWLS + idle) == approx(weights(QFedAvg(2, 0.1)))

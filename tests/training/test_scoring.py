@@ -65,6 +65,17 @@ def test_tokens_count_alike_in_any_batch_and_with_classes_last(length):
     )
 
 
+@pytest.mark.parametrize("fast", [False, True])
+def test_cross_entropy_on_floats_that_are_not_probabilities_is_reported(fast):
+    def codes(targets):
+        clients, model = [(X[:8], targets[:8])] * 12, nn.Linear(4, 4)
+        settings = {"clients": clients, "model": model, "rounds": 1, "test_data": None}
+        return small.codes(small.federation(task=LocalSGD(fast=fast), **settings).run())
+
+    assert codes(X.softmax(1)) == []
+    assert codes(X) == codes((X > 0).float()) == ["loss-mismatch"]
+
+
 def test_a_loss_that_would_broadcast_is_reported():
     with pytest.warns(UserWarning, match="target size"):
         result, _ = run(nn.Linear(4, 1), X, Y.float(), loss=nn.MSELoss())

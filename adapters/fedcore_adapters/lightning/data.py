@@ -12,7 +12,7 @@ from fedcore.clients import ClientData, is_loader_or_dataset
 from fedcore.context import Context
 from fedcore.metrics import Split
 from fedcore.tasks import as_loader
-from fedcore.work import borrowed_globals, is_pair, seed_globals
+from fedcore.work import as_tensor, borrowed_globals, is_pair, seed_globals
 from fedcore_adapters.lightning.library import overrides
 
 _STAGES = {"train": "fit", "val": "fit", "test": "test"}
@@ -25,7 +25,7 @@ def loader_of(rows: Any, batch_size: int, *, shuffle: bool) -> Any:
         columns = isinstance(rows, tuple) and len(rows) == 2 and hasattr(rows[0], "shape")
         if not (columns or is_pair(rows)):
             return DataLoader(cast(Any, rows), batch_size=None)
-        rows = TensorDataset(*map(torch.as_tensor, rows))
+        rows = TensorDataset(*map(as_tensor, rows))
     return as_loader(rows, batch_size, shuffle=shuffle)
 
 

@@ -42,7 +42,7 @@ class Evaluate(Analysis[Performance], frozen=True):
 
     model: Any = None
     """The result of `BoostedTrees` or its saved file, a `Predictor`, or a torch module that gives
-    logits.
+    logits or ends in a sigmoid or a softmax.
 
     For a torch module, each site has `(x, y)`, a `Dataset` or a `DataLoader`, or else a table with
     `label` and `predictors`. Trees travel to real sites. A torch model or a `Predictor` does not:

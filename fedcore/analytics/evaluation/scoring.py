@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from scipy import special
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from fedcore.analytics.analysis import ColumnReader
@@ -88,10 +89,13 @@ def of_columns(
     """The columns are the model's inputs; or without a model, one holds the probabilities."""
     table = SiteTable(read([label, *names]))
     x = np.array([table.numbers(name) for name in names])
-    if positive is None and table.is_text(label):
-        raise InvalidInput(f"{label!r} holds text. List its values that mean yes in positive.")
     if positive is None:
-        classes = table.numbers(label)
+        try:
+            classes = table.numbers(label)
+        except InvalidInput:
+            raise InvalidInput(
+                f"{label!r} holds text. List its values that mean yes in positive."
+            ) from None
     else:
         codes = table.codes(label, keys := [value_key(as_text(each)) for each in positive])
         classes = np.where(codes < 0, np.nan, codes < len(keys))
@@ -127,17 +131,36 @@ def of_examples(model: nn.Module, data: Any) -> Scores:
 
 
 def _probabilities(model: nn.Module, batches: Any) -> Floats:
-    """The model gives logits: one for each class, or one for the second of two."""
-    model, outputs = copy_of(model).eval(), [torch.zeros(0)]
+    """The model gives one output for each class, or one for the second of two."""
+    model, outputs, squashed = copy_of(model).eval(), [torch.zeros(0)], False
     like = next(model.parameters(), torch.zeros(0))
     with torch.no_grad(), torch.random.fork_rng([]):  # A DataLoader draws a seed.
         for x in batches:
             x = x.to(like) if x.is_floating_point() else x.to(like.device)
-            outputs.append(model(x).reshape(len(x), -1).double().cpu())
-    logits = np.atleast_2d(torch.cat(outputs).numpy().T)
-    if not np.isfinite(logits).all():
+            with _LastSquashed() as last:
+                output = model(x)
+            squashed = last.values is not None and last.values.equal(output.flatten())
+            outputs.append(output.reshape(len(x), -1).double().cpu())
+    scores = np.atleast_2d(torch.cat(outputs).numpy().T)
+    if not np.isfinite(scores).all():
         raise InvalidInput("The model's outputs are not all finite.")
-    return _all_classes(special.expit(logits) if len(logits) == 1 else special.softmax(logits, 0))
+    if not squashed:
+        scores = special.expit(scores) if len(scores) == 1 else special.softmax(scores, 0)
+    return _all_classes(scores)
+
+
+class _LastSquashed(TorchFunctionMode):
+    """Keeps what the last sigmoid or softmax gave. If a model returns that, it gives probabilities
+    rather than logits, which the outputs' range alone cannot prove.
+    """
+
+    values: torch.Tensor | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if getattr(func, "__name__", "") in ("sigmoid", "sigmoid_", "special_expit", "softmax"):
+            self.values = result.flatten()
+        return result
 
 
 def _all_classes(probabilities: Floats) -> Floats:

@@ -32,8 +32,7 @@ def read_object(name: str, value: Any, options: TableOptions) -> list[Part]:
             p for client, data in value.items() for p in read_object(str(client), data, options)
         ]
     if hasattr(value, "columns"):
-        columns = {column: _plain(value[column]) for column in value.columns}
-        return [Part(name, Table.of_values(name, columns, options))]
+        return [Part(name, Table.of_frame(name, value, options))]
     if isinstance(value, list) and value and all(isinstance(row, Mapping) for row in value):
         return [Part(name, Table.of_records(name, value, options))]
     try:
@@ -45,11 +44,6 @@ def read_object(name: str, value: Any, options: TableOptions) -> list[Part]:
             "of these by client. Other data can go straight to Federation as `clients`."
         ) from error
     return [replace(Part.of_arrays(name, name, x, {"label": y}, options), prepared=True)]
-
-
-def _plain(series: Any) -> Any:
-    values = np.asarray(series)
-    return values if values.dtype.kind in "iuf" else list(series)
 
 
 def _pair(value: Any) -> Any:

@@ -43,6 +43,8 @@ class Column(msgspec.Struct, frozen=True, dict=True):
     origin: Origin
     nameless: bool = False
     """Whether the header has a gap here, as pandas and R leave above their row numbers."""
+    declared_codes: bool = False
+    """Whether a DataFrame's dtype says that these numbers are categories."""
 
     def __len__(self) -> int:
         return len(self.cells)

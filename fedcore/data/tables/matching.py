@@ -22,7 +22,7 @@ def key_in(table: Table, wanted: str | int) -> str | None:
     return keys[int(key) - 1] if key.isdecimal() and 1 <= int(key) <= len(keys) else None
 
 
-def find_column(table: Table, wanted: str | int, role: str) -> str:
+def find_column(table: Table, wanted: str | int, role: str = "") -> str:
     """`key_in`, but a column that is not there, or is there twice, is an error."""
     if (key := key_in(table, wanted)) is not None:
         if isinstance(wanted, str) and name_key(f"{wanted} #2") in table.columns:
@@ -32,8 +32,9 @@ def find_column(table: Table, wanted: str | int, role: str) -> str:
         return key
     names = (column.name for column in table.columns.values())
     hint = "" if name_key(str(wanted)).isdecimal() else did_you_mean(wanted, names)
+    purpose = role and f" for `{role}`"
     raise InvalidInput(
-        f"{table.origin.source} has no column {wanted!r} for `{role}`.{hint} {choices(table)}"
+        f"{table.origin.source} has no column {wanted!r}{purpose}.{hint} {choices(table)}"
     )
 
 

@@ -46,13 +46,32 @@ class Table(msgspec.Struct, frozen=True):
     @classmethod
     def of_values(cls, source: str, columns: Mapping[Any, Any], options: TableOptions) -> Self:
         """A table of typed values: an array or a list for each name."""
+        return cls._of_pairs(source, list(columns.items()), options)
+
+    @classmethod
+    def of_frame(cls, source: str, frame: Any, options: TableOptions) -> Self:
+        """A DataFrame's columns, of which two may have one name. Its index is not read."""
+        pairs = list(
+            frame.items() if hasattr(frame, "items") else ((n, frame[n]) for n in frame.columns)
+        )
+        table = cls._of_pairs(source, [(name, _values_of(each)) for name, each in pairs], options)
+        columns = {
+            key: replace(column, declared_codes=_declares_codes(series))
+            for (key, column), (_, series) in zip(table.columns.items(), pairs, strict=False)
+        }
+        return replace(table, columns=columns)
+
+    @classmethod
+    def _of_pairs(
+        cls, source: str, columns: Sequence[tuple[Any, Any]], options: TableOptions
+    ) -> Self:
         limits.check_columns(source, len(columns))
-        arrays = [as_cells(values) for values in columns.values()]
+        arrays = [as_cells(values) for _, values in columns]
         lengths = {len(array) for array in arrays}
         if len(lengths) != 1:
             raise InvalidInput(f"{source} must hold columns of one length, not {sorted(lengths)}.")
         origin = Origin(source, np.arange(1, lengths.pop() + 1), options, decimal=".")
-        return cls.of(origin, [str(name) for name in columns], arrays)
+        return cls.of(origin, [str(name) for name, _ in columns], arrays)
 
     @classmethod
     def of_names(cls, source: str, columns: Mapping[str, list[str]], options: TableOptions) -> Self:
@@ -83,3 +102,13 @@ class Table(msgspec.Struct, frozen=True):
             for k, c in self.columns.items()
         }
         return replace(self, origin=origin, columns=columns)
+
+
+def _values_of(series: Any) -> Any:
+    values = np.asarray(series)
+    return values if values.dtype.kind in "iuf" else list(series)
+
+
+def _declares_codes(series: Any) -> bool:
+    """Whether it has pandas' dtype "category". Flags of 0 and 1 mean the same as numbers."""
+    return not set(getattr(getattr(series, "dtype", None), "categories", ())) <= {0, 1}

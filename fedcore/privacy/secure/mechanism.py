@@ -26,7 +26,7 @@ from fedcore.privacy.secure.client import Participant
 from fedcore.privacy.secure.fixedpoint import FixedPoint, word_count
 from fedcore.privacy.secure.server import Aggregation, MessagesByParty
 from fedcore.privacy.secure.sizing import TOLERATED, abort_chance
-from fedcore.settings.checks import number, whole_number
+from fedcore.settings.checks import make_plain, number, whole_number
 from fedcore.weights import Layout, Specs, TensorSpec
 
 WORDS = "masked"
@@ -87,6 +87,7 @@ class SecureAggregation(Struct, frozen=True, kw_only=True, forbid_unknown_fields
     """
 
     def __post_init__(self) -> None:
+        make_plain(self)
         if isinstance(self.threshold, Integral):
             whole_number("threshold", self.threshold, at_least=2)
         elif self.threshold is not None:

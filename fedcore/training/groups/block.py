@@ -17,6 +17,7 @@ from fedcore.training.groups.group import Group, SharedModel
 from fedcore.training.groups.rows import ClientRows, Form, Passes
 from fedcore.training.groups.stacked import Rates
 from fedcore.training.groups.usage import Loss, ModelUsage, guessed_usage
+from fedcore.training.scoring import are_not_classes
 from fedcore.weights import Weights, torch_private
 from fedcore.weights.modules import named_tensors, unwrap
 
@@ -71,6 +72,8 @@ class SGDGroupTrainer(Struct, frozen=True):
         for place, each in enumerate(clients):
             if (rows := ClientRows.of(each.train, given.passes)) is None:
                 yield one_by_one([place], _NO_TENSORS)
+            elif are_not_classes(given.loss, rows.tensors[-1][: given.passes.batch_size]):
+                yield one_by_one([place], "their training gives a warning")
             else:
                 forms[rows.form][place] = rows
         for form, alike in forms.items():

@@ -1,0 +1,102 @@
+"""Settings and data in the types that NumPy and pandas hand out."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from fedcore import ClientData, data, errors, events, samplers
+from fedcore.compression import Quantize
+from fedcore.training import LocalSGD
+from tests.small import federation, rows, same, sgd
+
+X, Y = (tensor.numpy() for tensor in rows(12).tensors)
+
+
+def train(model, loader):
+    return sgd(model, loader, 0.1)
+
+
+def test_their_numbers_and_series_are_settings_like_pythons(tmp_path):
+    def weights(whole, by_key, folder):
+        parent = federation(
+            task=LocalSGD(batch_size=whole(4), class_weights=by_key({1: 5.0, 0: 1.0})),
+            clients=[ClientData(rows(8, seed), rows(4)) for seed in range(3)],
+            test_clients=[whole(1)],
+            cohort=2,
+            sampler=samplers.Weighted(by_key({2: 9.0, 0: 1.0, 1: 3.0})),
+            compression=Quantize(whole(4)),
+            run_dir=tmp_path / folder,
+        )
+        parent.run()
+        return parent.fork(1, without=[whole(0)]).run().weights
+
+    assert same(weights(np.int64, pd.Series, "theirs"), weights(int, dict, "ours"))
+
+
+@pytest.mark.parametrize("task", [LocalSGD(), LocalSGD(fast=True), train])
+def test_a_pair_may_hold_a_series_or_a_reversed_view_but_no_frame_or_text(task):
+    def weights(x, y):
+        return federation(task=task, clients=[(x, y)] * 2, rounds=1, test_data=None).run().weights
+
+    labels = pd.Series(Y, index=range(99, 87, -1), dtype="category")
+    assert same(weights(X[::-1].copy()[::-1], labels), weights(X, Y))
+    with pytest.raises(errors.FedcoreError, match="cannot read a DataFrame"):
+        weights(pd.DataFrame(X), Y)
+    with pytest.raises(errors.FedcoreError, match="Number the classes from 0"):
+        weights(X, Y.astype(str))
+
+
+def takes_data(model, data):
+    return pd.Series({"loss": train(model, [rows(4).tensors])})
+
+
+def takes_loader(model, loader):
+    return takes_data(model, None)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "given"),
+    [
+        (takes_data, (X.tolist(), Y.tolist())),
+        (takes_data, (["text"] * 12, Y)),
+        (takes_data, {"text": ["text"] * 12, "label": Y.tolist()}),
+        (takes_data, tuple(torch.utils.data.DataLoader(rows(12), 6))),
+        (takes_loader, torch.as_tensor(X).split(4)),
+        (takes_loader, (X, X, Y)),
+    ],
+)
+def test_columns_and_batches_weigh_as_much_as_their_rows(trainer, given):
+    result = federation(task=trainer, clients=[given], rounds=1, test_data=None).run()
+    assert result.store.last(events.UpdateAccepted).examples == 12
+    assert list(result.metrics["train"]) == ["loss"]
+
+
+@pytest.mark.parametrize(
+    ("given", "fix"),
+    [
+        (((X, Y), (X, Y)), "Say what each is for"),
+        ({"x": X, "y": Y}, "cannot take rows from this dict"),
+        ((X.tolist(), Y.tolist()), "cannot take rows from this tuple"),
+        (pd.DataFrame(X), "cannot take rows from this DataFrame"),
+    ],
+)
+def test_data_that_would_be_misread_is_refused(given, fix):
+    with pytest.raises(errors.FedcoreError, match=fix):
+        federation(task=LocalSGD(), clients=[given], rounds=1).run()
+
+
+def test_load_says_what_it_does_with_a_frame():
+    frame = pd.DataFrame({"grade": pd.Categorical([1, 2, 3] * 4), "age": X[:, 0], "y": Y})
+    with pytest.raises(errors.InvalidInput, match="lambda: data"):
+        data.load(frame, label="y")
+    loaded = data.load(lambda: pd.concat([frame, frame.age], axis=1), label="y", clients=1)
+    assert sorted(loaded.preprocessing.input_names) == ["age", "age #2", "grade"]
+    assert any("'grade' has the dtype category" in note for note in loaded.notes)
+
+
+def test_a_result_says_what_to_pickle_in_its_place():
+    with pytest.raises(TypeError, match=r"Keep result\.model"):
+        pickle.dumps(federation(rounds=1).run())
