@@ -9,6 +9,7 @@ from fedcore.cli.options import add_run_dir, parser_for
 from fedcore.cli.text import json_line
 from fedcore.harness.history import ending, has_started
 from fedcore.settings.checks import did_you_mean
+from fedcore.stores.paging import paged
 
 _DESCRIPTION = """
 Print a run's events, one JSON object a line, with the event's class under "kind". The events of
@@ -20,7 +21,6 @@ For example:
 
   fedcore events runs/first -f --kind RoundCompleted | jq .metrics.test.accuracy
 """
-_PAGE = 10_000
 _POLL_SECONDS = 0.1
 _START_SECONDS = 10
 
@@ -46,12 +46,11 @@ def main(argv: list[str]) -> int:
         while True:
             # Asked before reading, so that the events of the run's last moment are not missed.
             going = arguments.follow and store.has_writer()
-            while page := store.events(after=after, limit=_PAGE):
-                after = page[-1].seq
-                for event in page:
-                    if not arguments.kind or events.kind_of(event) in arguments.kind:
-                        print(json_line(events.as_dict(event)))
-                        doubtful.discard(events.kind_of(event))
+            for event in paged(store, after=after):
+                after = event.seq
+                if not arguments.kind or events.kind_of(event) in arguments.kind:
+                    print(json_line(events.as_dict(event)))
+                    doubtful.discard(events.kind_of(event))
             sys.stdout.flush()
             while doubtful:
                 _hint(doubtful.pop())

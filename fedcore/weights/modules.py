@@ -31,12 +31,12 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrap(inner)
 
 
-def named_tensors(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+def named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Return the model's own parameters and persistent buffers, with their names. A tied tensor
     comes once for each name.
     """
     found: list[tuple[str, Tensor]] = []
-    _collect(model, prefix, found)
+    _collect(model, "", found)
     return iter(found)
 
 
