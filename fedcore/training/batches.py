@@ -66,7 +66,8 @@ def _has_no_rows(data: Any) -> bool:
 
 def holds_rows(data: Any) -> bool:
     """Whether batches are made from it. Any other data, such as a loader, brings its own."""
-    return isinstance(data, Dataset) or hasattr(data, "__getitem__")
+    indexed = isinstance(data, Dataset) or hasattr(data, "__getitem__")
+    return indexed and not isinstance(data, DataLoader)
 
 
 def whole_batches(data: Any, size: int, epoch: Iterator[Any]) -> Iterator[Any]:
@@ -77,12 +78,16 @@ def whole_batches(data: Any, size: int, epoch: Iterator[Any]) -> Iterator[Any]:
     return (batch for batch in epoch if rows_in(batch) == size)
 
 
+def own_batch_size(data: Any) -> int:
+    """A loader's batch size, or 0 if it does not tell, or the data is no loader."""
+    if not isinstance(data, DataLoader):
+        return 0
+    return data.batch_size or getattr(data.batch_sampler, "batch_size", 0)
+
+
 def batch_size_of(data: Any, size: int) -> int:
     """`size`, unless the data is a loader, which has its own."""
-    if isinstance(data, DataLoader):
-        size = data.batch_size or getattr(data.batch_sampler, "batch_size", 0)
-    elif not holds_rows(data):
-        size = 0
+    size = size if holds_rows(data) else own_batch_size(data)
     if not size:
         raise InvalidInput(
             "drop_last=True cannot tell which of these ready batches is short. Leave that batch "

@@ -29,6 +29,7 @@ from fedcore.training.batches import (
     batch_size_of,
     batches,
     holds_rows,
+    own_batch_size,
     padded,
     parts_of,
     whole_batches,
@@ -323,8 +324,8 @@ class LocalSGD(_WithLoss, frozen=True, kw_only=True):
         if not training or any(map(holds_rows, training)):
             return
         why = "the clients' data comes in batches already. Give them data sets"
-        sizes = {getattr(each, "batch_size", None) for each in training}
-        if task.batch_size != usual.batch_size and sizes != {task.batch_size}:
+        other_sizes = set(map(own_batch_size, training)) - {0, task.batch_size}
+        if task.batch_size != usual.batch_size and other_sizes:
             yield "batch_size", why
         samplers = (getattr(each, "sampler", None) for each in training)
         if not task.shuffle and any(isinstance(each, RandomSampler) for each in samplers):

@@ -146,7 +146,7 @@ def test_a_terminal_gets_a_bar_and_live_metrics(monkeypatch):
     screen, terminal = pty.openpty()
     with os.fdopen(terminal, "w", encoding="utf-8") as file:
         with display(file) as show:
-            show(events.ClientFailed("[red]\x1b[2J", "Traceback\nBoom", seq=1, round=1))
+            show(events.ClientFailed("[red]\x1b[2J", "Boom\nin detail", seq=1, round=1))
             for number, accuracy in enumerate([0.25, float("nan"), 0.75], 1):
                 show(events.RoundCompleted({"test": {"accuracy": accuracy}}, seq=2, round=number))
         file.write("the end\n")

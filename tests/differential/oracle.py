@@ -95,10 +95,11 @@ class Case:
     settings: dict = field(default_factory=dict)
 
 
-def _task(case):
+def _task(case, given):
     if case.local_sgd:
         metrics = {"f1": macro_f1}
-        return LocalSGD(lr=LR, batch_size=BATCH, shuffle=False, metrics=metrics, test_batch_size=7)
+        batching = {} if isinstance(given, DataLoader) else {"batch_size": BATCH, "shuffle": False}
+        return LocalSGD(lr=LR, **batching, metrics=metrics, test_batch_size=7)
 
     @federate.trainer.pytorch
     def train(model: nn.Module, data: case.wants, context: Context) -> TrainResult:
@@ -173,10 +174,11 @@ def _close(got, wanted, tolerance=2e-4):
 def differences(case, clients, executor):
     torch.manual_seed(1)
     *rows, held_out = [(case.inputs(n), torch.randint(3, (n,))) for n in (*SIZES[:clients], 30)]
+    given = [case.give(*each) for each in rows]
     result = Federation(
-        task=_task(case),
+        task=_task(case, given[0]),
         model=_built(case),
-        clients={place: ClientData(train=case.give(*each)) for place, each in enumerate(rows)},
+        clients=dict(enumerate(map(ClientData, given))),
         test_data=TensorDataset(*held_out),
         rounds=ROUNDS,
         block_size=clients,
