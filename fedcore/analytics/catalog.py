@@ -206,7 +206,7 @@ def _check_contents(sites: Consortium, name: str, contents: Mapping[ClientId, Co
     if having("text") and having("numbers"):
         raise InvalidInput(
             f"{name!r} holds text at {having('text')} and numbers at {having('numbers')}. Have "
-            "the sites code it alike, or name it in categorical."
+            "the sites code it alike, or name it in categorical. The dtype category counts as text."
         )
     if having("nothing"):
         sites.warn("column-empty", f"{name!r} has no value at {having('nothing')}.", name)

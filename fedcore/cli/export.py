@@ -33,7 +33,8 @@ def main(argv: list[str]) -> int:
     if arguments.json:
         print(json_line({"path": str(done.path), "round": done.round, "complete": done.complete}))
         return 0
-    print(printable(f"Wrote round {done.round} to {done.path}"))
+    misnamed = done.path.is_file() and done.path.suffix != ".safetensors"
+    print(printable(f"Wrote round {done.round} to {done.path}{', as safetensors' * misnamed}"))
     if not done.complete and done.path.is_dir():
         print(
             "It lacks the clients' local layers, or state that training added to the model. In "

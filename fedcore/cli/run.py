@@ -64,6 +64,11 @@ With --json, progress goes to standard error, and the result has these keys:
   notes            what was inferred about the data
 """
 
+_UNTRAINED = (
+    "The clients keep some layers, so the test figures are of a model in which those are "
+    "untrained. To test each client's own model, add --set data.test_on_clients=true."
+)
+
 
 def main(argv: list[str]) -> int:
     parser = parser_for("run", _DESCRIPTION, _EPILOG)
@@ -142,6 +147,10 @@ def conduct(
             if trace is not None and has_started(run_dir):
                 with open_run(run_dir) as store:
                     write_trace(store, trace)
+        started = result.store.last(events.RunStarted)
+        if data.test is not None and started and started.layout.having("local"):
+            print(_UNTRAINED)
+            data = structs.replace(data, notes=(*data.notes, _UNTRAINED))
         outcome = RunOutcome.of(
             result, run_dir, data, clients=clients, served=sites is not None, trace=trace
         )

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
@@ -28,6 +29,7 @@ from fedcore.data.preprocessing import Preprocessing
 from fedcore.data.reading import read_examples
 from fedcore.data.schema.adapting import adapted
 from fedcore.data.sources.opening import Source
+from fedcore.data.sources.part import Part
 from fedcore.data.splitting import deal, default_partition, find_groups, find_sites, hold_out
 from fedcore.data.tables.column import sample_rows
 from fedcore.data.tables.options import TableOptions
@@ -146,8 +148,9 @@ def load(
             message names the place and the fix.
 
     Warns:
-        FedcoreWarning: With the code `label-leak`, `label-overlap` or `group-overlap`, if the
-            scores would mislead. The message is also among the notes, and the data is not changed.
+        FedcoreWarning: With the code `label-leak`, `label-overlap`, `group-overlap` or
+            `test-overlap`, if the scores would mislead. The message is also among the notes, and
+            the data is not changed.
     """
     _check(test_fraction, task, classes, normalize, partition)
     notes: list[str] = []
@@ -170,6 +173,9 @@ def load(
         strata = strata_of(y := encoded_labels(target, examples), target)
     if not is_test.any():
         is_test = hold_out(sites, strata, groups, test_fraction, seed)
+        if test_fraction and not is_test.any():
+            few = "rows" if group is None else f"values of {group!r}"
+            notes.append(f"There is no test set, as there are too few {few} to hold any out.")
     training = examples.by_part(~is_test)
     target = target or fit_quantities(examples.labels, training)
     if not target.names:
@@ -207,6 +213,7 @@ def load(
         leak = diagnostics.leaks(features, encode(rows), y[rows], classification=classification)
         _warn("label-leak", leak, notes)
     _warn("label-overlap", sites_apart(examples, target, y, sites.share(~is_test)), notes)
+    _warn("test-overlap", _tested_on_training(examples.parts), notes)
     if groups is not None:
         _warn("group-overlap", diagnostics.split_groups(groups, is_test, group), notes)
     return FederatedData(
@@ -218,6 +225,19 @@ def load(
         label_counts=counts,
         notes=tuple(notes),
     )
+
+
+def _tested_on_training(parts: Sequence[Part]) -> str | None:
+    rows: dict[bool, set[tuple[Path, int]]] = {False: set(), True: set()}
+    for part in parts:
+        if part.x is None and (path := Path(part.table.origin.source)).is_file():
+            rows[part.is_test].add((path.resolve(), len(part.table)))
+    for path, _ in sorted(rows[False] & rows[True]):
+        return (
+            f"{path.name} is both trained on and tested on, so the test scores are too good. "
+            "Leave it out of the training files."
+        )
+    return None
 
 
 def _warn(code: str, message: str | None, notes: list[str]) -> None:

@@ -22,6 +22,7 @@ from fedcore.data.tables.table import Table
 from fedcore.data.targets import Classes, LabelColumns, Target
 from fedcore.errors import InvalidInput
 from fedcore.formats import decode_versioned
+from fedcore.settings.checks import plain
 
 _VERSION = 1
 _NEWEST_VERSION = 3
@@ -153,6 +154,11 @@ def _encode_table(inputs: Columns, table: Table) -> torch.Tensor:
 def _as_table(rows: Any, options: TableOptions) -> Table:
     if hasattr(rows, "columns"):
         return Table.of_frame(_GIVEN, rows, options)
+    if isinstance(rows, PathLike):
+        raise InvalidInput(f"{rows} is a path, and not rows. Use predict_file, or encode_file.")
+    # A `Series` with names for its index is one row by name, as `frame.iloc[0]` gives it.
+    if isinstance(named := plain(rows), dict) and any(isinstance(key, str) for key in named):
+        rows = named
     rows = rows.tolist() if hasattr(rows, "tolist") else rows
     rows = [rows] if isinstance(rows, Mapping | str) else list(rows)
     if not rows:

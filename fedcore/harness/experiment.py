@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from fedcore.errors import InvalidInput
 from fedcore.harness.arguments import call, located
@@ -46,6 +46,8 @@ class Sweep(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A value of the metric. The report gives the cost of first reaching it; no run stops there."""
 
     def __post_init__(self) -> None:
+        structs.force_setattr(self, "seeds", _as_list(self.seeds))
+        structs.force_setattr(self, "grid", {k: _as_list(v) for k, v in self.grid.items()})
         make_plain(self)
         for seed in self.seeds:
             whole_number("Each seed", seed, at_least=0)
@@ -53,6 +55,12 @@ class Sweep(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise InvalidInput(f"seeds is {self.seeds}. List each seed once.")
         if self.target is not None:
             number("target", self.target, at_most=1 if self.metric == "accuracy" else None)
+
+
+def _as_list(values: Any) -> Any:
+    """A range, or an array as `numpy.logspace` gives it, as a list."""
+    several = isinstance(values, range) or getattr(values, "ndim", 0) > 0
+    return list(values) if several else values
 
 
 _RunSettings: Any = msgspec.defstruct(

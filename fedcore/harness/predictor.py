@@ -46,7 +46,10 @@ class Predictor:
         try:
             model.load_state_dict(load_state_dict(path))
         except RuntimeError as error:
-            raise InvalidInput(f"{path} was not trained with this model. {error}") from None
+            raise InvalidInput(
+                f"{path} was not trained with this model, or the run kept some of its layers "
+                f"frozen or at the clients, so that the export lacks them. {error}"
+            ) from None
         self.model = model.eval()
 
     def predict(self, rows: Any) -> list[Any]:

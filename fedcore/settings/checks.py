@@ -63,7 +63,9 @@ def plain(value: Any) -> Any:
 
 
 def make_plain(settings: Struct) -> None:
-    """Replace each field of a struct, even a frozen one, with its `plain` form."""
+    """Replace each field of a struct, even a frozen one, so that it holds Python's numbers in
+    place of NumPy's, and a dict in place of a pandas `Series`.
+    """
     for name in settings.__struct_fields__:
         structs.force_setattr(settings, name, plain(getattr(settings, name)))
 

@@ -9,7 +9,7 @@ the same too.
 from fedcore.work.advice import before_starting
 from fedcore.work.client import Observer
 from fedcore.work.dynamic import state_dict
-from fedcore.work.examples import as_tensor, checked_count, is_pair, length_of, rows_in
+from fedcore.work.examples import as_dataset, as_tensor, checked_count, is_pair, length_of, rows_in
 from fedcore.work.locks import ProcessLock
 from fedcore.work.logs import LogEntry
 from fedcore.work.notices import notice
@@ -27,6 +27,7 @@ __all__ = [
     "Runner",
     "Sum",
     "UpdateValidator",
+    "as_dataset",
     "as_tensor",
     "before_starting",
     "borrowed_globals",

@@ -89,6 +89,16 @@ def test_a_model_is_evaluated_on_new_rows_as_it_learnt_to_read_them(fedcore):
     )
 
 
+def test_a_central_test_of_local_layers_is_pointed_out(fedcore):
+    for name in ("a.csv", "b.csv"):
+        Path(name).write_text("x,y\n" + "".join(f"{n % 7},{n % 2}\n" for n in range(20)))
+    flags = ("--data", "a.csv", "b.csv", "--label", "y", "--workers", 0, "--rounds", 1)
+    flags += ("--strategy", "FedPer")
+    assert "untrained" in fedcore("run", *flags).out
+    own = fedcore("run", *flags, "--set", "data.test_on_clients=true").out
+    assert "test accuracy" in own and "untrained" not in own
+
+
 @pytest.mark.parametrize("command", [["evaluate"], ["replay"], ["fork", "--at", 1]])
 def test_a_folder_that_no_experiment_made_exits_2(fedcore, command):
     assert "not a run folder" in fedcore(*command, "nowhere").err

@@ -9,6 +9,7 @@ import torch
 
 from fedcore import ClientData, data, errors, events, samplers
 from fedcore.compression import Quantize
+from fedcore.harness import Sweep
 from fedcore.training import LocalSGD
 from tests.small import federation, rows, same, sgd
 
@@ -95,6 +96,21 @@ def test_load_says_what_it_does_with_a_frame():
     loaded = data.load(lambda: pd.concat([frame, frame.age], axis=1), label="y", clients=1)
     assert sorted(loaded.preprocessing.input_names) == ["age", "age #2", "grade"]
     assert any("'grade' has the dtype category" in note for note in loaded.notes)
+
+
+def test_a_row_of_a_frame_is_matched_by_name_and_a_test_file_is_not_trained_on_unsaid(tmp_path):
+    frame = pd.DataFrame({"a": X[:, 2], "b": X[:, 3], "y": Y})
+    frame.to_csv(path := tmp_path / "north.csv", index=False)
+    with pytest.warns(errors.FedcoreWarning, match="north.csv is both trained on and tested on"):
+        encode = data.load(path, test=path, label="y", clients=1).preprocessing.encode
+    assert torch.allclose(encode(frame[["b", "a"]].iloc[0]), encode(frame[:1]))
+    with pytest.raises(errors.InvalidInput, match="encode_file"):
+        encode(path)
+
+
+def test_a_sweep_takes_ranges_and_arrays():
+    sweep = Sweep(seeds=range(2), grid={"task.lr": np.logspace(-1, 0, 2)})
+    assert repr(sweep) == repr(Sweep(seeds=[0, 1], grid={"task.lr": [0.1, 1.0]}))
 
 
 def test_a_result_says_what_to_pickle_in_its_place():

@@ -1,7 +1,7 @@
 """A client's data as a `Trainer` takes it."""
 
 import copy
-from typing import Any, cast
+from typing import Any
 
 import torch
 from msgspec import structs
@@ -12,7 +12,7 @@ from fedcore.clients import ClientData, is_loader_or_dataset
 from fedcore.context import Context
 from fedcore.metrics import Split
 from fedcore.tasks import as_loader
-from fedcore.work import as_tensor, borrowed_globals, is_pair, seed_globals
+from fedcore.work import as_dataset, as_tensor, borrowed_globals, seed_globals
 from fedcore_adapters.lightning.library import overrides
 
 _STAGES = {"train": "fit", "val": "fit", "test": "test"}
@@ -23,9 +23,9 @@ def loader_of(rows: Any, batch_size: int, *, shuffle: bool) -> Any:
     """Lightning would read a list of batches, or `(X, y)`, as several loaders to go through."""
     if isinstance(rows, tuple | list) and rows and not is_loader_or_dataset(rows[0]):
         columns = isinstance(rows, tuple) and len(rows) == 2 and hasattr(rows[0], "shape")
-        if not (columns or is_pair(rows)):
-            return DataLoader(cast(Any, rows), batch_size=None)
-        rows = TensorDataset(*map(as_tensor, rows))
+        rows = TensorDataset(*map(as_tensor, rows)) if columns else as_dataset(rows)
+        if not isinstance(rows, TensorDataset):
+            return DataLoader(rows, batch_size=None)
     return as_loader(rows, batch_size, shuffle=shuffle)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
@@ -134,6 +135,10 @@ def _inputs(
     if pipeline is not None:
         given = getattr(pipeline, "feature_names_in_", None)
         names, inner = None if given is None else list(given), None
+        taken = getattr(pipeline, "n_features_in_", None)
+        if features is not None and facts["features"] == taken:
+            with suppress(AttributeError):  # Not every step says what it gives.
+                facts["features"] = len(pipeline[:-1].get_feature_names_out())
         if x is not None:
             inner = column_names(x := pipeline[:-1].transform(x[:1] if names is None else x[names]))
     if features is None:

@@ -110,5 +110,5 @@ def _values_of(series: Any) -> Any:
 
 
 def _declares_codes(series: Any) -> bool:
-    """Whether it has pandas' dtype "category". Flags of 0 and 1 mean the same as numbers."""
-    return not set(getattr(getattr(series, "dtype", None), "categories", ())) <= {0, 1}
+    """Whether it has pandas' dtype "category"."""
+    return hasattr(getattr(series, "dtype", None), "categories")

@@ -13,7 +13,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.metrics import f1_score, log_loss
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import PolynomialFeatures, StandardScaler
 from sklearn.svm import LinearSVC
 
 from fedcore import ClientData, Federation, LazyClients, data, errors, executors
@@ -262,6 +262,16 @@ def test_a_pipeline_with_fitted_steps_comes_back_whole(tmp_path):
     other = make_pipeline(StandardScaler().fit(x), estimator)
     with pytest.raises(errors.FedcoreError, match="frozen"):
         federation(other, clients, rounds=4, run_dir=tmp_path).run()
+
+
+def test_features_names_the_columns_before_a_step_that_widens_them():
+    x = pandas.DataFrame(np.random.default_rng(0).normal(size=(40, 2)), columns=["a", "b"])
+    y = x.a * x.b
+    model = make_pipeline(PolynomialFeatures().fit(x), linear.LinearRegression())
+    clients = LazyClients(1, lambda client: (x, y))
+    task = SklearnTask(features=["a", "b"])
+    fitted = Federation(task, model, clients, 1, executor=executors.InProcess()).run().model
+    assert np.allclose(fitted.predict(x), y)
 
 
 def test_data_sets_and_several_targets():

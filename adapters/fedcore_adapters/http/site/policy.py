@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 
 from fedcore import privacy
 from fedcore.errors import InvalidInput, PolicyRefused
-from fedcore.settings import did_you_mean, number, whole_number
+from fedcore.settings import did_you_mean, make_plain, number, whole_number
 
 S = TypeVar("S", bound=Struct)
 
@@ -145,6 +145,7 @@ class SitePolicy(Struct, frozen=True, kw_only=True):
     true one. Left at 1, it causes the warning `site-weight`."""
 
     def __post_init__(self) -> None:
+        make_plain(self)
         for name, least in (("min_rows", 0), ("min_cell", 0), ("public_rows", 1)):
             whole_number(name, getattr(self, name), at_least=least)
         if self.max_turns is not None:
