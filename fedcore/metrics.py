@@ -67,6 +67,11 @@ def merge(points: Sequence[tuple[float, float]], rule: Merge = _mean) -> float:
         return float(rule(*zip(*usable, strict=True)))
     except (OverflowError, ValueError):  # Finite values whose sum is not.
         return math.nan
+    except TypeError as error:
+        raise InvalidInput(
+            f"A rule of merge is called with (values, weights) and returns a number, but: {error}. "
+            "Wrap it, as in lambda values, weights: numpy.median(values)."
+        ) from error
 
 
 def as_number(value: Any) -> float | None:

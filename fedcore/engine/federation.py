@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import KW_ONLY, dataclass
@@ -18,7 +19,7 @@ from fedcore.engine.replay import Replay
 from fedcore.engine.result import RunResult
 from fedcore.engine.run import Run, started
 from fedcore.engine.run_config import RunConfig
-from fedcore.errors import InvalidInput
+from fedcore.errors import FedcoreWarning, InvalidInput
 from fedcore.metrics import Merge, Metrics
 from fedcore.ports.executor import Executor
 from fedcore.ports.model import BindsModel, as_given
@@ -259,7 +260,7 @@ class Federation(RunSettings):
 
         Args:
             weights: A `state_dict`, a model or a result. The default is the newest weights in
-                `run_dir`, or else the model's own.
+                `run_dir`, or else the model's own. After a run without a `run_dir`, pass one.
 
         Returns:
             The metrics, as `metrics[split][name]`.
@@ -268,7 +269,7 @@ class Federation(RunSettings):
             InvalidInput: There is nothing to test, or that round's local layers are gone. They are
                 kept for the last two rounds and for `snapshots`.
         """
-        return evaluation.evaluate(self._run_config, weights)
+        return evaluation.evaluate(self._run_config, self._tested(weights))
 
     def cross_evaluate(
         self, weights: evaluation.Tested = None
@@ -283,7 +284,7 @@ class Federation(RunSettings):
         Returns:
             The metrics, as `matrix[owner of the model][owner of the data][split][name]`.
         """
-        return evaluation.cross_evaluate(self._run_config, weights)
+        return evaluation.cross_evaluate(self._run_config, self._tested(weights))
 
     def fork(
         self,
@@ -355,7 +356,26 @@ class Federation(RunSettings):
         }
         return f"Federation({', '.join(f'{key}={value}' for key, value in facts.items())})"
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        built = "_run_config" in vars(self) and name in self.__dataclass_fields__
+        if built and value is not getattr(self, name):
+            message = (
+                f"Setting {name} on a federation that is built has no effect. Build another, as "
+                f"with dataclasses.replace(federation, {name}=...)."
+            )
+            warnings.warn(FedcoreWarning(message, "setting-unused"), stacklevel=2)
+        super().__setattr__(name, value)
+
+    def _tested(self, weights: evaluation.Tested) -> evaluation.Tested:
+        if weights is None and self.run_dir is None and "_has_run" in vars(self):
+            raise InvalidInput(
+                "Without a run_dir, a federation does not keep what it trained. Pass the result of "
+                "run(), or the model itself to test the starting weights."
+            )
+        return weights
+
     def _trainable(self) -> RunConfig:
+        self._has_run = True
         if not self._run_config.roster:
             arguments.check_trainable(min(self._run_config.test_only), ClientData())
         return self._run_config

@@ -174,7 +174,8 @@ class _DataDigest:
         if isinstance(data, DataLoader):
             return self.of(data.dataset), data.batch_size, length_of(data)
         if isinstance(data, Subset):
-            return self.of(data.dataset), _bytes_digest(torch.as_tensor(data.indices))
+            chosen = data.indices if isinstance(data.indices, Tensor) else np.asarray(data.indices)
+            return self.of(data.dataset), _bytes_digest(chosen)
         if isinstance(data, TensorDataset):
             return self.of(data.tensors)
         if isinstance(data, tuple | list):
@@ -183,6 +184,13 @@ class _DataDigest:
             if id(data) not in self._known:
                 self._known[id(data)] = _bytes_digest(data)
             return self._known[id(data)]
+        if type(data) is dict:
+            return len(data), [self.of(each) for each in islice(data.values(), 20)]
+        if hasattr(data, "iloc"):  # A DataFrame or a Series.
+            columns = [each for _, each in data.items()] if data.ndim == 2 else [data]
+            return sorted(_bytes_digest(np.asarray(each)) for each in columns)
+        if hasattr(data, "tocsr"):
+            return data.shape, _bytes_digest(data.tocsr().data)
         if isinstance(data, int | float):
             return _shown(data)
         return type(data).__name__, length_of(data)

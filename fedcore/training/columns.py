@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
+from fedcore.errors import InvalidInput
 from fedcore.work.examples import as_tensor, is_pair
 
 Columns = tuple[Sequence[Tensor], Tensor | None]
@@ -26,7 +28,14 @@ def backing_tensors(data: Any) -> Columns | None:
     if type(data) is not Subset or (inner := backing_tensors(data.dataset)) is None:
         return None
     tensors, rows = inner
-    chosen = torch.as_tensor(data.indices, dtype=torch.int64)
+    given: Any = data.indices
+    chosen = given if isinstance(given, Tensor) else as_tensor(np.array(given))
+    if chosen.dtype is torch.bool or chosen.ndim != 1:
+        raise InvalidInput(
+            "A Subset takes a flat list of row numbers, not a mask or a table. Pass "
+            "numpy.flatnonzero(mask)."
+        )
+    chosen = chosen.to(torch.int64)
     count = len(tensors[0] if rows is None else rows)
     if len(chosen):
         lowest, highest = map(int, chosen.aminmax())

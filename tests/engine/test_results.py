@@ -193,3 +193,13 @@ def test_a_notebook_gets_a_bar_short_reprs_and_a_hint_after_an_interrupt(tmp_pat
         f"run_dir={str(tmp_path)!r})"
     )
     assert repr(result.store) == f"Store({str(tmp_path)!r}, rounds=60, checkpoints=[60])"
+
+
+def test_a_federation_does_not_pretend_to_remember_a_run_or_to_take_a_late_setting():
+    federation = small.federation(rounds=1)
+    with pytest.warns(errors.FedcoreWarning, match="Setting rounds .* has no effect"):
+        federation.rounds = 2
+    result = federation.run()
+    with pytest.raises(errors.InvalidInput, match="Pass the result"):
+        federation.evaluate()
+    assert federation.evaluate(result)["test"] == result.metrics["test"]

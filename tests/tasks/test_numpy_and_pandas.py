@@ -5,13 +5,14 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import torch
 
 from fedcore import ClientData, data, errors, events, samplers
 from fedcore.compression import Quantize
 from fedcore.harness import Sweep
 from fedcore.training import LocalSGD
-from tests.small import federation, rows, same, sgd
+from tests.small import codes, federation, rows, same, sgd
 
 X, Y = (tensor.numpy() for tensor in rows(12).tensors)
 
@@ -111,6 +112,22 @@ def test_a_row_of_a_frame_is_matched_by_name_and_a_test_file_is_not_trained_on_u
 def test_a_sweep_takes_ranges_and_arrays():
     sweep = Sweep(seeds=range(2), grid={"task.lr": np.logspace(-1, 0, 2)})
     assert repr(sweep) == repr(Sweep(seeds=[0, 1], grid={"task.lr": [0.1, 1.0]}))
+
+
+@pytest.mark.parametrize("form", [pd.DataFrame, scipy.sparse.csr_array, lambda x: {"x": x}])
+def test_a_resumed_run_notices_other_values_in_a_table(form, tmp_path):
+    def resumed(x):
+        return federation(takes_data, clients=[form(x)], rounds=1, run_dir=tmp_path).run()
+
+    assert [codes(resumed(x)) for x in (X, X.copy(), 2 * X)] == [[], [], ["run-differs"]]
+
+
+def test_a_mask_for_row_numbers_and_a_bare_median_for_a_rule_are_refused():
+    masked = torch.utils.data.Subset(rows(12), Y == 1)
+    with pytest.raises(errors.FedcoreError, match="not a mask"):
+        federation(task=LocalSGD(), clients=[masked]).run()
+    with pytest.raises(errors.InvalidInput, match="lambda values, weights"):
+        federation(merge={"loss": np.median}).run()
 
 
 def test_a_result_says_what_to_pickle_in_its_place():
