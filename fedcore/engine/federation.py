@@ -19,7 +19,7 @@ from fedcore.engine.replay import Replay
 from fedcore.engine.result import RunResult
 from fedcore.engine.run import Run, started
 from fedcore.engine.run_config import RunConfig
-from fedcore.errors import FedcoreWarning, InvalidInput
+from fedcore.errors import FedcoreWarning, InvalidInput, WarningAsError
 from fedcore.metrics import Merge, Metrics
 from fedcore.ports.executor import Executor
 from fedcore.ports.model import BindsModel, as_given
@@ -368,10 +368,13 @@ class Federation(RunSettings):
 
     def _tested(self, weights: evaluation.Tested) -> evaluation.Tested:
         if weights is None and self.run_dir is None and "_has_run" in vars(self):
-            raise InvalidInput(
-                "Without a run_dir, a federation does not keep what it trained. Pass the result of "
-                "run(), or the model itself to test the starting weights."
+            message = (
+                "This tests the starting weights, since without a run_dir a federation does not "
+                "keep what it trained. Pass the result of run(), or else the model itself."
             )
+            if self.strict:
+                raise WarningAsError(message, "weights-untrained")
+            warnings.warn(FedcoreWarning(message, "weights-untrained"), stacklevel=3)
         return weights
 
     def _trainable(self) -> RunConfig:

@@ -200,6 +200,9 @@ def test_a_federation_does_not_pretend_to_remember_a_run_or_to_take_a_late_setti
     with pytest.warns(errors.FedcoreWarning, match="Setting rounds .* has no effect"):
         federation.rounds = 2
     result = federation.run()
-    with pytest.raises(errors.InvalidInput, match="Pass the result"):
-        federation.evaluate()
+    with pytest.warns(errors.FedcoreWarning, match="tests the starting weights"):
+        assert federation.evaluate() == federation.evaluate(small.net())
+    (strict := small.federation(rounds=1, strict=True)).run()
+    with pytest.raises(errors.WarningAsError, match="Pass the result"):
+        strict.evaluate()
     assert federation.evaluate(result)["test"] == result.metrics["test"]

@@ -1,6 +1,7 @@
 """What the host did to a run, in words, and the course of the settings that changed."""
 
 from collections import defaultdict
+from itertools import pairwise
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -44,15 +45,16 @@ class SettingCourses:
         self.series: dict[str, Series] = defaultdict(Series)
         self._due: list[tuple[int, str, float]] = []
         self._scheduled: set[str] = set()
-        self._given: LoggedSettings | None = None
-        self._since = 1
+        self._given: dict[int, LoggedSettings] = {}
+        """What each start passed, by its first round."""
 
     def start(self, given: LoggedSettings, round: int) -> None:
         """A start that passes another value than the last one overrules earlier commands."""
+        last = next(reversed(self._given.values()), given)
         for name in list(self.series):
-            if self._given and self._given.number(name) != (value := given.number(name)):
+            if last.number(name) != (value := given.number(name)):
                 self._due += [] if value is None else [(round + 1, name, value)]
-        self._given, self._since = given, round + 1
+        self._given[round + 1] = given
 
     def add(self, event: events.SettingChanged | events.RunConfigured) -> None:
         if isinstance(event, events.SettingChanged):
@@ -68,9 +70,14 @@ class SettingCourses:
         for series in self.series.values():
             series.put(round, series.last)
         for _, name, value in (each for each in self._due if each[0] <= round):
-            given = self._given and self._given.number(name)
-            if name not in self.series and isinstance(given, float):
-                for earlier in range(self._since, round):
-                    self.series[name].put(earlier, given)
+            if name not in self.series:
+                self._fill_in(name, before=round)
             self.series[name].put(round, value)
         self._due = [each for each in self._due if each[0] > round]
+
+    def _fill_in(self, name: str, before: int) -> None:
+        """Until its first change, a setting had the value that each start passed."""
+        for first, end in pairwise([*self._given, before]):
+            if (value := self._given[first].number(name)) is not None:
+                for round in range(first, end):
+                    self.series[name].put(round, value)

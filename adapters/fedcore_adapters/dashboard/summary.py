@@ -101,7 +101,8 @@ def _charts(
     if run.privacy:
         yield chart("Privacy spent", "number", {"ε": run.epsilon})
     for name, series in islice(run.courses.series.items(), _CHARTS):
-        yield chart(clipped(name), "number", {"setting": series})
+        title = f"{name}, as set" if name in run.metrics else name
+        yield chart(clipped(title), "number", {"setting": series})
     yield chart("Round time", "seconds", {"round": run.seconds})
     if any(run.left_out.values):
         yield chart("Updates left out", "count", {"clients": run.left_out})

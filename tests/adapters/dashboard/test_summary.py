@@ -1,6 +1,7 @@
 import math
 import shutil
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
@@ -160,6 +161,28 @@ def test_a_scheduled_rate_is_drawn_as_the_trainer_got_it(tmp_path):
     assert line(answer, "lr", "setting") == got
     assert answer["rate"]["now"] == got[6] < answer["rate"]["given"] == 0.1
     assert ["betas", "[0.9, 0.99]"] in answer["settings"]
+
+
+@pytest.mark.anyio
+async def test_a_rate_is_drawn_through_restarts_and_apart_from_a_metric_of_its_name(tmp_path):
+    def train(model, loader, lr):
+        small.sgd(model, loader, lr)
+        return {"lr": lr}
+
+    def federation(rounds, lr):
+        settings = {"config": {"lr": lr}, "rounds": rounds, "test_data": None}
+        return small.federation(task=FLTask(train), run_dir=tmp_path, **settings)
+
+    federation(2, 0.5).run()
+    federation(3, 0.25).run()
+    async with federation(4, 0.25).start(paused=True) as run:
+        await run.configure(config={"lr": 0.125})
+        await run.resume()
+        await run.result()
+    with watching(tmp_path) as client:
+        answer = summary(client)
+    expected = {1: 0.5, 2: 0.5, 3: 0.25, 4: 0.125}
+    assert line(answer, "lr, as set", "setting") == line(answer, "lr", "train") == expected
 
 
 @settings(max_examples=30)
