@@ -13,7 +13,7 @@ from fedcore.data import codes, identifiers
 from fedcore.data.features import Category, Feature, Number, Words, words
 from fedcore.data.normalizers import Normalization, fit_normalizer
 from fedcore.data.statistics import Summary
-from fedcore.data.tables.cells import Match, name_key
+from fedcore.data.tables.cells import Match, name_key, tidy
 from fedcore.data.tables.column import Column
 from fedcore.data.wording import listed
 
@@ -214,6 +214,7 @@ def _describe_codes(fitted: Sequence[tuple[Feature, Sequence[Column]]]) -> Itera
     for feature, sites in fitted:
         if isinstance(feature, Category):
             yield from codes.describe(sites, feature.match)
+            yield from _describe_cases(feature, sites)
         elif isinstance(feature, Number) and any(site.declared_codes for site in sites):
             yield (
                 f"{feature.column!r} has the dtype category, but was read as numbers. If those are "
@@ -224,6 +225,16 @@ def _describe_codes(fitted: Sequence[tuple[Feature, Sequence[Column]]]) -> Itera
                 f"{feature.column!r} has one number in several spellings ({'/'.join(found[0])}). "
                 "If those are different codes, list the column in `categorical`."
             )
+
+
+def _describe_cases(feature: Category, sites: Sequence[Column]) -> Iterator[str]:
+    """Case is mostly a slip, but "AA" and "Aa" are two genotypes."""
+    spellings = defaultdict(set)
+    for text in (tidy(text) for site in sites for text in site.texts.levels):
+        spellings[text.casefold()].add(text)
+    merged = ["/".join(sorted(each)) for each in spellings.values() if len(each) > 1]
+    if merged and feature.match != "text":
+        yield f"In {feature.column!r}, taken as one value each: {listed(sorted(merged))}."
 
 
 def _describe_unused(unused: Mapping[str, list[Sequence[Column]]], grouped: bool) -> Iterator[str]:

@@ -35,6 +35,7 @@ from fedcore.data.tables.column import sample_rows
 from fedcore.data.tables.options import TableOptions
 from fedcore.data.targets import ClassMap, Task, fit_quantities
 from fedcore.errors import FedcoreWarning, InvalidInput
+from fedcore.settings.checks import plain
 
 
 @limits.within_memory()
@@ -152,6 +153,7 @@ def load(
             `test-overlap`, if the scores would mislead. The message is also among the notes, and
             the data is not changed.
     """
+    classes = plain(classes)
     _check(test_fraction, task, classes, normalize, partition)
     notes: list[str] = []
     if preprocessing is not None:

@@ -203,9 +203,7 @@ def clients_to_test(
     if not (setup.task.tests and setup.terms.client_metrics):
         return ()
     if named is not None:
-        chosen = sorted(
-            set(plain([named] if isinstance(named, ClientId) else list(named))), key=str
-        )
+        chosen = sorted(set(plain(list(named))), key=str)
         if unknown := [name for name in chosen if name not in roster and name not in test_only]:
             raise InvalidInput(f"test_clients names {unknown[0]!r}, which is not a client.")
         return chosen

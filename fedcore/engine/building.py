@@ -82,6 +82,8 @@ def run_config_of(given: "Federation") -> RunConfig:
         device=arguments.checked_device(given.device, model, given.executor),
     )
     keeping = several("checkpointing", given.checkpointing, "checkpointing", "KeepLastN(1)")
+    if isinstance(given.test_clients, str | int):
+        raise InvalidInput(f"test_clients takes a list, such as [{given.test_clients!r}].")
     named = None if given.test_clients is None else list(given.test_clients)
     asked = {"overlap": settings.overlap, "block_size": settings.block_size, "test_clients": named}
     tested = arguments.clients_to_test(named, setup, roster, test_only)

@@ -15,7 +15,7 @@ from fedcore.errors import InvalidInput, InvalidTask
 from fedcore.training.columns import backing_tensors
 from fedcore.weights import is_plain
 from fedcore.weights.devices import has_streams
-from fedcore.work.examples import TARGET_KEYS, holds_columns, length_of, rows_in
+from fedcore.work.examples import TARGET_KEYS, as_rows, holds_columns, length_of, rows_in
 
 Collate = Callable[[list[Any]], Any]
 
@@ -33,7 +33,7 @@ def batches(
     source: Iterable[Any]
     if data is None:
         raise InvalidInput("There is no data for this split. Give the client's ClientData some.")
-    if isinstance(data, DataLoader):
+    if isinstance(data := as_rows(data), DataLoader):
         source = data
     elif collate is None and (columns := backing_tensors(data)) is not None:
         source = _sliced(*columns, size, shuffle)

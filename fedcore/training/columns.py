@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from fedcore.errors import InvalidInput
-from fedcore.work.examples import as_tensor, is_pair
+from fedcore.work.examples import as_rows, as_tensor
 
 Columns = tuple[Sequence[Tensor], Tensor | None]
 """The tensors, and which of their rows are the data set's, if not all."""
@@ -19,12 +19,8 @@ def backing_tensors(data: Any) -> Columns | None:
     """Return None unless gathering from the tensors is the same as indexing row by row. A subclass
     may transform its examples, so only the exact classes qualify.
     """
-    if type(data) is TensorDataset:
+    if type(data := as_rows(data)) is TensorDataset:
         return data.tensors, None
-    if type(data) is tuple and data and all(isinstance(item, Tensor) for item in data):
-        return TensorDataset(*data).tensors, None
-    if is_pair(data):
-        return tuple(map(as_tensor, data)), None
     if type(data) is not Subset or (inner := backing_tensors(data.dataset)) is None:
         return None
     tensors, rows = inner

@@ -74,7 +74,25 @@ def as_dataset(data: Any) -> Any:
     """Return `(X, y)`, or a longer tuple of columns, as a data set, and other data as it is."""
     if not is_pair(data) and (not isinstance(data, tuple) or _holds_batches(data)):
         return data
-    return TensorDataset(*map(as_tensor, data))
+    return _joined(data)
+
+
+def as_rows(data: Any) -> Any:
+    """Like `as_dataset`, for code that takes no ready batches, so that any tuple of arrays holds
+    columns.
+    """
+    arrays = isinstance(data, tuple) and data and all(map(_is_array, data))
+    return _joined(data) if arrays or is_pair(data) else data
+
+
+def _joined(columns: Iterable[Any]) -> TensorDataset:
+    tensors = list(map(as_tensor, columns))
+    if len(set(lengths := [len(each) for each in tensors])) > 1:
+        raise InvalidInput(
+            f"The arrays of a tuple such as (X, y) need as many rows each, not {lengths[:5]}. "
+            "Give other examples or batches as a list."
+        )
+    return TensorDataset(*tensors)
 
 
 def as_tensor(column: Any) -> Tensor:

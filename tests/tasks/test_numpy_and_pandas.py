@@ -11,6 +11,7 @@ import torch
 from fedcore import ClientData, data, errors, events, samplers
 from fedcore.compression import Quantize
 from fedcore.harness import Sweep
+from fedcore.privacy import ExampleDP
 from fedcore.training import LocalSGD
 from tests.small import codes, federation, rows, same, sgd
 
@@ -128,6 +129,38 @@ def test_a_mask_for_row_numbers_and_a_bare_median_for_a_rule_are_refused():
         federation(task=LocalSGD(), clients=[masked]).run()
     with pytest.raises(errors.InvalidInput, match="lambda values, weights"):
         federation(merge={"loss": np.median}).run()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"task": LocalSGD(torch.nn.functional.mse_loss)},
+        {"task": LocalSGD(torch.nn.functional.mse_loss, collate=torch.utils.data.default_collate)},
+        {
+            "task": LocalSGD(torch.nn.functional.mse_loss),
+            "privacy": ExampleDP(noise_multiplier=1.0, delta=1e-3, clip=1.0, key=b"k" * 32),
+        },
+    ],
+)
+def test_a_tuple_of_arrays_is_the_data_set_of_its_rows(settings):
+    model, dataset = torch.nn.Linear(4, 4), torch.utils.data.TensorDataset
+
+    def weights(given):
+        return federation(model=model, clients=[given], test_data=None, **settings).run().weights
+
+    assert same(weights((X, -X)), weights(dataset(torch.tensor(X), torch.tensor(-X))))
+
+
+def test_load_does_not_mix_up_columns_or_cases_unsaid():
+    frame = pd.DataFrame({"a": X[:, 2], "b": X[:, 3]})
+    with pytest.raises(errors.InvalidInput, match="Give them one order"):
+        data.load(lambda: {"north": (frame, Y), "south": (frame[["b", "a"]], Y)})
+    frame = frame.assign(gene=["AA", "Aa", "b"] * 4, y=Y)
+    options, names = data.TableOptions(missing=np.array([-9])), np.array(["no", "yes"])
+    classes = {names[0]: [0], names[1]: [1]}
+    loaded = data.load(lambda: frame, label="y", clients=1, table=options, classes=classes)
+    assert "In 'gene', taken as one value each: AA/Aa." in loaded.notes
+    assert data.Preprocessing.from_json(loaded.preprocessing.to_json()).labels == ("no", "yes")
 
 
 def test_a_result_says_what_to_pickle_in_its_place():

@@ -1,6 +1,6 @@
 """Data that a Python function returns."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,12 @@ def read_object(name: str, value: Any, options: TableOptions) -> list[Part]:
     if isinstance(value, ClientData):
         value = {"train": value.train} | ({} if value.test is None else {"test": value.test})
     if isinstance(value, Mapping):
+        if len(orders := list(dict.fromkeys(_input_columns(value)))) > 1:
+            raise InvalidInput(
+                f"The inputs of (x, y) are matched by position, but some have the columns "
+                f"{orders[0]!s:.200} and others {orders[1]!s:.200}. Give them one order, or "
+                "return whole DataFrames and name the label."
+            )
         if "train" in value and set(value) <= {"train", "test"}:
             return [
                 replace(part, is_test=split == "test")
@@ -44,6 +50,15 @@ def read_object(name: str, value: Any, options: TableOptions) -> list[Part]:
             "of these by client. Other data can go straight to Federation as `clients`."
         ) from error
     return [replace(Part.of_arrays(name, name, x, {"label": y}, options), prepared=True)]
+
+
+def _input_columns(value: Any) -> Iterator[tuple[Any, ...]]:
+    """The columns of each `(x, y)` within it whose `x` is a DataFrame."""
+    if isinstance(value, Mapping | ClientData):
+        for each in value.values() if isinstance(value, Mapping) else (value.train, value.test):
+            yield from _input_columns(each)
+    elif isinstance(value, tuple) and value and hasattr(value[0], "columns"):
+        yield tuple(value[0].columns)
 
 
 def _pair(value: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from fedcore.errors import InvalidInput
+from fedcore.settings.checks import make_plain
 
 
 class TableOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -72,6 +73,9 @@ class TableOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
             raise InvalidInput(f"dates is {self.dates!r}; choose 'day-first' or 'month-first'.")
         if isinstance(self.missing, str):
             raise InvalidInput(f"missing must be a list, such as [{self.missing!r}].")
+        if not isinstance(self.missing, list | tuple):
+            msgspec.structs.force_setattr(self, "missing", tuple(self.missing))
+        make_plain(self)
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:

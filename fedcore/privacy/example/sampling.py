@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from msgspec import Struct
-from torch import Tensor
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -15,7 +14,6 @@ from torch.utils.data import (
     SequentialSampler,
     Subset,
     SubsetRandomSampler,
-    TensorDataset,
 )
 
 from fedcore.errors import InvalidTask
@@ -23,7 +21,7 @@ from fedcore.ports.batching import Batching, DeclaresBatching
 from fedcore.ports.stage import Workload
 from fedcore.privacy.primitives import Keystream
 from fedcore.privacy.randomness import coin_flips
-from fedcore.work.examples import length_of
+from fedcore.work.examples import as_rows, length_of
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -48,8 +46,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
         size, collate = given.batch_size, given.collate
         if isinstance(rows, DataLoader):
             size, collate, rows = rows.batch_size or 0, rows.collate_fn, _rows_of(rows)
-        elif isinstance(rows, tuple) and all(isinstance(each, Tensor) for each in rows):
-            rows = TensorDataset(*rows)
+        else:
+            rows = as_rows(rows)
         # To a loop of the user's, a list may as well be one of ready batches.
         indexed = isinstance(rows, Dataset) or (declares and hasattr(rows, "__getitem__"))
         count = length_of(rows)
