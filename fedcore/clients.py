@@ -8,7 +8,7 @@ from typing import Any, overload
 
 import numpy as np
 import xxhash
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from fedcore.errors import InvalidInput
 from fedcore.settings.checks import whole_number
@@ -35,6 +35,10 @@ class ClientData(Struct, frozen=True):
     """The batch size of the loader that is built when a function or Lightning needs one, and the
     split is not one. `LocalSGD` has its own setting.
     """
+
+    def __post_init__(self) -> None:
+        if isinstance(self.batch_size, np.integer):  # A `DataLoader` takes only Python's.
+            structs.force_setattr(self, "batch_size", int(self.batch_size))
 
 
 def is_loader_or_dataset(value: Any) -> bool:

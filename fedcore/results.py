@@ -24,7 +24,7 @@ class TrainResult(Struct, frozen=True):
     | Data | Rows |
     | --- | --- |
     | A data set, or a list of examples | Its length |
-    | Arrays, tables or sparse matrices, as in `(X, y)` | The rows of the first |
+    | Columns in a tuple or a dict, as in `(X, y)` or `(texts, labels)` | The rows of one |
     | A `DataLoader` | Those that its sampler draws, less those that `drop_last` drops |
     | Ready batches | The sum of their targets' lengths |
     | A stream, or your own iterable | Those that the function reads in one pass |

@@ -22,7 +22,7 @@ from fedcore.tasks.optimizers import OptimizerSpec, with_specs
 from fedcore.tasks.plain import PlainSpec, looks_like_accuracy, plain_spec
 from fedcore.tasks.returns import R, result_of, without_model
 from fedcore.tasks.signature import Spec, TesterSpec, TrainerSpec, name_of
-from fedcore.work.examples import RowCounter, as_dataset
+from fedcore.work.examples import RowCounter, as_dataset, is_record
 from fedcore.work.notices import notice
 
 
@@ -169,7 +169,8 @@ class PlainFunction(UserFunction):
 
     def _rows(self, counter: RowCounter, data: Any, result: type[R]) -> int | None:
         """The length of a file's name is no count of its rows."""
-        rows = None if isinstance(data, str | bytes | os.PathLike) else counter.rows()
+        uncounted = isinstance(data, str | bytes | os.PathLike) or is_record(data)
+        rows = None if uncounted else counter.rows()
         if rows is None and result is TrainResult:
             raise InvalidReturnType(
                 f"The client's data is a {type(data).__name__}, which does not tell how many rows "

@@ -16,6 +16,8 @@ from fedcore.metrics import as_number
 from fedcore.work.notices import notice
 
 TARGET_KEYS = ("labels", "label", "target", "y")
+_MOST_PARTS = 4
+"""So few items may be the parts of a data set, as `train_test_split` returns them."""
 
 
 def length_of(data: Any) -> int | None:
@@ -31,8 +33,8 @@ def length_of(data: Any) -> int | None:
         if count is None or not isinstance(batches, BatchSampler):
             return None
         return count - count % batches.batch_size if batches.drop_last else count
-    if holds_columns(data):
-        data = next(iter(data.values() if isinstance(data, Mapping) else data))
+    if (column := _counted_column(data)) is not None:
+        data = column
     try:
         if _is_array(data):  # A sparse matrix has no `len`.
             return int(data.shape[0])
@@ -58,16 +60,49 @@ def holds_columns(data: Any) -> bool:
     """Whether its items are columns rather than rows, as in `(X, y)`, `(texts, labels)` or a dict
     of those.
     """
-    if not isinstance(data, tuple | Mapping) or not data:
-        return is_pair(data)
-    columns = list(data.values() if isinstance(data, Mapping) else data)
-    if _is_array(columns[0]):
-        return True
-    # A longer tuple of lists holds examples, and a `DataLoader`'s batches are lists too.
-    if (isinstance(data, tuple) and len(data) not in (2, 3)) or all(map(_is_batch, columns)):
+    return _counted_column(data) is not None
+
+
+def _counted_column(data: Any) -> Any:
+    """The column whose length is the data's rows, or None if the data's items are no columns."""
+    if isinstance(data, Mapping):
+        parts = [*(data[key] for key in TARGET_KEYS if key in data), *data.values()]
+    elif isinstance(data, tuple | list) and len(data) <= _MOST_PARTS:
+        parts = list(data)
+    else:
+        return data[0] if isinstance(data, tuple) and _is_array(data[0]) else None
+    # A list holds examples or batches, unless its items are nested to different depths.
+    if isinstance(data, list) and not is_pair(data) and len(set(map(_depth, data))) < 2:
+        return None
+    if arrays := [each for each in parts if _is_array(each) and each.ndim]:
+        return arrays[0]
+    # A short tuple is an example, and a `DataLoader`'s batches are lists.
+    listed = all(
+        isinstance(each, list) or (isinstance(each, tuple) and len(each) > _MOST_PARTS)
+        for each in parts
+    )
+    if parts and listed and not all(map(_is_batch, parts)):
+        return parts[0] if len(set(map(len, parts))) == 1 else None
+    return None
+
+
+def _depth(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return 1 + (_depth(value[0]) if value else 0)
+    return int(value.ndim) if _is_array(value) else 0
+
+
+def is_record(data: Any) -> bool:
+    """Whether it is a few parts, such as two paths or a dict of loaders, whose number is no count
+    of rows.
+    """
+    if (
+        not isinstance(data, tuple | dict)
+        or not 0 < len(data) <= _MOST_PARTS
+        or holds_columns(data)
+    ):
         return False
-    listed = all(isinstance(each, list) or _is_array(each) for each in columns)
-    return listed and len(set(map(length_of, columns))) == 1
+    return isinstance(data, dict) or not isinstance(data[0], tuple | list | Mapping)
 
 
 def as_dataset(data: Any) -> Any:

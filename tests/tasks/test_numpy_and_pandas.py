@@ -69,6 +69,12 @@ def takes_loader(model, loader):
         (takes_data, tuple(torch.utils.data.DataLoader(rows(12), 6))),
         (takes_loader, torch.as_tensor(X).split(4)),
         (takes_loader, (X, X, Y)),
+        (takes_loader, ClientData((X, Y), batch_size=np.int64(5))),
+        (takes_data, {"site": "north", "mean": X.mean(0), "x": X, "y": Y}),
+        (takes_data, ({"a": X, "b": X}, Y)),
+        (takes_data, [X.tolist(), Y.tolist()]),
+        (takes_data, [X, X[:3], Y, Y[:3]]),
+        (takes_data, tuple(zip(*rows(12), strict=True))),
     ],
 )
 def test_columns_and_batches_weigh_as_much_as_their_rows(trainer, given):
@@ -89,6 +95,12 @@ def test_columns_and_batches_weigh_as_much_as_their_rows(trainer, given):
 def test_data_that_would_be_misread_is_refused(given, fix):
     with pytest.raises(errors.FedcoreError, match=fix):
         federation(task=LocalSGD(), clients=[given], rounds=1).run()
+
+
+@pytest.mark.parametrize("given", [("x.npy", "y.npy"), {"a": rows(12), "b": rows(12)}])
+def test_the_number_of_a_few_parts_is_not_taken_for_rows(given):
+    with pytest.raises(errors.AllClientsFailed, match="does not tell how many rows"):
+        federation(takes_data, clients=[given], rounds=1).run()
 
 
 def test_load_says_what_it_does_with_a_frame():
