@@ -74,6 +74,10 @@ class SurvivalCurve(Struct, frozen=True, kw_only=True, eq=False):
         return self._halved(self.low), self._halved(self.high)
 
     def _at(self, steps: Floats, time: float, before: float) -> float:
+        if np.size(time) != 1:
+            raise InvalidInput(
+                "Ask for one time in each call. `times` and `values` hold the curve."
+            )
         if not time <= self.known_until:
             return math.nan
         return float(np.append(before, steps)[np.searchsorted(self.times, time, "right")])

@@ -79,6 +79,8 @@ def fit_features(
     for key, sites in columns.items():
         if key in categorical:
             outcome = _fit_category(sites, training)
+            if key in numeric:
+                notes.append(f"{sites[0].name!r} is in `categorical`, which overrules `numeric`.")
         elif key in numeric:
             outcome = _fit_number(sites, training, normalize)
         else:

@@ -7,6 +7,7 @@ from lifelines.statistics import multivariate_logrank_test
 from lifelines.utils import median_survival_times
 
 from fedcore.analytics import KaplanMeier, NotEstimable
+from fedcore.errors import InvalidInput
 from tests.analytics.tables import codes, patients, result
 
 TABLE = patients()
@@ -54,3 +55,8 @@ def test_a_group_of_few_patients_gets_no_curve():
     with pytest.raises(NotEstimable, match="A group of 'ward' has too few rows"):
         result(KaplanMeier("days", "died", by="ward"), table)
     assert result(KaplanMeier("days", "died", by="ward"), table, min_cell=0).curve("z").rows == 2
+
+
+def test_a_curve_is_asked_for_one_time():
+    with pytest.raises(InvalidInput, match="one time"):
+        result(KaplanMeier("days", "died"), TABLE).survival([30, 60])

@@ -11,7 +11,7 @@ import torch
 
 from fedcore import events, open_run
 from fedcore.cli.dispatch import main
-from fedcore.data import Dirichlet, Preprocessing, load
+from fedcore.data import Dirichlet, Preprocessing, TableOptions, load
 from fedcore.data.schema.adapting import adapted
 from fedcore.data.schema.definition import Schema, SchemaColumn
 from fedcore.data.schema.mapping import ColumnRule
@@ -301,3 +301,15 @@ def test_the_command_line_trains_on_several_labels(tmp_path):
     assert test["loss"] == pytest.approx(math.log(2), abs=0.05)  # A coin's cross-entropy.
     predictor = Predictor(export(tmp_path / "run").path)
     assert [set(row) for row in predictor.predict([{"noise": 0.5, "y": "a"}])] == [{"a", "b"}]
+
+
+def test_options_without_effect_are_noted(tmp_path):
+    (path := tmp_path / "t.csv").write_text("stage,ill\n" + "1,no\n2,no\n2,yes\n3,yes\n" * 10)
+    settings = {"label": "ill", "categorical": ["stage"], "clients": 2}
+    plain = load(path, **settings)
+    noted = load(path, **settings, numeric=["stage"], table=TableOptions(sheet=2))
+    assert noted.preprocessing.input_names == plain.preprocessing.input_names
+    assert {*noted.notes} - {*plain.notes} == {
+        f"{path} is no workbook, so `sheet` has no effect on it.",
+        "'stage' is in `categorical`, which overrules `numeric`.",
+    }

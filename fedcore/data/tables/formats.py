@@ -27,11 +27,21 @@ def read_table(path: Path, options: TableOptions, names: Collection[str] = ()) -
 
 
 def parse_table(data: bytes, path: Path, options: TableOptions, names: Collection[str]) -> Table:
+    if data.startswith(_WORKBOOKS):
+        return read_workbook(data, str(path), options, names)
+    table = _read_without_sheets(data, path, options, names)
+    if options.sheet is None:
+        return table
+    note = f"{path} is no workbook, so `sheet` has no effect on it."
+    return msgspec.structs.replace(table, notes=(*table.notes, note))
+
+
+def _read_without_sheets(
+    data: bytes, path: Path, options: TableOptions, names: Collection[str]
+) -> Table:
     source = str(path)
     if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or b"\0" in data[:64]):
         return _read_parquet(data, source, options)
-    if data.startswith(_WORKBOOKS):
-        return read_workbook(data, source, options, names)
     data, notes = _as_utf8(data, source, options.encoding)
     if is_json(path):
         return _read_json(data, source, options)
