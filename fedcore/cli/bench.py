@@ -7,10 +7,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from fedcore.cli.display import display, warnings_left_to_the_display
+from fedcore.cli.display import cause_line, display, warnings_left_to_the_display
 from fedcore.cli.options import add_experiment_flags, parser_for, with_flags
 from fedcore.cli.streams import output_to_stderr
-from fedcore.cli.text import cause_line, json_line, printable
+from fedcore.cli.text import json_line, printable
 from fedcore.harness import Experiment, federation
 from fedcore.harness.arguments import located
 from fedcore.harness.sweep import DataFactory, FederationFactory, data_cache, run_sweep

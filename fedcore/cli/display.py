@@ -22,8 +22,9 @@ from rich.table import Table
 from rich.text import Text
 
 from fedcore import events
-from fedcore.cli.text import cause_line, figure, metrics_line, printable
+from fedcore.cli.text import figure, metrics_line, printable
 from fedcore.errors import FedcoreWarning
+from fedcore.work.failures import error_cause
 
 _MAX_WARNINGS = 10
 _SHOWN_ABOVE = ("client-failed", "update-rejected", "round-skipped", "subscriber-failed")
@@ -193,3 +194,8 @@ def display(file: TextIO) -> Lines:
     """A subscriber for one run, which is on the screen inside a `with` block."""
     console = Console(file=file)
     return Bar(file, console) if file.isatty() and not console.is_dumb_terminal else Lines(file)
+
+
+def cause_line(text: str) -> str:
+    """The cause of a logged error, as one short line."""
+    return printable(error_cause(text))[:300]

@@ -8,9 +8,10 @@ from typing import Any
 from msgspec import Struct
 
 from fedcore import events, open_run
+from fedcore.cli.display import cause_line
 from fedcore.cli.options import parser_for
 from fedcore.cli.outcome import Spent, Warned, best_line
-from fedcore.cli.text import cause_line, duration, figure, json_line, printable, size
+from fedcore.cli.text import duration, figure, json_line, printable, size
 from fedcore.data.wording import counted
 from fedcore.errors import InvalidInput
 from fedcore.harness.history import Best, best_checkpoint, ending, latest_metrics

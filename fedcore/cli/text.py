@@ -1,4 +1,4 @@
-"""Values as short text for a terminal."""
+"""Values as short text for a terminal. The command imports this before it may load torch."""
 
 import shlex
 from collections.abc import Mapping
@@ -6,17 +6,10 @@ from typing import Any
 
 import msgspec
 
-from fedcore.work.failures import error_cause
-
 
 def printable(value: object) -> str:
     """Escape the control characters in text from data or a site, which could steer a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
-
-
-def cause_line(text: str) -> str:
-    """The cause of a logged error, as one short line."""
-    return printable(error_cause(text))[:300]
 
 
 def figure(value: float) -> str:

@@ -377,7 +377,7 @@ def test_no_scale_gives_a_count_below_the_smallest_cell():
 
 def test_a_private_site_brings_no_row_to_the_run_that_pools_the_scales():
     run = north().scales(offer(), min_cell=0, private=True)
-    assert (run.task.moments, run.data.train[:][0].tolist(), run.data.test) == ([], [0], None)
+    assert (run.task.moments, len(run.data.train), run.data.test) == ([], 0, None)
 
 
 def test_a_coordinator_cannot_rename_its_way_to_a_withheld_column():
