@@ -26,7 +26,8 @@ from fedcore.subscribers import Subscription
 from fedcore.tasks import FLTask
 from fedcore.tasks.optimizers import with_specs
 from fedcore.weights.devices import is_spread, require_device
-from fedcore.work.examples import is_pair, length_of
+from fedcore.work.data_forms import is_pair
+from fedcore.work.examples import length_of
 
 T = TypeVar("T")
 

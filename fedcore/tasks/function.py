@@ -22,7 +22,8 @@ from fedcore.tasks.optimizers import OptimizerSpec, with_specs
 from fedcore.tasks.plain import PlainSpec, looks_like_accuracy, plain_spec
 from fedcore.tasks.returns import R, result_of, without_model
 from fedcore.tasks.signature import Spec, TesterSpec, TrainerSpec, name_of
-from fedcore.work.examples import RowCounter, as_dataset, is_record
+from fedcore.work.data_forms import as_dataset, is_record
+from fedcore.work.examples import RowCounter
 from fedcore.work.notices import notice
 
 

@@ -15,7 +15,8 @@ from fedcore.errors import InvalidInput, InvalidTask
 from fedcore.training.columns import backing_tensors
 from fedcore.weights import is_plain
 from fedcore.weights.devices import has_streams
-from fedcore.work.examples import TARGET_KEYS, as_rows, holds_columns, length_of, rows_in
+from fedcore.work.data_forms import TARGET_KEYS, as_rows, holds_columns
+from fedcore.work.examples import length_of, rows_in
 
 Collate = Callable[[list[Any]], Any]
 

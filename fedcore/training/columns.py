@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from fedcore.errors import InvalidInput
-from fedcore.work.examples import as_rows, as_tensor
+from fedcore.work.data_forms import as_rows, as_tensor
 
 Columns = tuple[Sequence[Tensor], Tensor | None]
 """The tensors, and which of their rows are the data set's, if not all."""

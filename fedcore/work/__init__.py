@@ -8,8 +8,9 @@ the same too.
 
 from fedcore.work.advice import before_starting
 from fedcore.work.client import Observer
+from fedcore.work.data_forms import as_dataset, as_tensor, is_pair
 from fedcore.work.dynamic import state_dict
-from fedcore.work.examples import as_dataset, as_tensor, checked_count, is_pair, length_of, rows_in
+from fedcore.work.examples import checked_count, length_of, rows_in
 from fedcore.work.locks import ProcessLock
 from fedcore.work.logs import LogEntry
 from fedcore.work.notices import notice

@@ -7,17 +7,13 @@ from itertools import chain, islice
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
-from fedcore.errors import InvalidInput, InvalidUpdate
+from fedcore.errors import InvalidUpdate
 from fedcore.metrics import as_number
+from fedcore.work.data_forms import TARGET_KEYS, counted_column, holds_batches, is_array, is_batch
 from fedcore.work.notices import notice
-
-TARGET_KEYS = ("labels", "label", "target", "y")
-_MOST_PARTS = 4
-"""So few items may be the parts of a data set, as `train_test_split` returns them."""
 
 
 def length_of(data: Any) -> int | None:
@@ -33,138 +29,14 @@ def length_of(data: Any) -> int | None:
         if count is None or not isinstance(batches, BatchSampler):
             return None
         return count - count % batches.batch_size if batches.drop_last else count
-    if (column := _counted_column(data)) is not None:
+    if (column := counted_column(data)) is not None:
         data = column
     try:
-        if _is_array(data):  # A sparse matrix has no `len`.
+        if is_array(data):  # A sparse matrix has no `len`.
             return int(data.shape[0])
         return len(data) if isinstance(data, Sized) else None
     except Exception:  # A data set may refuse in any way.
         return None
-
-
-def _is_array(value: Any) -> bool:
-    """Whether it is an array of any library, or a table."""
-    return hasattr(value, "shape") and hasattr(value, "ndim") and not isinstance(value, Dataset)
-
-
-def is_pair(data: Any) -> bool:
-    """Whether the data is `(X, y)`: two arrays with as many rows, and of different shapes."""
-    if not isinstance(data, tuple | list) or len(data) != 2 or not all(map(_is_array, data)):
-        return False
-    x, y = (tuple(each.shape) for each in data)
-    return x[:1] == y[:1] and x != y
-
-
-def holds_columns(data: Any) -> bool:
-    """Whether its items are columns rather than rows, as in `(X, y)`, `(texts, labels)` or a dict
-    of those.
-    """
-    return _counted_column(data) is not None
-
-
-def _counted_column(data: Any) -> Any:
-    """The column whose length is the data's rows, or None if the data's items are no columns."""
-    if isinstance(data, Mapping):
-        parts = [*(data[key] for key in TARGET_KEYS if key in data), *data.values()]
-    elif isinstance(data, tuple | list) and len(data) <= _MOST_PARTS:
-        parts = list(data)
-    else:
-        return data[0] if isinstance(data, tuple) and _is_array(data[0]) else None
-    # A list holds examples or batches, unless its items are nested to different depths.
-    if isinstance(data, list) and not is_pair(data) and len(set(map(_depth, data))) < 2:
-        return None
-    if arrays := [each for each in parts if _is_array(each) and each.ndim]:
-        return arrays[0]
-    # A short tuple is an example, and a `DataLoader`'s batches are lists.
-    listed = all(
-        isinstance(each, list) or (isinstance(each, tuple) and len(each) > _MOST_PARTS)
-        for each in parts
-    )
-    if parts and listed and not all(map(_is_batch, parts)):
-        return parts[0] if len(set(map(len, parts))) == 1 else None
-    return None
-
-
-def _depth(value: Any) -> int:
-    if isinstance(value, list | tuple):
-        return 1 + (_depth(value[0]) if value else 0)
-    return int(value.ndim) if _is_array(value) else 0
-
-
-def is_record(data: Any) -> bool:
-    """Whether it is a few parts, such as two paths or a dict of loaders, whose number is no count
-    of rows.
-    """
-    if (
-        not isinstance(data, tuple | dict)
-        or not 0 < len(data) <= _MOST_PARTS
-        or holds_columns(data)
-    ):
-        return False
-    return isinstance(data, dict) or not isinstance(data[0], tuple | list | Mapping)
-
-
-def as_dataset(data: Any) -> Any:
-    """Return `(X, y)`, or a longer tuple of columns, as a data set, and other data as it is."""
-    if not is_pair(data) and (not isinstance(data, tuple) or _holds_batches(data)):
-        return data
-    return _joined(data)
-
-
-def as_rows(data: Any) -> Any:
-    """Like `as_dataset`, for code that takes no ready batches, so that any tuple of arrays holds
-    columns.
-    """
-    arrays = isinstance(data, tuple) and data and all(map(_is_array, data))
-    return _joined(data) if arrays or is_pair(data) else data
-
-
-def _joined(columns: Iterable[Any]) -> TensorDataset:
-    tensors = list(map(as_tensor, columns))
-    if len(set(lengths := [len(each) for each in tensors])) > 1:
-        raise InvalidInput(
-            f"The arrays of a tuple such as (X, y) need as many rows each, not {lengths[:5]}. "
-            "Give other examples or batches as a list."
-        )
-    return TensorDataset(*tensors)
-
-
-def as_tensor(column: Any) -> Tensor:
-    """Return the `X` or the `y` of a pair as a tensor, which shares its memory if it can."""
-    if isinstance(column, Tensor):
-        return column
-    # A model takes columns by position, and two clients' tables may have them in another order.
-    if hasattr(column, "columns"):
-        raise InvalidInput(
-            "A torch model cannot read a DataFrame. Give each client (X, y) as arrays with the "
-            'same columns, such as frame[columns].to_numpy("float32"), or use fedcore.data.load.'
-        )
-    if isinstance(column, list) or (array := np.asarray(column)).dtype.kind not in "biufc":
-        raise InvalidInput(
-            f"(X, y) needs dense arrays of numbers, and this {type(column).__name__} is not one. "
-            "Number the classes from 0, and convert it to a tensor, or give a Dataset."
-        )
-    return torch.as_tensor(array.copy() if min(array.strides, default=0) < 0 else array)
-
-
-def _is_batch(item: Any) -> bool:
-    """Whether it has inputs of two or more axes, beside as many targets."""
-    fields = list(item.values()) if isinstance(item, Mapping) else item
-    if not isinstance(fields, list | tuple) or not all(map(_is_array, fields)):
-        return False
-    sizes = {tuple(each.shape[:1]) for each in fields}
-    return len(sizes) == 1 and any(each.ndim > 1 for each in fields)
-
-
-def _holds_batches(data: Any) -> bool:
-    """Whether it may be a sequence of ready batches. A tuple may hold columns instead, but its
-    arrays are batches if they are of one kind, as `split` gives them.
-    """
-    if isinstance(data, tuple) and holds_columns(data):
-        kinds = {(each.ndim, getattr(each, "dtype", None)) for each in data if _is_array(each)}
-        return all(map(_is_array, data)) and len(kinds) == 1 and not is_pair(data)
-    return isinstance(data, list | tuple | deque)
 
 
 def drawn_rows(loader: DataLoader[Any]) -> list[Any]:
@@ -187,11 +59,11 @@ def rows_in(batch: Any) -> int:
     if isinstance(batch, Mapping):
         batch = [batch[key] for key in TARGET_KEYS if key in batch] or [*batch.values()][::-1]
     if isinstance(batch, tuple | list):
-        fields = [each for each in batch if _is_array(each) or isinstance(each, Mapping | list)]
+        fields = [each for each in batch if is_array(each) or isinstance(each, Mapping | list)]
         if fields:
             return rows_in(fields[-1])
         return max(len(batch), 1) if isinstance(batch, list) else 1
-    return int(batch.shape[0]) if _is_array(batch) and batch.ndim else 1
+    return int(batch.shape[0]) if is_array(batch) and batch.ndim else 1
 
 
 class RowCounter:
@@ -204,7 +76,7 @@ class RowCounter:
         leaves that to the look of its items."""
         self._unsure = batches is None and not isinstance(data, DataLoader)
         if batches is None and isinstance(data, list | tuple | deque):
-            batches = bool(data) and _is_batch(data[0])
+            batches = bool(data) and is_batch(data[0])
         elif batches is None:
             batches = not hasattr(data, "__getitem__")
         self.data = self._given = data
@@ -215,7 +87,7 @@ class RowCounter:
             indexed = data.batch_sampler is not None and not streamed
             self._watched = not indexed and length_of(data) is None
         else:
-            whole = isinstance(data, list | tuple | deque | Mapping | range) or _is_array(data)
+            whole = isinstance(data, list | tuple | deque | Mapping | range) or is_array(data)
             unknown = self._batches or length_of(data) is None
             self._watched = unknown and not whole and isinstance(data, Iterable)
         if self._watched and hasattr(data, "__dict__") and not isinstance(data, Iterator):
@@ -235,7 +107,7 @@ class RowCounter:
         elif isinstance(data, DataLoader) and not self._watched:
             count = length_of(data)
             count = len(drawn_rows(data)) if count is None else count
-        elif self._batches and _holds_batches(data):
+        elif self._batches and holds_batches(data):
             count = sum(map(rows_in, data))
         else:
             count = length_of(data.dataset if isinstance(data, DataLoader) else data)
@@ -252,7 +124,7 @@ class RowCounter:
         self._passes.append(0)
         place = len(self._passes) - 1
         for item in items:
-            batch = _is_batch(item) if self._unsure else self._batches
+            batch = is_batch(item) if self._unsure else self._batches
             self._passes[place] += rows_in(item) if batch else 1
             yield item
 

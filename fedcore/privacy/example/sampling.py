@@ -21,7 +21,8 @@ from fedcore.ports.batching import Batching, DeclaresBatching
 from fedcore.ports.stage import Workload
 from fedcore.privacy.primitives import Keystream
 from fedcore.privacy.randomness import coin_flips
-from fedcore.work.examples import as_rows, length_of
+from fedcore.work.data_forms import as_rows
+from fedcore.work.examples import length_of
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
