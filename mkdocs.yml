@@ -19,7 +19,6 @@ theme:
   features: [content.code.copy, navigation.footer, navigation.indexes, navigation.tabs]
 
 markdown_extensions:
-  - admonition
   - pymdownx.superfences
   - toc: { permalink: true }
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from docs.hooks import WHOLLY_PUBLIC
 from fedcore import executors, strategies
 from fedcore.training import LocalSGD, mlp
 from fedcore.weights import torch_private
@@ -16,7 +17,6 @@ from tests import small
 
 ROOT = Path(__file__).parents[1]
 CORE, ADAPTERS = (sorted((ROOT / name).rglob("*.py")) for name in ("fedcore", "adapters"))
-WHOLLY_PUBLIC = re.compile(r"fedcore\.(clients|context|errors|results|seeds|ports\.\w+)")
 
 
 def nodes(files, kind):

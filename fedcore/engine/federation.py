@@ -19,9 +19,11 @@ from fedcore.engine.replay import Replay
 from fedcore.engine.result import RunResult
 from fedcore.engine.run import Run, started
 from fedcore.engine.run_config import RunConfig
-from fedcore.errors import FedcoreWarning, InvalidInput, WarningAsError
+from fedcore.engine.warning_channel import WarningChannel
+from fedcore.errors import FedcoreWarning, InvalidInput
 from fedcore.metrics import Merge, Metrics
 from fedcore.ports.executor import Executor
+from fedcore.ports.jobs import Notice
 from fedcore.ports.model import BindsModel, as_given
 from fedcore.ports.plan import Mechanism, StrategyLike
 from fedcore.ports.platform import Mirror, Platform
@@ -372,9 +374,9 @@ class Federation(RunSettings):
                 "This tests the starting weights, since without a run_dir a federation does not "
                 "keep what it trained. Pass the result of run(), or else the model itself."
             )
-            if self.strict:
-                raise WarningAsError(message, "weights-untrained")
-            warnings.warn(FedcoreWarning(message, "weights-untrained"), stacklevel=3)
+            channel = WarningChannel(strict=self.strict, origin=self._run_config.origin)
+            channel.warn(Notice("weights-untrained", message))
+            channel.raise_if_strict()
         return weights
 
     def _trainable(self) -> RunConfig:

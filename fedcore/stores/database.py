@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from fedcore.errors import RunDamaged
+from fedcore.settings.checks import plain
 from fedcore.stores import side_files
 
 # `events` is only ever appended to. The other tables say what follows from it, and change in the
@@ -66,7 +66,7 @@ class Database:
 
     def rows(self, query: str, *arguments: Any) -> list[Any]:
         # sqlite3 would bind a NumPy number, such as a round from a DataFrame, as a blob.
-        arguments = tuple(a.item() if isinstance(a, np.generic) else a for a in arguments)
+        arguments = plain(arguments)
         with self.lock, self._damage_named():
             while True:
                 try:
