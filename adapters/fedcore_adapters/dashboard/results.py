@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -72,6 +72,7 @@ def _merit(point: events.MetricRecorded | None) -> float:
 
 
 class _StudyTableFile(Struct):
+    format: Literal[1]
     title: str
     cells: list[list[str]]
     notes: list[str]
@@ -87,7 +88,10 @@ def study_table(file: Path) -> dict[str, Any]:
     try:
         table = msgspec.json.decode(file.read_bytes(), type=_StudyTableFile)
     except msgspec.MsgspecError as error:
-        raise RunDamaged(f"{file} is damaged ({error}). Run the study again to write it.") from None
+        raise RunDamaged(
+            f"{file} is damaged or from a newer fedcore ({error}). "
+            "Run the study again to write it, or upgrade."
+        ) from None
     cells = [list(map(clipped, row[:_STUDY_COLUMNS])) for row in table.cells[: _STUDY_ROWS + 1]]
     notes = [clipped(note, 1000) for note in table.notes[:ROWS]]
     if len(table.cells) > len(cells) or any(len(row) > _STUDY_COLUMNS for row in table.cells):

@@ -17,6 +17,7 @@ from tests.adapters.dashboard.runs import (
     tiles,
     troubled_run,
     visiting,
+    watching,
 )
 from tests.compatibility.conftest import RELEASED
 
@@ -250,6 +251,10 @@ def test_a_study_shows_its_table(browser, tmp_path):
         assert cells == [cell.strip() for row in result.cells() for cell in row]
         assert browser.texts("#study p") == result.notes()
         assert browser.texts(".charts h2") == ["Round time", "Uploaded"]
+    file = tmp_path / "run" / "table.json"
+    file.write_text(file.read_text().replace('"format":1', '"format":2'))
+    with watching(tmp_path / "run") as client:
+        assert "from a newer fedcore" in client.get("summary").text
 
 
 def test_a_run_of_the_first_release_and_a_folder_that_is_no_run(browser, tmp_path):
